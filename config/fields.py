@@ -1,0 +1,52 @@
+"""Field types that the settings and the policy share."""
+
+import difflib
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
+
+
+def parse_duration(value: object) -> float:
+    """Seconds in a text such as "90s" or "1h30m", or in a plain number of seconds."""
+    seconds = 0.0
+    if isinstance(value, str) and re.fullmatch(f"(?:{_DURATION_PART})+", text := value.strip().lower()):
+        seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_DURATION_PART, text))
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = float(value)
+    if not 0 < seconds < math.inf:
+        raise ValueError(f'{value!r} is not a duration above zero; write it like "500ms", "30s", "10m", "2h" or "7d"')
+    return seconds
+
+
+def suggest(name: str, known: list[str]) -> str:
+    """The fix for a name that is not among the known ones."""
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(known) or '(none defined)'}"
+
+
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Count = Annotated[int, Field(gt=0, le=10**13, strict=True)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+
+
+class Section(BaseModel):
+    """One table of the configuration file."""
+
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                fix = suggest(key, list(cls.model_fields))
+                if isinstance(data[key], dict) and "tpm" in cls.model_fields and key[:1].isdigit():
+                    fix = 'put a model name that has a dot in quotes, as in [models."gemini-3.5-flash-lite"]'
+                raise ValueError(f"unknown key {key!r}; {fix}")
+        return data

@@ -1,0 +1,151 @@
+"""Typed settings, as `tokenpace.toml` spells them."""
+
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+
+from tokenpace.config.estimates import EstimateSettings
+from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, suggest
+from tokenpace.config.paths import embedded_socket
+from tokenpace.config.policy import Policy
+
+
+class Prices(Section):
+    """USD per million tokens. Cached input costs as much as other input unless it has its own price."""
+
+    input: NonNegative
+    output: NonNegative
+    cached: NonNegative | None = None
+
+
+class Weights(Section):
+    """How much of the token quota one token of each kind uses."""
+
+    input: Positive = 1.0
+    cached: NonNegative | None = None
+    output: NonNegative = 0.0
+    thinking: NonNegative | None = None
+
+    def weigh(self, input: int, cached: int, output: int, thinking: int) -> int:
+        """Quota used by a call. `cached` is part of `input`; `thinking` is not part of `output`."""
+        return round(
+            (input - cached) * self.input
+            + cached * (self.input if self.cached is None else self.cached)
+            + output * self.output
+            + thinking * (self.output if self.thinking is None else self.thinking)
+        )
+
+
+class ModelSettings(Section):
+    tpm: Count
+    rpm: Count | None = None
+    rpd: Count | None = None
+    spend_per_10m: Positive | None = None
+    # `tpm` and `rpm` are counted over this span.
+    window: Annotated[Seconds, Field(ge=1, le=3600)] = 60.0
+    count: Literal["auto", "estimate", "api"] = "auto"
+    count_rpm: Count = 3000
+    prices: Prices | None = None
+    weights: Weights | None = None
+
+
+class GeminiSettings(Section):
+    backend: Literal["developer", "vertex"] = "developer"
+    base_url: str | None = None
+    api_version: str | None = None
+    project: str | None = None
+    location: str | None = None
+
+    @field_validator("base_url")
+    @classmethod
+    def _http_url(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise ValueError("must start with http:// or https://")
+        return url
+
+    @model_validator(mode="after")
+    def _vertex_has_a_place(self) -> Self:
+        if self.backend == "vertex" and not (self.project and self.location):
+            raise ValueError('backend "vertex" needs both project and location, such as location = "global"')
+        return self
+
+
+class WorkerSettings(Section):
+    # 4M TPM of 2,000-token calls that take 10 s keeps 333 threads calling; the rest wait their turn.
+    concurrency: Annotated[Count, Field(le=10_000)] = 500
+    # Shorter brings a dead worker's tasks back sooner, but mistakes a stalled worker for a dead one.
+    recover_after: Annotated[Seconds, Field(ge=1)] = 45.0
+
+
+class Settings(Policy):
+    redis_url: str | None = Field(default=None, repr=False)
+    prefix: str = "tokenpace"
+    default_model: str | None = None
+    hold_ttl: Seconds = 600.0
+    call_timeout: Seconds = 300.0
+    # A result must outlast the backlog that it was queued with.
+    result_ttl: Annotated[Seconds, Field(ge=1)] = 14 * 86400.0
+    max_attempts: Count = 5
+    max_request_mb: Positive = 20.0
+    gemini: GeminiSettings = GeminiSettings()
+    models: dict[str, ModelSettings] = {}
+    worker: WorkerSettings = WorkerSettings()
+    estimates: EstimateSettings = EstimateSettings()
+
+    _path: Path | None = PrivateAttr(default=None)
+    _written_at: float = PrivateAttr(default_factory=time.time)
+
+    @field_validator("redis_url")
+    @classmethod
+    def _redis_scheme(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        try:
+            parts = urlsplit(url)
+            _ = parts.port
+        except ValueError:
+            # The library's own message quotes the URL, which may hold a password.
+            raise ValueError("has a bad host or port; percent-encode any / ? # or @ in the password") from None
+        if parts.scheme not in ("redis", "rediss", "unix"):
+            raise ValueError("must start with redis://, rediss:// or unix://")
+        return url
+
+    @field_validator("prefix")
+    @classmethod
+    def _plain_prefix(cls, prefix: str) -> str:
+        if not (prefix.isascii() and prefix.replace("-", "").replace("_", "").isalnum()):
+            raise ValueError("use only letters, digits, - and _")
+        return prefix
+
+    @model_validator(mode="after")
+    def _default_model_exists(self) -> Self:
+        if self.default_model is not None and self.default_model not in self.models:
+            fix = suggest(self.default_model, list(self.models))
+            raise ValueError(f"default_model: {self.default_model!r} has no [models] table; {fix}")
+        return self
+
+    @property
+    def path(self) -> Path | None:
+        """The file that these settings came from."""
+        return self._path
+
+    @property
+    def written_at(self) -> float:
+        """When the file was saved. Of files that disagree on a quota, the fleet follows the newest."""
+        return self._written_at
+
+    @cached_property
+    def redis_address(self) -> str:
+        """`redis_url`, or the embedded Redis's socket."""
+        return self.redis_url or f"unix://{embedded_socket()}"
+
+    def weights(self, model: str) -> Weights:
+        """The Developer API counts input alone; Vertex counts output and thinking too."""
+        return self.models[model].weights or _BACKEND_WEIGHTS[self.gemini.backend]
+
+
+_BACKEND_WEIGHTS = {"developer": Weights(), "vertex": Weights(output=1.0)}
