@@ -1,0 +1,22 @@
+"""Putting a benchmark's table into docs/benchmarks.md."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def publish(name: str, markdown: str) -> None:
+    """Print the result, and replace the block that carries `name`."""
+    print(markdown)
+    page = DOCS / "benchmarks.md"
+    opening, closing = f"<!-- bench:{name} -->", f"<!-- /bench:{name} -->"
+    block = f"{opening}\n{markdown.strip()}\n{closing}"
+    text, found = re.subn(f"{opening}.*{closing}", lambda _: block, page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    page.write_text(text if found else f"{text}\n{block}\n", encoding="utf-8")
