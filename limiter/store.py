@@ -13,6 +13,7 @@ Arguments and replies travel as MessagePack, because Redis's JSON encoder keeps 
 import functools
 import hashlib
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -107,6 +108,10 @@ class Store:
         with self.reachable():
             seconds, micros = self.redis.time()
         return float(seconds + micros / 1e6)
+
+    def local_now(self) -> float:
+        """This machine's clock: near enough to choose which dates to offer a script."""
+        return (self._clock or time.time)()
 
     @contextmanager
     def reachable(self) -> Iterator[None]:

@@ -1,0 +1,7 @@
+"""The gate that protects the provider's quota."""
+
+from tokenpace.limiter.pacer.booking import LANES, Answer, Booking, Pushback
+from tokenpace.limiter.pacer.control import HistoryPoint, PacerControl, PacerView
+from tokenpace.limiter.pacer.pacer import Pacer, Slot
+
+__all__ = ["LANES", "Answer", "Booking", "HistoryPoint", "Pacer", "PacerControl", "PacerView", "Pushback", "Slot"]

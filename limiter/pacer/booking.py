@@ -1,0 +1,53 @@
+"""What a caller asks of the pacer, and what it can be told."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tokenpace.limiter.errors import InvalidRequest
+
+# Most urgent first.
+LANES = ("interactive", "default", "bulk")
+
+
+def lane_rank(lane: object) -> int:
+    if not isinstance(lane, str) or lane not in LANES:
+        raise InvalidRequest(f"lane must be one of {', '.join(LANES)}")
+    return LANES.index(lane)
+
+
+@dataclass
+class Booking:
+    """One call that wants a slot. `tokens` is its expected input, and `cautious` that plus the usual error."""
+
+    model: str
+    tokens: int
+    cautious: int
+    lane: str = "default"
+    # Calls of different flows in one lane share the quota evenly.
+    flow: str = ""
+    output_max: int | None = None
+    input_nano: int | None = None
+    nano_per_output: float | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    since: float = field(default_factory=time.monotonic)
+
+
+class Answer(NamedTuple):
+    """`go`: start now. `booked`: sleep, then ask again to confirm. `full` or `parked`: ask again later."""
+
+    verdict: Literal["go", "booked", "full", "parked"]
+    wait_s: float = 0.0
+    reason: str = ""
+
+
+class Pushback(NamedTuple):
+    """A provider's refusal, as what the fleet should do about it. `lua/refused.lua` explains the actions."""
+
+    action: Literal["window", "overload", "daily", "probe"]
+    reason: str
+    detail: str = ""
+    delay_s: float | None = None
+    meter: Literal["tpm", "rpm"] | None = None
+    limit: int | None = None

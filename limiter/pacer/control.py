@@ -1,0 +1,141 @@
+"""Watching and steering the pacer: quotas, pauses and the last hour's figures."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from tokenpace.config import Settings
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pacer.quota import file_quota
+from tokenpace.limiter.store import Reply, Script, Step, Store
+
+_CONTROL, _VIEW = Script(__file__, "control"), Script(__file__, "view")
+
+# These two match history_add in lua/lib/pacer_meter.lua.
+HISTORY_STEP_S = 10
+_HISTORY_BLOCK_S = 600
+
+
+@dataclass(frozen=True)
+class PacerView:
+    tpm: int
+    rpm: int | None
+    rpd: int | None
+    spend_per_10m: float | None
+    window_s: float
+    # Whose figure is in force: "file", "operator", or "provider" (a lower one named in a 429).
+    source: str
+    # The share of the quota in force: below 1 after the refusal named in `slowed_by`.
+    factor: float
+    slowed_by: str | None
+    # "operator", "daily", or the kind of the provider's refusal. `resumes_in_s` may be the time to the next probe.
+    paused_for: str | None
+    pause_detail: str | None
+    resumes_in_s: float | None
+    # The quota that calls are waiting for: "tpm", "rpm" or "spend".
+    bound_by: str | None
+    window_tokens: int
+    calls_today: int
+    mean_tokens: float | None
+    mean_output: float | None
+    mean_latency_s: float | None
+
+
+@dataclass(frozen=True)
+class HistoryPoint:
+    """Calls that started in one step of the history. `unpriced` counts those missing from `cost_usd`."""
+
+    at: int
+    tokens: int
+    calls: int
+    refused: int
+    cost_usd: float
+    unpriced: int
+
+
+class PacerControl:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+
+    def offer_file(self, model: str) -> bool:
+        """Put this process's quota forward, and say whether the fleet follows it."""
+        return self._change(model)
+
+    def set_quota(
+        self,
+        model: str,
+        *,
+        tpm: int | None = None,
+        rpm: int | None = None,
+        rpd: int | None = None,
+        spend_per_10m: float | None = None,
+    ) -> None:
+        """Override the files, until `reset_quota` or until a file with another quota is saved and loaded."""
+        given = {"tpm": tpm, "rpm": rpm, "rpd": rpd, "spend": None if spend_per_10m is None else spend_per_10m * 1e9}
+        if any(value is not None and not 1 <= value <= 10**15 for value in given.values()):
+            raise InvalidRequest("a quota must be above zero; to stop a model, pause it")
+        self._change(model, operator=True, override={k: round(v) for k, v in given.items() if v is not None})
+
+    def reset_quota(self, model: str) -> None:
+        self._change(model, operator=True, reset=True)
+
+    def pause(self, model: str, reason: str = "paused by an operator") -> None:
+        self._change(model, operator=True, pause=reason[:300])
+
+    def resume(self, model: str) -> None:
+        """End a pause or a slow-down, whatever began it."""
+        self._change(model, operator=True, resume=True)
+
+    def view(self, model: str) -> PacerView:
+        return self._store.run(Step(_VIEW, {"model": model, "file": file_quota(self._settings, model)}, _parse_view))
+
+    def history(self, model: str, span_s: int = 3600) -> list[HistoryPoint]:
+        """One point for each step of the last `span_s` (two hours are kept), oldest first. The last is unfinished."""
+        now = int(self._store.now())
+        totals: Counter[str] = Counter()
+        with self._store.reachable(), self._store.redis.pipeline(transaction=False) as pipe:
+            for block in range((now - span_s) // _HISTORY_BLOCK_S, now // _HISTORY_BLOCK_S + 1):
+                pipe.hgetall(self._store.key("pacer-history", f"{block}:{model}"))
+            for fields in pipe.execute():
+                totals.update({name: int(total) for name, total in fields.items()})
+        return [
+            HistoryPoint(
+                at=step * HISTORY_STEP_S,
+                tokens=totals[f"{step}:tokens"],
+                calls=totals[f"{step}:calls"],
+                refused=totals[f"{step}:refused"],
+                cost_usd=totals[f"{step}:cost"] / 1e9,
+                unpriced=totals[f"{step}:unpriced"],
+            )
+            for step in range((now - span_s) // HISTORY_STEP_S + 1, now // HISTORY_STEP_S + 1)
+        ]
+
+    def _change(self, model: str, **change: Any) -> bool:
+        args = {"model": model, "file": file_quota(self._settings, model), **change}
+        return self._store.run(Step(_CONTROL, args, lambda reply: bool(reply["follows_file"])))
+
+
+def _parse_view(reply: Reply) -> PacerView:
+    def scaled(name: str, divisor: float) -> float | None:
+        return None if name not in reply else reply[name] / divisor
+
+    return PacerView(
+        tpm=reply["tpm"],
+        rpm=reply.get("rpm"),
+        rpd=reply.get("rpd"),
+        spend_per_10m=scaled("spend_nano", 1e9),
+        window_s=reply["window_us"] / 1e6,
+        source=reply["source"],
+        factor=reply["factor"],
+        slowed_by=reply.get("slowed_by"),
+        paused_for=reply.get("paused_for"),
+        pause_detail=reply.get("pause_detail"),
+        resumes_in_s=scaled("resumes_in_us", 1e6),
+        bound_by=reply.get("bound_by"),
+        window_tokens=reply["window_tokens"],
+        calls_today=reply["calls_today"],
+        mean_tokens=reply.get("mean_tokens"),
+        mean_output=reply.get("mean_output"),
+        mean_latency_s=scaled("mean_latency_us", 1e6),
+    )

@@ -1,0 +1,125 @@
+-- Book a start time for one call against every quota at once. Repeated with the same id, it confirms the slot.
+-- Keys:      see lib/
+-- Arguments: model, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us,
+--            tokens and cautious (weighted input), output_weight, output_max, input_nano, nano_per_output
+-- Reply:     {}                               start now
+--            {stop, booked, wait_us}          sleep, then repeat to confirm
+--            {stop, reason, wait_us, parked}  not booked; ask again after wait_us
+--            {stop, tpm}                      can never fit
+-- Uses: pacer_slot
+
+-- A more urgent lane books further ahead, which keeps the timestamp out of the other lanes' reach.
+local HORIZON_US = {[0] = 1200e3, 800e3, 400e3}
+-- Within a lane the longest waiter sees a little further, so no worker always loses the race.
+local SENIORITY_US = 200e3
+-- How far the timestamp may trail the clock: enough for a late caller, too little for a burst.
+local LAG_US = 250e3
+local LATE_US = 1e6
+local CLAIM_US = 2.5e6
+local COLD_OUTPUT = 1024
+
+local state = pacer_load(A.model)
+pacer_offer(state, A.file)
+local stopped, until_us = pacer_stopped(state)
+
+local slot = slot_read(A.id)
+if slot then
+  -- The day's last call, and a probe, stop the model themselves.
+  local may_go = not state.paused and (slot.probe or not state.pause or state.pause.until_us <= NOW_US)
+  if may_go and slot.start_us - NOW_US > 2000 then
+    return {stop = true, booked = true, wait_us = slot.start_us - NOW_US}
+  end
+  if may_go and NOW_US - slot.start_us <= LATE_US then return {} end
+  slot_undo(state, A.id, slot)
+  stopped, until_us = pacer_stopped(state)
+end
+
+local function refuse(reply)
+  reply.stop = true
+  pacer_save(state)
+  return reply
+end
+
+if A.tokens > pacer_limit(state, 'tpm') then return refuse({tpm = pacer_limit(state, 'tpm')}) end
+if stopped then
+  pacer_post_parking(state)
+  return refuse({reason = stopped, wait_us = until_us - NOW_US, parked = true})
+end
+
+local output_max = A.output_max or math.huge
+local output = math.min(state.means.output or COLD_OUTPUT, output_max)
+local output_cautious = math.min(output + (state.means.output_error or COLD_OUTPUT), output_max)
+local function amounts(tokens, output_tokens)
+  local spend = (A.input_nano or 0) + output_tokens * (A.nano_per_output or 0)
+  return {
+    tpm = math.ceil(tokens + output_tokens * A.output_weight),
+    rpm = pacer_limit(state, 'rpm') and 1,
+    spend = pacer_limit(state, 'spend') and math.ceil(spend),
+  }
+end
+local expected, counted = amounts(A.tokens, output), amounts(A.cautious, output_cautious)
+
+-- A call that the guard turned away claims its room, or a stream of smaller calls would starve it.
+local since_us, claim = NOW_US - A.waited_us, state.claim
+if claim and claim.until_us < NOW_US then claim = nil end
+local yields = claim and claim.id ~= A.id
+  and (claim.rank < A.rank or claim.rank == A.rank and claim.since_us <= since_us)
+
+local factor = pacer_factor(state)
+local guard_factor = state.cut and state.cut.guard and factor or 1
+local turn_us, room_us, reason = NOW_US, 0, nil
+for _, name in ipairs(METERS) do
+  if expected[name] then
+    local meter = meter_open(state, name)
+    local amount = counted[name] + (yields and claim.counted[name] or 0)
+    local at_us = meter_room_at(state, name, amount, math.floor(pacer_limit(state, name) * guard_factor))
+    if math.max(meter.next_us, at_us) > math.max(turn_us, room_us) then reason = name end
+    turn_us, room_us = math.max(turn_us, meter.next_us), math.max(room_us, at_us)
+  end
+end
+local start_us = math.max(turn_us, room_us)
+if reason then state.bound = {reason = reason, until_us = start_us} end
+
+-- Time that the guard takes from a waiting call is made up afterwards, up to a tenth of the window.
+local owed = state.owed and state.owed.until_us > NOW_US and state.owed.us or 0
+if room_us > turn_us then
+  owed = math.min(math.max(owed, room_us - state.meters.tpm.next_us), owed + room_us - turn_us, state.file.window_us / 10)
+  if state.cut then owed = 0 end
+  state.owed = {us = owed, until_us = math.min(start_us, NOW_US + 1e6) + CLAIM_US}
+end
+
+local horizon_us = HORIZON_US[A.rank] + math.min(A.waited_us / 50, SENIORITY_US)
+if start_us - NOW_US > horizon_us then
+  if room_us > turn_us and not yields then
+    state.claim = {id = A.id, rank = A.rank, since_us = since_us, counted = counted, until_us = NOW_US + CLAIM_US}
+  end
+  return refuse({reason = reason, wait_us = start_us - NOW_US - horizon_us})
+end
+
+if not claim or claim.id == A.id then state.claim = nil end
+for name, amount in pairs(expected) do
+  local meter = state.meters[name]
+  meter.next_us = math.max(meter.next_us, start_us - LAG_US - owed)
+  meter_move(state, name, amount)
+  meter_add(state, name, start_us, counted[name])
+end
+if owed > 0 then
+  state.owed = {us = math.max(0, math.min(owed, start_us - state.meters.tpm.next_us)), until_us = start_us + 1e6}
+end
+history_add(state, start_us, 'tokens', expected.tpm)
+
+if state.day_end_us <= NOW_US then state.day_end_us, state.day_calls = pacer_day_end(A.midnights_us), 0 end
+state.day_calls = state.day_calls + 1
+
+local probe = state.pause and state.pause.probe_us ~= nil
+if probe then
+  state.pause.until_us = start_us + state.pause.probe_us
+  pacer_post_parking(state)
+else
+  state.pause = nil
+end
+
+slot = {start_us = start_us, probe = probe, day_end_us = state.day_end_us, expected = expected, counted = counted}
+redis.call('SET', P .. 'pacer-slot:' .. A.id, cmsgpack.pack(slot), 'PX', A.ttl_ms)
+pacer_save(state)
+if start_us > NOW_US then return {stop = true, booked = true, wait_us = start_us - NOW_US} end

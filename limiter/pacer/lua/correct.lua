@@ -1,0 +1,30 @@
+-- Replace a sent call's estimate with what it used. Takes effect once.
+-- Keys:      see lib/
+-- Arguments: model, id, late_us (how long after its slot the request left),
+--            and when the usage is known: tokens (weighted), output, cost_nano
+-- Reply:     {}
+-- Uses: pacer_slot
+local slot = slot_read(A.id)
+if not slot then return end
+local state = pacer_load(A.model)
+slot_close(state, A.id, slot, {tpm = A.tokens, spend = A.cost_nano}, math.min(slot.start_us + A.late_us, NOW_US + 2000))
+
+if A.tokens then
+  local means = state.means
+  means.calls = (means.calls or 0) + 1
+  local function learn(name, value)
+    means[name] = (means[name] or value) + (value - (means[name] or value)) / math.min(means.calls, 100)
+  end
+  learn('output_error', math.abs(A.output - (means.output or 0)))
+  learn('output', A.output)
+  learn('tokens', A.tokens)
+  learn('latency_us', math.max(NOW_US - slot.start_us, 0))
+  history_add(state, slot.start_us, 'calls', 1)
+  history_add(state, slot.start_us, A.cost_nano and 'cost' or 'unpriced', A.cost_nano or 1)
+  state.strain = math.max(state.strain - 0.02, 0)
+  if slot.probe and state.pause and state.pause.probe_us then
+    state.pause = nil
+    pacer_post_parking(state)
+  end
+end
+pacer_save(state)

@@ -1,0 +1,9 @@
+-- Can a call of this size ever be sent? Changes nothing but the record of the quota.
+-- Keys:      see lib/pacer_state.lua
+-- Arguments: model, file (the caller's quota), tokens
+-- Reply:     {} or {stop, tpm}
+-- Uses: pacer_state
+local state = pacer_load(A.model)
+pacer_offer(state, A.file)
+local tpm = pacer_limit(state, 'tpm')
+if A.tokens > tpm then return {stop = true, tpm = tpm} end

@@ -1,0 +1,95 @@
+-- A meter paces one quantity (tpm, rpm or spend) with a timestamp, and guards it with a sliding window.
+-- Keys: pacer-window:<meter>:<model>   hash: time bucket -> amount. The work depends on buckets, never on calls.
+--       pacer-history:<block>:<model>  hash: "<10 s bucket>:<figure>" -> total, for ten minutes of the chart
+-- Uses: pacer_state
+
+local METERS = {'tpm', 'rpm', 'spend'}
+local BUCKETS = 1200
+local SPEND_WINDOW_US = 600e6
+-- A call reaches the provider a little after it leaves, and that delay varies.
+local JITTER_US = 200e3
+-- The timestamp aims just under the quota, so that it sets the rhythm and the guard only trims.
+local AIM = 0.99
+
+local function meter_span_us(state, name)
+  return name == 'spend' and SPEND_WINDOW_US or state.file.window_us
+end
+
+local function meter_key(state, name)
+  return P .. 'pacer-window:' .. name .. ':' .. state.model
+end
+
+-- Calls visit(bucket, amount) for each filled bucket in order, until it returns true.
+local function meter_walk(key, first, last, visit)
+  while first <= last do
+    local fields = {}
+    for bucket = first, math.min(first + 31, last) do fields[#fields + 1] = bucket end
+    for i, amount in ipairs(redis.call('HMGET', key, unpack(fields))) do
+      if amount and visit(fields[i], tonumber(amount)) then return end
+    end
+    first = first + #fields
+  end
+end
+
+local function meter_add(state, name, at_us, amount)
+  local meter = state.meters[name]
+  local bucket = math.floor(at_us / meter.step_us)
+  if amount == 0 or bucket < meter.tail then return end
+  redis.call('HINCRBY', meter_key(state, name), bucket, amount)
+  meter.sum, meter.head = meter.sum + amount, math.max(meter.head, bucket)
+end
+
+-- The meter, less what has left its window.
+local function meter_open(state, name)
+  local span_us, key = meter_span_us(state, name), meter_key(state, name)
+  local step_us = math.ceil(span_us / BUCKETS)
+  local tail = math.floor((NOW_US - span_us - JITTER_US) / step_us)
+  local meter = state.meters[name] or {next_us = 0, next_ns = 0, sum = 0, head = 0, tail = 0, step_us = step_us}
+  state.meters[name] = meter
+  if meter.head < tail or meter.step_us ~= step_us then
+    -- When the window's length changes, what it held counts as sent now.
+    local carried = meter.head * meter.step_us > NOW_US - meter.step_us * BUCKETS and meter.sum or 0
+    redis.call('DEL', key)
+    meter.sum, meter.tail, meter.head, meter.step_us = 0, tail, tail, step_us
+    meter_add(state, name, NOW_US, carried)
+  elseif tail > meter.tail then
+    meter_walk(key, meter.tail, tail - 1, function(bucket, amount)
+      meter.sum = meter.sum - amount
+      redis.call('HDEL', key, bucket)
+    end)
+    meter.tail = tail
+  end
+  return meter
+end
+
+-- When the window will have room for `amount`. An amount above the limit waits for an empty window.
+local function meter_room_at(state, name, amount, limit)
+  local meter = state.meters[name]
+  local excess, at_us = meter.sum + math.min(amount, limit) - limit, 0
+  if excess > 0 then
+    meter_walk(meter_key(state, name), meter.tail, meter.head, function(bucket, freed)
+      excess, at_us = excess - freed, (bucket + 1) * meter.step_us + meter_span_us(state, name) + JITTER_US
+      return excess <= 0
+    end)
+  end
+  return at_us
+end
+
+local function meter_duration_ns(state, name, amount)
+  return amount * meter_span_us(state, name) * 1000 / (pacer_limit(state, name) * pacer_factor(state) * AIM)
+end
+
+-- The timestamp is in two parts because a double cannot hold epoch nanoseconds.
+local function meter_move(state, name, amount)
+  local meter = state.meters[name]
+  local ns = meter.next_ns + math.floor(meter_duration_ns(state, name, amount) + 0.5)
+  meter.next_us, meter.next_ns = meter.next_us + math.floor(ns / 1000), ns % 1000
+end
+
+local function history_add(state, at_us, figure, amount)
+  if amount == 0 then return end
+  local key = P .. 'pacer-history:' .. math.floor(at_us / 600e6) .. ':' .. state.model
+  if redis.call('HINCRBY', key, math.floor(at_us / 10e6) .. ':' .. figure, amount) == amount then
+    redis.call('EXPIRE', key, 7200)
+  end
+end

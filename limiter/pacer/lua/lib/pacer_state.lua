@@ -1,0 +1,72 @@
+-- One model's shared state, and the quota in force.
+-- Keys: pacer:<model>  the state, as one MessagePack value
+--       pacer-parked   sorted set of models by the time until which they send nothing; the broker skips them
+
+local FOREVER_US = 2 ^ 53
+local FILE_ABANDONED_US = 60e6
+
+local function pacer_load(model)
+  if not SHARED.pacer then
+    local packed = redis.call('GET', P .. 'pacer:' .. model)
+    SHARED.pacer = packed and cmsgpack.unpack(packed)
+      or {model = model, meters = {}, override = {}, learned = {}, means = {}, strain = 0, day_end_us = 0}
+  end
+  return SHARED.pacer
+end
+
+local function pacer_save(state)
+  redis.call('SET', P .. 'pacer:' .. state.model, cmsgpack.pack(state))
+end
+
+-- The operator's word, else the file's; lowered for a while to what the provider said in a 429.
+local function pacer_limit(state, name)
+  local limit, learned = state.override[name] or state.file[name], state.learned[name]
+  if learned and learned.until_us > NOW_US then return math.min(limit or learned.value, learned.value) end
+  return limit
+end
+
+-- Why nothing may be sent now, and until when.
+local function pacer_stopped(state)
+  if state.paused then return 'operator', FOREVER_US end
+  if state.pause and state.pause.until_us > NOW_US then return state.pause.reason, state.pause.until_us end
+  local rpd = pacer_limit(state, 'rpd')
+  if rpd and state.day_end_us > NOW_US and state.day_calls >= rpd then return 'daily', state.day_end_us end
+end
+
+local function pacer_post_parking(state)
+  local reason, until_us = pacer_stopped(state)
+  if reason then
+    redis.call('ZADD', P .. 'pacer-parked', until_us, state.model)
+  else
+    redis.call('ZREM', P .. 'pacer-parked', state.model)
+  end
+end
+
+-- The fleet follows one file: the newest among those that running processes have.
+local function pacer_offer(state, file)
+  local old = state.file
+  if old and old.id == file.id then
+    old.written_us, state.file_seen_us = math.max(old.written_us, file.written_us), NOW_US
+  elseif not old or file.written_us > old.written_us or NOW_US - state.file_seen_us > FILE_ABANDONED_US then
+    if file.written_us > (state.override_us or 0) then state.override = {} end
+    state.file, state.file_seen_us, state.learned = file, NOW_US, {}
+    pacer_post_parking(state)
+  end
+end
+
+-- The share of the quota in force after a cut: it stays near the rate that was accepted for about a
+-- window (+4% after half of one), then climbs ever faster (double after two).
+local function pacer_factor(state)
+  if not state.cut then return 1 end
+  local age = (NOW_US - state.cut.at_us) / (2 * state.file.window_us)
+  local factor = state.cut.factor * 2 ^ math.min(age * age, 10)
+  if factor >= 1 then state.cut = nil end
+  return math.min(factor, 1)
+end
+
+local function pacer_day_end(midnights_us)
+  for _, midnight_us in ipairs(midnights_us) do
+    if midnight_us > NOW_US then return midnight_us end
+  end
+  return NOW_US + 3600e6
+end

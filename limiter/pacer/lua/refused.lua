@@ -1,0 +1,58 @@
+-- The provider turned a call away: slow or pause the whole fleet, once however many calls met the same refusal.
+-- Keys:      see lib/
+-- Arguments: model, id, midnights_us, reason, detail, and what to do about it:
+--            action "window" (a quota is full), "overload", "daily" or "probe" (pause until a trial call succeeds),
+--            delay_us (the provider's own, or the first gap between probes), meter and limit (if it named its quota)
+-- Reply:     {}
+-- Uses: pacer_slot
+local FLOOR = 0.05
+local LEARNED_US = 3600e6
+local LONGEST_PROBE_GAP_US = 60e6
+
+local slot = slot_read(A.id)
+if not slot then return end
+local state = pacer_load(A.model)
+-- The timestamp keeps its advance, so that refused calls are not followed by more at once.
+slot_undo(state, A.id, slot, true)
+history_add(state, slot.start_us, 'refused', 1)
+
+local function pause(until_us, probe_us)
+  if state.pause and state.pause.until_us > until_us and not slot.probe then return end
+  state.pause = {reason = A.reason, detail = A.detail, until_us = until_us, probe_us = probe_us}
+end
+
+local function cut()
+  local factor, last = pacer_factor(state), state.cut
+  -- One refusal in fifty is background noise, and must not wind the rate down step by step.
+  state.strain = math.min(state.strain + 1, 4)
+  if last and (state.strain < 3 or slot.start_us < last.at_us + state.file.window_us / 6) then return end
+  local share = 0.7
+  if A.action == 'window' then
+    -- What the window holds is what the provider was willing to take.
+    local accepted = meter_open(state, 'tpm').sum / (pacer_limit(state, 'tpm') * factor)
+    share = math.max(0.3, 0.95 * math.min(accepted, 1))
+  end
+  state.cut = {factor = math.max(factor * share, FLOOR), at_us = NOW_US, guard = A.action == 'window', reason = A.reason}
+  state.strain = 0
+end
+
+if A.action == 'daily' then
+  pause(pacer_day_end(A.midnights_us))
+elseif A.action == 'probe' then
+  local gap_us = state.pause and state.pause.probe_us
+  if slot.probe or not gap_us then
+    gap_us = math.min(gap_us and 2 * gap_us or A.delay_us, LONGEST_PROBE_GAP_US)
+    pause(NOW_US + gap_us, gap_us)
+  end
+else
+  local known = A.meter and state.learned[A.meter]
+  if A.limit and A.limit < (pacer_limit(state, A.meter) or math.huge) then
+    state.learned[A.meter] = {value = A.limit, at_us = NOW_US, until_us = NOW_US + LEARNED_US}
+  elseif not (known and slot.start_us < known.at_us + 2e6) then
+    cut()
+  end
+  if A.delay_us then pause(NOW_US + A.delay_us) end
+end
+state.owed = nil
+pacer_post_parking(state)
+pacer_save(state)

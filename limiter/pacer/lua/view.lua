@@ -1,0 +1,36 @@
+-- What the pacer is doing for one model.
+-- Keys:      see lib/
+-- Arguments: model, file (shown until a process has paced this model)
+-- Reply:     the fields of PacerView in control.py
+-- Uses: pacer_meter
+local state = pacer_load(A.model)
+local known = state.file ~= nil
+state.file = state.file or A.file
+local stopped, until_us = pacer_stopped(state)
+local pause = state.pause
+if not stopped and pause and pause.probe_us then stopped, until_us = pause.reason, NOW_US end
+local learned = false
+for name, entry in pairs(state.learned) do
+  learned = learned or entry.until_us > NOW_US and pacer_limit(state, name) == entry.value
+end
+local reply = {
+  tpm = pacer_limit(state, 'tpm'),
+  rpm = pacer_limit(state, 'rpm'),
+  rpd = pacer_limit(state, 'rpd'),
+  spend_nano = pacer_limit(state, 'spend'),
+  window_us = state.file.window_us,
+  source = learned and 'provider' or next(state.override) and 'operator' or 'file',
+  factor = pacer_factor(state),
+  slowed_by = state.cut and state.cut.reason,
+  paused_for = stopped,
+  pause_detail = state.paused or stopped and pause and pause.reason == stopped and pause.detail or nil,
+  resumes_in_us = stopped and not state.paused and until_us - NOW_US or nil,
+  bound_by = state.bound and state.bound.until_us > NOW_US - 2e6 and state.bound.reason or nil,
+  window_tokens = known and meter_open(state, 'tpm').sum or 0,
+  calls_today = state.day_end_us > NOW_US and state.day_calls or 0,
+  mean_tokens = state.means.tokens,
+  mean_output = state.means.output,
+  mean_latency_us = state.means.latency_us,
+}
+if known then pacer_save(state) end
+return reply
