@@ -1,0 +1,25 @@
+"""A local HTTP Gemini for the demo, tests and benchmarks. It shares no code with the limiter, since it judges it."""
+
+from tokenpace.standin.answers import answer_for
+from tokenpace.standin.client import StandIn
+from tokenpace.standin.log import Arrival, Stats
+from tokenpace.standin.options import Fault, Options, Quota
+from tokenpace.standin.request import prompt_hash
+from tokenpace.standin.server import serve
+from tokenpace.standin.summary import Summary, summarize
+from tokenpace.standin.tokens import count_text
+
+__all__ = [
+    "Arrival",
+    "Fault",
+    "Options",
+    "Quota",
+    "StandIn",
+    "Stats",
+    "Summary",
+    "answer_for",
+    "count_text",
+    "prompt_hash",
+    "serve",
+    "summarize",
+]

@@ -1,0 +1,71 @@
+"""What a caller can set: quotas, latency and scripted faults."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Backend = Literal["developer", "vertex"]
+Verb = Literal["generate", "stream", "count"]
+
+ErrorKind = Literal[
+    "per_minute", "per_minute_requests", "daily", "zero_quota", "zero_quota_old", "spend_rate", "monthly_cap",
+    "prepay_empty", "bare", "provisioned", "vertex_quota", "bad_key", "bad_request", "bad_request_quoting",
+    "precondition", "unauthenticated", "forbidden", "not_found", "cancelled", "internal", "unavailable", "deadline",
+]  # fmt: skip
+ReplyKind = Literal[
+    "blocked", "safety", "no_usage", "continuation", "empty", "not_json", "drop", "silent", "drip",
+    "stream_cut", "stream_error", "stream_unfinished",
+]  # fmt: skip
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Quota(Strict):
+    """One model's limits. `tpm` and `rpm` are amounts a minute, so a window of 6 s admits a tenth of each."""
+
+    tpm: PositiveInt | None = None
+    rpm: PositiveInt | None = None
+    rpd: PositiveInt | None = None
+    window_s: PositiveFloat = 60.0
+    window: Literal["sliding", "fixed"] = "sliding"
+    refusal: Literal["detailed", "bare"] = "detailed"  # Vertex's are always bare
+    input_weight: NonNegativeFloat = 1.0
+    output_weight: NonNegativeFloat = 0.0
+    thinking_weight: NonNegativeFloat = 0.0
+    spend_usd: PositiveFloat | None = None  # in each spend window
+    spend_window_s: PositiveFloat = 600.0
+    input_price: NonNegativeFloat = 0.30  # USD per million tokens
+    output_price: NonNegativeFloat = 2.50
+
+
+class Options(Strict):
+    quota: Quota = Quota()  # each model that `models` does not name gets its own copy
+    models: dict[str, Quota] = Field(default_factory=dict)
+    latency_s: NonNegativeFloat = 0.0
+    latency_per_token_s: NonNegativeFloat = 0.0  # for each output or thinking token
+    count_latency_s: NonNegativeFloat = 0.0
+    output_tokens: NonNegativeInt | None = None  # unset: 20 to 59, by the prompt's hash
+    thinking_tokens: NonNegativeInt = 0
+    chunk_tokens: PositiveInt = 10
+    stored_tokens: dict[str, NonNegativeInt] = Field(default_factory=dict)  # by file URI or cached content's name
+    keep_bodies: bool = False
+    log_size: PositiveInt = 200_000
+
+
+class Fault(Strict):
+    """Strikes calls that pass every filter, `times` times (None: until cleared)."""
+
+    kind: ErrorKind | ReplyKind
+    times: PositiveInt | None = None
+    marker: str | None = None
+    rate: float | None = Field(None, ge=0, le=1)
+    seed: int = 0
+    model: str | None = None
+    count_tokens: bool = False  # strike countTokens in place of generation
+    retry_delay_s: NonNegativeFloat = 1.0
+    quota_value: PositiveInt | None = None  # the limit that a detailed 429 reveals; unset: the model's own
+    after_chunks: NonNegativeInt = 2  # sent before a stream breaks
+    error: ErrorKind = "unavailable"  # what `stream_error` sends
+    drip_s: PositiveFloat = 0.1  # between the bytes of `drip`

@@ -1,0 +1,96 @@
+"""Judges each arrival against one model's limits. A refused call uses no quota."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from tokenpace.standin.options import ErrorKind, Quota
+
+_PACIFIC = ZoneInfo("America/Los_Angeles")
+# Gemini can name a delay of seconds for a quota that is gone until midnight.
+_DAILY_DELAY_S = 5
+
+
+@dataclass(frozen=True)
+class Excess:
+    kind: ErrorKind
+    limit: int
+    delay_s: int
+
+
+class Window:
+    """Amounts still in a window, kept as running totals so that no arrival has to add them up."""
+
+    def __init__(self) -> None:
+        self._expiries: list[float] = []
+        self._totals: list[float] = []
+        self._head = 0
+        self._added = self._expired = 0.0
+
+    def add(self, amount: float, expiry: float) -> None:
+        self._added += amount
+        self._expiries.append(expiry)
+        self._totals.append(self._added)
+
+    def wait_s(self, now: float, amount: float, limit: float) -> float:
+        """How long until `amount` fits: 0 if it does now, infinite if it never will."""
+        self._expire(now)
+        if amount > limit:
+            return math.inf
+        must_expire = self._added + amount - limit
+        if must_expire <= self._expired or self._head == len(self._totals):
+            return 0
+        return self._expiries[bisect_left(self._totals, must_expire, self._head, len(self._totals) - 1)] - now
+
+    def _expire(self, now: float) -> None:
+        while self._head < len(self._expiries) and self._expiries[self._head] <= now:
+            self._expired = self._totals[self._head]
+            self._head += 1
+        if self._head * 2 > len(self._expiries):
+            del self._expiries[: self._head], self._totals[: self._head]
+            self._head = 0
+
+
+def weigh(quota: Quota, input_tokens: int, output_tokens: int, thinking_tokens: int) -> float:
+    return (
+        input_tokens * quota.input_weight
+        + output_tokens * quota.output_weight
+        + thinking_tokens * quota.thinking_weight
+    )
+
+
+class Meter:
+    """One model's use. The quota is an argument, so it can change without the past being forgotten."""
+
+    def __init__(self) -> None:
+        self._tokens, self._requests, self._spend = Window(), Window(), Window()
+        self._day = self._requests_today = 0
+
+    def admit(self, quota: Quota, now: float, tokens: float, cost_usd: float) -> Excess | None:
+        day = datetime.fromtimestamp(now, _PACIFIC).toordinal()
+        if day != self._day:
+            self._day, self._requests_today = day, 0
+        if excess := self._excess(quota, now, tokens, cost_usd):
+            return excess
+        expiry = now + quota.window_s if quota.window == "sliding" else (now // quota.window_s + 1) * quota.window_s
+        self._tokens.add(tokens, expiry)
+        self._requests.add(1, expiry)
+        self._spend.add(cost_usd, now + quota.spend_window_s)
+        self._requests_today += 1
+        return None
+
+    def _excess(self, quota: Quota, now: float, tokens: float, cost_usd: float) -> Excess | None:
+        if quota.rpd and self._requests_today >= quota.rpd:
+            return Excess("daily", quota.rpd, _DAILY_DELAY_S)
+        if self._spend.wait_s(now, cost_usd, quota.spend_usd or math.inf):
+            return Excess("spend_rate", 0, 0)
+        gates: list[tuple[ErrorKind, Window, float, int | None]] = [
+            ("per_minute", self._tokens, tokens, quota.tpm),
+            ("per_minute_requests", self._requests, 1, quota.rpm),
+        ]
+        for kind, window, amount, limit in gates:
+            if wait_s := window.wait_s(now, amount, (limit or math.inf) * quota.window_s / 60):
+                return Excess(kind, limit or 0, math.ceil(min(wait_s, quota.window_s)))
+        return None
