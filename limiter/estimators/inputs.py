@@ -1,0 +1,165 @@
+"""The input estimator: how many tokens the provider will count in a request."""
+
+import hashlib
+import math
+import os
+import time
+from typing import Any, NamedTuple
+
+from tokenpace.config import Settings
+from tokenpace.limiter.estimators import regression
+from tokenpace.limiter.estimators.features import Features
+from tokenpace.limiter.estimators.notices import Notices
+from tokenpace.limiter.estimators.regression import NEUTRAL, Fit, Vector
+from tokenpace.limiter.store import Reply, Script, Step, Store
+
+_READ = Script(__file__, "read_input")
+_OBSERVE = Script(__file__, "observe_input")
+_HEALTH = Script(__file__, "input_health")
+
+# A process looks again sooner for what nobody has learned yet, so that a cold fleet warms up together.
+_FRESH_S, _FRESH_UNSEEN_S = 1.0, 0.25
+_MAX_COPIES = 4096
+# Standard errors that `cautious` adds: enough for about nine requests in ten.
+_CAUTION = 1.3
+# Relative errors where nothing was measured.
+_UNSEEN_ERROR, _BORROWED_ERROR, _MEDIA_ERROR, _UNSIZED_ERROR = 0.35, 0.1, 0.15, 1.0
+# The provider's smallest explicit caches are about this size.
+_UNSEEN_CACHE_TOKENS = 4096
+
+
+class InputEstimate(NamedTuple):
+    tokens: int
+    cautious: int
+    known: bool
+
+
+class _Copy:
+    """What Redis lately held under one key."""
+
+    def __init__(self, sums: Vector | None) -> None:
+        self.sums = sums
+        self.stale_at = time.monotonic() + (_FRESH_S if sums else _FRESH_UNSEEN_S)
+        self.fit: Fit | None = None
+
+
+class _Guess(NamedTuple):
+    coefficients: Vector
+    error: float
+    known: bool
+
+
+class InputEstimator:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._max_languages = settings.estimates.max_languages
+        self._ttl_s = round(settings.estimates.forget_after)
+        self._copies: dict[tuple[str, str], _Copy] = {}
+        self._notices = Notices()
+
+    def estimate(self, model: str, features: Features) -> InputEstimate:
+        sizes = regression.row(features)
+        if features.has_media or features.cache:
+            guess = self._with_extras(model, features, sizes)
+        else:
+            guess = self._text(model, features, sizes)
+        # A line can dip too low for a request unlike any seen.
+        tokens = max(regression.dot(guess.coefficients, sizes), regression.dot(NEUTRAL, sizes) / 50, 1)
+        return InputEstimate(round(tokens), math.ceil(tokens + _CAUTION * guess.error), guess.known)
+
+    def observe_step(
+        self, model: str, features: Features, true_tokens: int, estimated: int | None = None
+    ) -> Step[None]:
+        """Learn from the provider's count. `estimated` is what was expected, for the record of live error."""
+        sizes = regression.row(features)
+        keys = {"detected": features.kind, "named": features.language}
+        if features.has_media or features.cache:
+            keys = {"cached" if features.cache else "detected": _extras_key(features)}
+        args = {
+            "id": os.urandom(6).hex(),
+            "model": model,
+            "keys": keys,
+            "row": (*sizes, true_tokens),
+            "weight": regression.weight(sizes),
+            "estimated": estimated,
+            "max_keys": self._max_languages,
+            "ttl_s": self._ttl_s,
+        }
+        return Step(_OBSERVE, args, lambda reply: self._observed(model, reply))
+
+    def health(self, model: str) -> dict[str, Any]:
+        """`error` (mean, relative) and `bias` (of the sum) of recent estimates; None until one has been checked."""
+        reply = self._store.run(Step(_HEALTH, {"model": model}, dict))
+        return {
+            "error": reply.get("error"),
+            "bias": reply.get("bias"),
+            "samples": reply.get("samples", 0),
+            "languages": sorted(reply["languages"]),
+        }
+
+    def _text(self, model: str, features: Features, sizes: Vector) -> _Guess:
+        """The best that is known of this text: by its language, else its kind, else the scripts that it mixes."""
+        if features.language and (fit := self._fit(model, features.language, NEUTRAL)):
+            return _Guess(fit.coefficients, fit.error(sizes), True)
+        blended = self._blend(model, features.kind) if "+" in features.kind else None
+        unseen_error = _UNSEEN_ERROR * regression.dot(NEUTRAL, sizes)
+        if fit := self._fit(model, features.kind, blended or NEUTRAL):
+            if features.language:
+                return _Guess(fit.coefficients, max(fit.error(sizes), unseen_error), False)
+            return _Guess(fit.coefficients, fit.error(sizes), True)
+        if blended:
+            return _Guess(blended, _BORROWED_ERROR * regression.dot(blended, sizes), True)
+        return _Guess(NEUTRAL, unseen_error, False)
+
+    def _blend(self, model: str, kind: str) -> Vector | None:
+        first, second = (self._fit(model, script, NEUTRAL) for script in kind.split("+"))
+        return regression.blend(first, second) if first and second else None
+
+    def _with_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
+        """Requests with media or a cache have a regression of their own, which starts from the text's."""
+        text = self._text(model, features, regression.row(features._replace(media_tokens=0)))
+        *per_size, _, constant = text.coefficients
+        prior = (*per_size, 1.0, constant)
+        if fit := self._fit(model, _extras_key(features), prior, open_ended=bool(features.cache or features.unsized)):
+            return _Guess(fit.coefficients, fit.error(sizes), not features.unsized)
+        cache_tokens = _UNSEEN_CACHE_TOKENS if features.cache else 0
+        media_error = features.media_tokens * (_UNSIZED_ERROR if features.unsized else _MEDIA_ERROR)
+        return _Guess(
+            (*per_size, 1.0, constant + cache_tokens),
+            text.error + media_error + cache_tokens * _UNSIZED_ERROR,
+            text.known and not features.unsized and not features.cache,
+        )
+
+    def _fit(self, model: str, key: str, prior: Vector, *, open_ended: bool = False) -> Fit | None:
+        copy = self._copies.get((model, key))
+        if copy is None or copy.stale_at < time.monotonic():
+            if copy is not None:
+                # Other threads use the old copy meanwhile.
+                copy.stale_at = time.monotonic() + _FRESH_UNSEEN_S
+            reply = self._store.run(Step(_READ, {"model": model, "key": key}, dict))
+            copy = self._keep(model, key, reply.get("sums"))
+        if copy.fit is None and copy.sums:
+            copy.fit = regression.fit(copy.sums, prior, open_ended=open_ended)
+        return copy.fit
+
+    def _keep(self, model: str, key: str, sums: Vector | None) -> _Copy:
+        if len(self._copies) >= _MAX_COPIES:
+            self._copies.clear()
+        copy = self._copies[model, key] = _Copy(sums)
+        return copy
+
+    def _observed(self, model: str, reply: Reply) -> None:
+        for key, sums in (reply.get("sums") or {}).items():
+            self._keep(model, key, sums)
+        if reply.get("full"):
+            self._notices.warn(
+                f"Model {model!r} already has {self._max_languages} languages, so new ones are not learned from. "
+                "Pass language tags such as 'en' as `language`, or raise max_languages under [estimates]."
+            )
+
+
+def _extras_key(features: Features) -> str:
+    extras = "file" if features.unsized else "media" if features.has_media else "text"
+    if features.cache:
+        return f"{hashlib.sha256(features.cache.encode(errors='surrogatepass')).hexdigest()[:16]}/{extras}"
+    return f"{features.kind}/{extras}"

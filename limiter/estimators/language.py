@@ -1,0 +1,75 @@
+"""Telling, from a small sample, which texts are likely to split into tokens alike."""
+
+import functools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+_SAMPLE_CHARS = 256
+# A second script with less of the text than this is left to the regression's byte count.
+_MIXED_SHARE = 0.1
+_SCRIPT_NAMES = {"hiragana": "kana", "katakana": "kana", "ideographic": "cjk", "fullwidth": "cjk", "halfwidth": "kana"}
+# Letters that set a group of languages apart within its script, the most telling group first.
+_VARIANTS = {
+    "latin-vi": "ơưđ" + "".join(chr(code) for code in range(0x1EA1, 0x1EFA, 2) if chr(code) not in "ẹọịụ"),
+    "latin-dotted": "ẹọịụṣ\u0300\u0301\u0323\u0329",
+    "latin-tr": "ığş",
+    "latin-extended": "ąćčďėęěįłľňőřśšťůűųźżžāēīūșț",
+    "arabic-fa": "پچژگکی",
+}
+_VARIANT_OF = {letter: name for name, letters in _VARIANTS.items() for letter in letters}
+_VARIANT_SHARE = 0.015
+
+
+def primary_tag(language: str | None) -> str | None:
+    """ "en" for "en-US", "en_GB" or "EN"; None for what cannot be a language's name."""
+    match = re.match(r"\s*([^\W\d_]{2,16})(?![^\W_])", language or "")
+    return match[1].casefold() if match else None
+
+
+def detect(texts: Sequence[str], chars: int) -> str:
+    """A script ("cyrillic"), a group within one ("latin-tr"), two scripts ("cjk+latin"), "code", "json" or "numbers"."""
+    # An odd stride does not fall into step with columns or indentation as readily.
+    stride = chars // _SAMPLE_CHARS | 1
+    sample = "".join(texts)[::stride]
+    scripts: dict[str, int] = {}
+    signs: dict[str, int] = {}
+    for char, count in Counter(sample).items():
+        script, weight, sign = _classify(char)
+        if script:
+            scripts[script] = scripts.get(script, 0) + count * weight
+        if sign:
+            signs[sign] = signs.get(sign, 0) + count
+    if "kana" in scripts:
+        scripts["kana"] += scripts.pop("cjk", 0)
+    first, *others = sorted(scripts, key=scripts.__getitem__, reverse=True) or ["latin"]
+    if others and scripts[others[0]] >= _MIXED_SHARE * sum(scripts.values()):
+        return "+".join(sorted([first, others[0]]))
+    return _within_script(first, {sign: count / len(sample) for sign, count in signs.items()})
+
+
+def _within_script(script: str, shares: dict[str, float]) -> str:
+    if script == "latin":
+        if shares.get("quote", 0) > 0.06 and shares.get("colon", 0) > 0.01:
+            return "json"
+        if shares.get("digit", 0) > 0.3:
+            return "numbers"
+        if shares.get("operator", 0) > 0.035:
+            return "code"
+    variants = (name for name in _VARIANTS if name.startswith(script) and shares.get(name, 0) > _VARIANT_SHARE)
+    return next(variants, script)
+
+
+@functools.lru_cache(maxsize=16384)
+def _classify(char: str) -> tuple[str | None, int, str | None]:
+    """The character's script, its rough weight in tokens, and what else it is a sign of."""
+    weight = 1 + len(char.encode(errors="surrogatepass"))
+    if char.isalpha():
+        word = re.split("[ -]", unicodedata.name(char, "other"))[0].lower()
+        return _SCRIPT_NAMES.get(word, word), weight, _VARIANT_OF.get(char.lower())
+    if unicodedata.category(char) == "So":
+        return "emoji", weight, None
+    if char in "{}[]()<>=;_\\/*#|&":
+        return None, 0, "operator"
+    return None, 0, "digit" if char.isdigit() else {'"': "quote", ":": "colon"}.get(char, _VARIANT_OF.get(char))

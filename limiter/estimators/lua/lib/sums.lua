@@ -1,0 +1,13 @@
+-- The input estimator's rolling window, as sums over two blocks of calls: the one being filled, and the one before.
+-- A block lists the sums of a row's values, then the weighted sums of their products (the lower triangle, by rows).
+-- input:sums:<key>\t<model>  record: calls, id (of the last call), filling, filled
+local function sums_key(model, key)
+  return P .. 'input:sums:' .. key .. '\t' .. model
+end
+
+local function window_sums(record)
+  if not record.filled then return record.filling end
+  local sums = {}
+  for i, value in ipairs(record.filling) do sums[i] = value + record.filled[i] end
+  return sums
+end

@@ -1,0 +1,58 @@
+-- Learn from the provider's count of one request. A repeat that arrives after other calls counts a true row twice,
+-- which does no harm.
+-- Keys:      see lib/sums.lua; input:<group>:<model>, the index of a group's keys; input:live:<model>, live error
+-- Arguments: id, model, keys (group: key), row (the sizes, then the true count), weight, estimated (optional),
+--            max_keys, ttl_s
+-- Reply:     sums (key: sums) where the caller should fit again; full if a key found no room
+-- Uses: records, sums
+local BLOCK_CALLS, LIVE_DECAY = 96, 1 - 1 / 256
+local row, reply = A.row, {}
+local tokens = row[#row]
+if SHARED.repeat_settle or tokens <= 0 then return reply end
+
+local function add_row(block)
+  local at = #row
+  for i = 1, #row do
+    block[i] = (block[i] or 0) + row[i]
+    local weighted = A.weight * row[i]
+    for j = 1, i do
+      at = at + 1
+      block[at] = (block[at] or 0) + weighted * row[j]
+    end
+  end
+end
+
+local function forget(key) redis.call('DEL', sums_key(A.model, key)) end
+
+for group, key in pairs(A.keys) do
+  local index = P .. 'input:' .. group .. ':' .. A.model
+  local record = read_record(sums_key(A.model, key))
+  if record and record.id == A.id then return reply end
+  -- Caches come and go, so the one least lately used always makes way.
+  if record or has_room(index, key, A.max_keys, group == 'cached' and 0 or 86400, forget) then
+    record = record or { calls = 0, filling = {} }
+    if record.calls > 0 and record.calls % BLOCK_CALLS == 0 then record.filled, record.filling = record.filling, {} end
+    record.calls, record.id = record.calls + 1, A.id
+    add_row(record.filling)
+    write_record(sums_key(A.model, key), record, A.ttl_s)
+    mark_used(index, key, A.ttl_s)
+    if record.calls <= 16 or record.calls % 8 == 0 then
+      reply.sums = reply.sums or {}
+      reply.sums[key] = window_sums(record)
+    end
+  else
+    reply.full = true
+  end
+end
+
+local live_key = P .. 'input:live:' .. A.model
+local live = read_record(live_key) or { calls = 0, checked = 0, error = 0, estimated = 0, counted = 0 }
+live.calls = live.calls + 1
+if A.estimated then
+  live.checked = live.checked * LIVE_DECAY + 1
+  live.error = live.error * LIVE_DECAY + math.abs(A.estimated - tokens) / tokens
+  live.estimated = live.estimated * LIVE_DECAY + A.estimated
+  live.counted = live.counted * LIVE_DECAY + tokens
+end
+write_record(live_key, live, A.ttl_s)
+return reply
