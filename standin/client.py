@@ -49,7 +49,7 @@ class StandIn:
     def fault(self, kind: ErrorKind | ReplyKind, **fields: Any) -> None:
         """Script a `Fault`. It strikes once, or without end if it has a `marker` or a `rate`, unless `times` says."""
         once = {} if fields.keys() & {"marker", "rate"} else {"times": 1}
-        self._post("fault", Fault(kind=kind, **once | fields).model_dump())
+        self._post("fault", Fault.model_validate({"kind": kind, **once, **fields}).model_dump())
 
     def clear_faults(self) -> None:
         self._post("clear_faults")

@@ -23,7 +23,7 @@ class Strict(BaseModel):
 
 
 class Quota(Strict):
-    """One model's limits. `tpm` and `rpm` are amounts a minute, so a window of 6 s admits a tenth of each."""
+    """One model's limits. `tpm` and `rpm` are what one window admits, whatever its length."""
 
     tpm: PositiveInt | None = None
     rpm: PositiveInt | None = None

@@ -91,6 +91,6 @@ class Meter:
             ("per_minute_requests", self._requests, 1, quota.rpm),
         ]
         for kind, window, amount, limit in gates:
-            if wait_s := window.wait_s(now, amount, (limit or math.inf) * quota.window_s / 60):
+            if wait_s := window.wait_s(now, amount, limit or math.inf):
                 return Excess(kind, limit or 0, math.ceil(min(wait_s, quota.window_s)))
         return None

@@ -28,7 +28,7 @@ def summarize(
     window_s: float = 60.0,
     bin_s: float = 5.0,
 ) -> Summary:
-    """Measure `span_s` seconds from the first generate arrival, or up to the last one."""
+    """Measure `span_s` seconds from the first generate arrival, or up to the last one. `tpm` is for one window."""
     calls = [call for call in log if call.verb != "count" and model in (None, call.model)]
     if not calls:
         return Summary(span_s or 0, 0, 0, 0, 0, 0, 0, [])
@@ -47,10 +47,10 @@ def summarize(
         span_s=span_s,
         calls=len(accepted),
         tokens=tokens,
-        used=tokens / (tpm * span_s / 60) if span_s else 0,
+        used=tokens / (tpm * span_s / window_s) if span_s else 0,
         refused=sum(call.status == 429 for call in calls),
         variation=statistics.pstdev(bins) / statistics.fmean(bins) if any(bins) else 0,
-        fullest_window=_fullest(calls, window_s) / (tpm * window_s / 60),
+        fullest_window=_fullest(calls, window_s) / tpm,
         bins=bins,
     )
 

@@ -69,6 +69,6 @@ def count_media(blob: Json, resolution: str) -> tuple[str, int]:
 def _audio_s(data: bytes) -> float:
     try:
         with wave.open(io.BytesIO(data)) as sound:
-            return sound.getnframes() / sound.getframerate()
+            return float(sound.getnframes() / sound.getframerate())
     except (wave.Error, EOFError):
         return len(data) / _AUDIO_BYTES_PER_S
