@@ -1,7 +1,133 @@
 """Credits, plans and limits: what the ledger enforces."""
 
-from tokenpace.config.fields import Section
+import re
+from typing import Annotated, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from tokenpace.config.fields import Count, NonNegative, Seconds, Section, suggest
+
+# Lua counts in doubles, which are exact up to 9 x 10^15: that leaves room to add amounts, and to hold nano-USD.
+MAX_AMOUNT = 10**12
+MAX_USD = 9_000_000
+
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")
+
+
+def check_name(name: object) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ValueError("must be a text of 1 to 256 characters, none of them a control character")
+    return name
+
+
+def check_reset(reset: object) -> str:
+    if not (isinstance(reset, str) and re.fullmatch(r"daily|weekly|never|monthly(:([1-9]|[12][0-9]|3[01]))?", reset)):
+        raise ValueError(f'{reset!r} is not a reset; write "daily", "weekly", "never", or "monthly:1" to "monthly:31"')
+    return "monthly:1" if reset == "monthly" else reset
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Reset = Annotated[str, AfterValidator(check_reset)]
+Amount = Annotated[int, Field(ge=0, le=MAX_AMOUNT, strict=True)]
+Usd = Annotated[NonNegative, Field(le=MAX_USD)]
+
+
+class Credit(Section):
+    """USD for one unit."""
+
+    price: Usd = 0.0
+    # Left out, a call that has no other price has an unknown cost, which is not the same as a cost of zero.
+    overhead_cost: Usd | None = None
+
+
+class Limit(Section):
+    credit: str | None = None
+    value: Amount | None = None
+    mode: Literal["hard", "soft", "observe"] = "hard"
+    reset: Reset = "never"
+    increment: Annotated[Amount, Field(gt=0)] | None = None
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _fits_its_mode(self) -> Self:
+        if self.value is None and self.mode != "observe":
+            raise ValueError(f'a {self.mode} limit needs a value; add one, or write mode = "observe"')
+        if self.strict and self.mode != "hard":
+            raise ValueError(f'strict = true needs mode = "hard", since a {self.mode} limit never denies')
+        return self
+
+    @property
+    def first_hold(self) -> int:
+        """What to hold while nothing is learned. The default lets ten calls start together on a small limit."""
+        return self.increment or (1000 if self.value is None else max(1, min(1000, self.value // 10)))
+
+
+class Entitlement(Section):
+    estimate_basis: Name = "input"
+    estimate_segment: Name = "model"
+    limit: Limit | None = None
+
+
+class Plan(Section):
+    default: bool = False
+    entitlements: dict[Name, Entitlement] = {}
+
+
+class Cap(Section):
+    """The most that calls may cost us in one period."""
+
+    usd: Usd
+    reset: Reset = "monthly:1"
+
+
+class Retention(Section):
+    events: Count = 100_000
+    unread_events: Count = 1_000_000
+    usage: Annotated[Seconds, Field(ge=86400, le=36500 * 86400)] = 400 * 86400.0
+
+    @model_validator(mode="after")
+    def _unread_last_longer(self) -> Self:
+        if self.unread_events < self.events:
+            raise ValueError(f"unread_events ({self.unread_events}) must be at least events ({self.events})")
+        return self
 
 
 class Policy(Section):
     """The ledger's part of the configuration."""
+
+    timezone: str = "UTC"
+    credits: dict[Name, Credit] = {}
+    plans: dict[Name, Plan] = {}
+    cap: Cap | None = None
+    retention: Retention = Retention()
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f'{name!r} is not a time zone; write one like "UTC" or "Europe/Berlin"') from None
+        return name
+
+    @model_validator(mode="after")
+    def _one_default_plan(self) -> Self:
+        defaults = [name for name, plan in self.plans.items() if plan.default]
+        if len(defaults) > 1:
+            raise ValueError(f"plans: {' and '.join(defaults)} each have default = true; keep it on one")
+        return self
+
+    @model_validator(mode="after")
+    def _credits_exist(self) -> Self:
+        for plan_name, plan in self.plans.items():
+            for name, entitlement in plan.entitlements.items():
+                credit = entitlement.limit.credit if entitlement.limit else None
+                if credit is not None and credit not in self.credits:
+                    key = f"plans.{plan_name}.entitlements.{name}.limit.credit"
+                    raise ValueError(f"{key}: unknown credit {credit!r}; {suggest(credit, list(self.credits))}")
+        return self
+
+    @property
+    def default_plan(self) -> str | None:
+        return next((name for name, plan in self.plans.items() if plan.default), None)

@@ -1,0 +1,26 @@
+"""The pacer, the ledger and the estimators, behind one `Limiter`."""
+
+from tokenpace.limiter.call import Call
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, RedisUnavailable
+from tokenpace.limiter.estimators import Estimate
+from tokenpace.limiter.ledger import Balance, Denial, Event, EventsLost, Hold, Settlement
+from tokenpace.limiter.limiter import Limiter
+from tokenpace.limiter.pacer import Slot
+from tokenpace.limiter.usage import Usage
+
+__all__ = [
+    "Balance",
+    "BudgetExceeded",
+    "Call",
+    "Denial",
+    "Estimate",
+    "Event",
+    "EventsLost",
+    "Hold",
+    "InvalidRequest",
+    "Limiter",
+    "RedisUnavailable",
+    "Settlement",
+    "Slot",
+    "Usage",
+]

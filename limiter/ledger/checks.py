@@ -1,0 +1,74 @@
+"""Checking what callers pass in, before anything reaches Redis."""
+
+import numbers
+from decimal import Decimal
+from typing import Any
+
+from tokenpace.config.fields import parse_duration
+from tokenpace.config.policy import MAX_AMOUNT, MAX_USD, check_name
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.usage import Usage
+
+UNLIMITED = "(unlimited)"
+NANO = 10**9
+
+_LONGEST_S = 50 * 365 * 86400
+
+
+def name(what: str, text: object) -> str:
+    try:
+        return check_name(text)
+    except ValueError as error:
+        raise InvalidRequest(f"{what} {error}; got {text!r:.60}") from None
+
+
+def optional_name(what: str, text: object) -> str | None:
+    return None if text is None else name(what, text)
+
+
+def validate_customer(customer: object) -> str:
+    """The id under which the customer is kept. None is the built-in unlimited account."""
+    if customer == UNLIMITED:
+        raise InvalidRequest(f"customer {UNLIMITED!r} is reserved for calls that name no customer")
+    return UNLIMITED if customer is None else name("customer", customer)
+
+
+def amount(what: str, value: Any) -> int:
+    if type(value) is int and 0 <= value <= MAX_AMOUNT:
+        return value
+    if not (_within(value, MAX_AMOUNT) and value == int(value)):
+        raise InvalidRequest(f"{what} must be a whole number from 0 to {MAX_AMOUNT:,}; got {value!r:.60}")
+    return int(value)
+
+
+def optional_amount(what: str, value: object) -> int | None:
+    return None if value is None else amount(what, value)
+
+
+def usage(counts: Usage) -> Usage:
+    """Providers leave out any count that they like, so None is nothing."""
+    return Usage._make(0 if count is None else amount("a token count", count) for count in counts)
+
+
+def nano(what: str, usd: Any) -> int:
+    if not _within(usd, MAX_USD):
+        raise InvalidRequest(f"{what} must be a number of USD from 0 to {MAX_USD:,}; got {usd!r:.60}")
+    return round(Decimal(str(float(usd))) * NANO)
+
+
+def lifetime_us(expires_in: float | str | None) -> int | None:
+    if expires_in is None:
+        return None
+    try:
+        seconds = parse_duration(expires_in)
+    except ValueError as error:
+        raise InvalidRequest(f"expires_in: {error}") from None
+    if seconds > _LONGEST_S:
+        raise InvalidRequest("expires_in is a duration of at most 50 years, not a date; leave it out for no expiry")
+    return round(seconds * 1e6)
+
+
+def _within(value: Any, most: int) -> bool:
+    if isinstance(value, Decimal):
+        return value.is_finite() and 0 <= value <= most
+    return not isinstance(value, bool) and isinstance(value, numbers.Real) and not value < 0 and value <= most

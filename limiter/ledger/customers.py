@@ -1,0 +1,199 @@
+"""The half of the ledger that deals with customers: their plans, own limits, grants, caps and balances."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from tokenpace.config import Settings
+from tokenpace.config.fields import suggest
+from tokenpace.config.policy import check_reset
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.ledger import checks
+from tokenpace.limiter.ledger.calendar import starts_at
+from tokenpace.limiter.ledger.policy import account_error, cap_record, pack_policy
+from tokenpace.limiter.ledger.results import Balance, Spend
+from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
+
+_ACCOUNT, _BALANCES, _SPEND, _SWEEP, _SET_LIMIT, _SET_CAP, _GRANT = (
+    Script(__file__, name) for name in ("account", "balances", "spend", "sweep", "set_limit", "set_cap", "grant")
+)
+_MOST_GRANTS = 100
+_READ_BATCH = 200
+
+
+class Customers:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        self._policy = pack_policy(settings)
+
+    def account_step(self, customer: str | None, entitlement: str | None) -> Step[str]:
+        """Find the plan for the steps that follow. Its result is the entitlement's name."""
+        args = {
+            "policy": self._policy,
+            "customer": checks.validate_customer(customer),
+            "entitlement": checks.optional_name("entitlement", entitlement),
+        }
+        return Step(_ACCOUNT, args, self._entitlement)
+
+    def ensure_customer(self, customer: str, plan: str | None = None) -> str | None:
+        """Make the customer if they are new, on `plan` or the default. Gives the plan that they are on."""
+        key = self._key(customer)
+        first = self._settings.default_plan if plan is None else self._known_plan(plan)
+        with self._store.reachable():
+            if first is not None:
+                self._store.redis.hsetnx(key, "plan", first)
+            current: str | None = self._store.redis.hget(key, "plan")
+        if current not in self._settings.plans and (current or self._settings.plans):
+            raise account_error(self._settings, {"customer": customer, "plan": current, "problem": "plan"})
+        return current
+
+    def set_plan(self, customer: str, plan: str) -> None:
+        """Move the customer to `plan`. What they have used, their own limits, grants and cap go with them."""
+        with self._store.reachable():
+            self._store.redis.hset(self._key(customer), "plan", self._known_plan(plan))
+        # A longer period can raise what counts as used, and reading puts the ranking right.
+        self.balances(customer)
+
+    def set_limit(
+        self, customer: str, entitlement: str | None, value: int | None, *, expires_in: float | str | None = None
+    ) -> None:
+        """Give the customer a limit in place of the plan's. None goes back to the plan's."""
+        args = {"value": checks.optional_amount("value", value), "for_us": checks.lifetime_us(expires_in)}
+        account = self.account_step(checks.name("customer", customer), entitlement)
+        self._store.chain(account, Step(_SET_LIMIT, args, ignore))
+
+    def grant(
+        self,
+        customer: str,
+        entitlement: str | None,
+        amount: int,
+        *,
+        expires_in: float | str | None = None,
+        key: str | None = None,
+    ) -> bool:
+        """Add credit that is used after the plan's room. Each `key` grants once; a repeat gives False."""
+        args = {
+            "id": uuid.uuid4().hex if key is None else checks.name("key", key),
+            "amount": checks.amount("amount", amount),
+            "for_us": checks.lifetime_us(expires_in),
+            "most": _MOST_GRANTS,
+        }
+        account = self.account_step(checks.name("customer", customer), entitlement)
+        reply = self._store.chain(account, Step(_GRANT, args, dict))[-1]
+        if "full" in reply:
+            raise InvalidRequest(f"customer {customer!r} already has {_MOST_GRANTS} unspent grants, which is the most")
+        if reply.get("before", amount) != amount:
+            raise InvalidRequest(f"key {key!r} has already granted {reply['before']:,}; a new grant needs a new key")
+        return key is None or "before" not in reply
+
+    def set_cap(self, customer: str, usd: float | None, *, reset: str = "monthly:1") -> None:
+        """Cap what the customer's calls may cost in a period. None removes the cap."""
+        self._set_cap(checks.validate_customer(checks.name("customer", customer)), usd, reset)
+
+    def set_deployment_cap(self, usd: float | None, *, reset: str = "monthly:1") -> None:
+        """Cap what all calls may cost, in place of the file's `cap`. None goes back to the file's."""
+        self._set_cap(None, usd, reset)
+
+    def balance(self, customer: str | None, entitlement: str | None = None) -> Balance:
+        meter = (checks.validate_customer(customer), checks.optional_name("entitlement", entitlement))
+        [row] = self._read([meter])
+        self._entitlement(row)
+        return self._balance(row)
+
+    def balances(self, customer: str) -> list[Balance]:
+        """Each entitlement of the customer's plan, or each one that they have used if there are no plans."""
+        with self._store.reachable():
+            plan = self._store.redis.hget(self._key(customer), "plan") or self._settings.default_plan
+            fields = self._store.redis.hkeys(self._key(customer))
+        if plan in self._settings.plans:
+            names = list(self._settings.plans[plan].entitlements)
+        else:
+            names = sorted(field.removeprefix("meter:") for field in fields if field.startswith("meter:"))
+            names = names or ["default"]
+        return [self.balance(customer, name) for name in names]
+
+    def exists(self, customer: str) -> bool:
+        with self._store.reachable():
+            return bool(self._store.redis.exists(self._key(customer)))
+
+    def spend(self, customer: str | None = None) -> Spend:
+        """What the customer's calls have cost, or with no customer what all calls have."""
+        purse = self._purse(None if customer is None else checks.validate_customer(customer))
+        cap_usd = purse["cap"] / checks.NANO if "cap" in purse else None
+        resets_at = starts_at(purse["to"], self._settings.timezone)
+        return Spend(purse["used"] / checks.NANO, purse["held"] / checks.NANO, cap_usd, resets_at)
+
+    def top_customers(self, limit: int, search: str = "") -> list[Balance]:
+        """The largest users in their current periods, among customers whose id contains `search` in any case."""
+        found: dict[str, Balance] = {}
+        count = limit
+        # A rank is too high after a reset, and reading corrects it. So read until the leaders are all fresh.
+        while limit > 0 and (stale := [each for each in self._ranked(count, search) if each not in found]):
+            rows = self._read([each.split("\t") for each in stale])
+            found.update(zip(stale, map(self._balance, rows), strict=True))
+            count = limit if set(self._ranked(limit, search)) <= found.keys() else 4 * count
+        return sorted(found.values(), key=lambda each: (-each.used, -each.held, each.customer))[:limit]
+
+    def sweep(self) -> int:
+        """Expire one batch of overdue holds, and say how many."""
+        return int(self._store.run(self._sweep_step())["expired"])
+
+    def expire_overdue(self) -> None:
+        while self._store.run(self._sweep_step())["more"]:
+            pass
+
+    def _sweep_step(self) -> Step[Reply]:
+        return Step(_SWEEP, {"policy": self._policy}, dict)
+
+    def _after_expiry(self, script: Script, **args: Any) -> Reply:
+        step: Step[Reply] = Step(script, {"policy": self._policy, **args}, dict)
+        while (replies := self._store.chain(self._sweep_step(), step))[0]["more"]:
+            self.expire_overdue()
+        return dict(replies[1])
+
+    def _read(self, meters: Sequence[Sequence[str | None]]) -> list[Reply]:
+        batches = (meters[start : start + _READ_BATCH] for start in range(0, len(meters), _READ_BATCH))
+        return [row for batch in batches for row in self._after_expiry(_BALANCES, meters=batch)["rows"]]
+
+    def _purse(self, customer: str | None) -> Reply:
+        return self._after_expiry(_SPEND, customer=customer)
+
+    def _ranked(self, count: int, search: str) -> list[str]:
+        key = self._store.key("ranking")
+        with self._store.reachable():
+            if not search:
+                return list(self._store.redis.zrevrange(key, 0, count - 1))
+            # Redis's patterns work on bytes, so they narrow the scan by the ASCII in `search` and Python does the rest.
+            pattern = re.sub(
+                r"([a-z0-9])|[^a-z0-9]+", lambda m: f"[{m[1]}{m[1].upper()}]" if m[1] else "*", search.lower()[:256]
+            )
+            scores = dict(self._store.redis.zscan_iter(key, match=f"*{pattern}*\t*", count=2000))
+        matches = [each for each in scores if search.lower() in each.partition("\t")[0].lower()]
+        return sorted(matches, key=lambda each: (scores[each], each), reverse=True)[:count]
+
+    def _balance(self, row: Reply) -> Balance:
+        row["resets_at"] = starts_at(row["to"], self._settings.timezone)
+        return Balance._make(map(row.get, Balance._fields))
+
+    def _set_cap(self, customer: str | None, usd: float | None, reset: str) -> None:
+        try:
+            reset = check_reset(reset)
+        except ValueError as error:
+            raise InvalidRequest(f"reset: {error}") from None
+        cap = None if usd is None else cap_record(usd, reset)
+        self._store.run(Step(_SET_CAP, {"customer": customer, "cap": cap}, ignore))
+
+    def _entitlement(self, reply: Reply) -> str:
+        if "problem" in reply:
+            raise account_error(self._settings, reply)
+        return str(reply["entitlement"])
+
+    def _key(self, customer: str) -> str:
+        return self._store.key("customer", checks.validate_customer(checks.name("customer", customer)))
+
+    def _known_plan(self, plan: str) -> str:
+        if checks.name("plan", plan) not in self._settings.plans:
+            raise InvalidRequest(f"unknown plan {plan!r}; {suggest(plan, list(self._settings.plans))}")
+        return plan

@@ -1,0 +1,13 @@
+-- Finds the customer's plan and entitlement for the steps that follow. Writes nothing.
+-- Keys:      customer:<id>
+-- Arguments: policy, customer, entitlement (optional)
+-- Reply:     entitlement; or stop, with problem ('plan' or 'entitlement'), customer, entitlement and plan.
+-- Uses: policy
+Ledger.use(A.policy)
+local account = Ledger.find(A.customer, A.entitlement)
+if account.problem then
+  return {stop = true, problem = account.problem, customer = A.customer, entitlement = A.entitlement, plan = account.plan}
+end
+Ledger.current = account
+Ledger.share(account)
+return {entitlement = account.entitlement}

@@ -1,0 +1,137 @@
+-- The one decision behind reserve, check and allow: does an amount fit the limit, the grants and both caps?
+-- A gate is {reason, book, limit, used, held, room, free, to}: `room` ignores open holds, and `free` counts them.
+-- Uses: policy, calendar, events, meters, holds, money
+
+local REFUSAL_EVENT_GAP_US = 60e6
+
+-- Holds from earlier periods take none of this period's room, but what their own period cannot pay falls on grants.
+local function owed_to_grants(meter, limit, reset, from)
+  local owed, seen = 0, {}
+  for day in pairs(meter.held) do
+    local start, stop = Ledger.period(reset, day)
+    if day < from and not seen[start] then
+      local _, room = Ledger.plan_room(meter, limit, start, stop)
+      owed, seen[start] = owed + math.max(0, Ledger.sum(meter.held, start, stop) - room), true
+    end
+  end
+  return owed
+end
+
+local function limit_gate(meter, rule, from, to)
+  local limit = Ledger.limit(meter, rule)
+  if not limit or rule.mode ~= 'hard' then return end
+  local used, room = Ledger.plan_room(meter, limit, from, to)
+  local held, granted = Ledger.sum(meter.held, from, to), Ledger.granted(meter, NOW_US)
+  local owed = granted > 0 and math.min(granted, owed_to_grants(meter, limit, rule.reset, from)) or 0
+  return {
+    reason = 'limit', book = meter, limit = limit, used = used, held = held, granted = granted, to = to,
+    room = room + granted, free = room + granted - held - owed,
+    restored_us = limit < (rule.limit or math.huge) and meter.override.until_us or nil,
+  }
+end
+
+local function cap_gate(reason, purse, cap)
+  if not cap then return end
+  local from, to = Ledger.period(cap.reset, Ledger.today())
+  local used, held = Ledger.used(purse, from, to), Ledger.sum(purse.held, from, to)
+  return {
+    reason = reason, book = purse, money = true, limit = cap.nano, used = used, held = held, to = to,
+    room = cap.nano - used, free = cap.nano - used - held,
+  }
+end
+
+local function hold_cost(ask, rule, amount)
+  local by_line, by_unit = Ledger.line_cost(ask.line, amount), Ledger.unit_cost(rule.overhead, amount)
+  -- Unless the call's usage will be priced, settle may charge either figure.
+  if by_line and by_unit and ask.either_cost then return math.max(by_line, by_unit) end
+  return by_line or by_unit
+end
+
+-- The first gate whose `space` ('room' or 'free') is too small. Even a hold of nothing needs a budget that is not spent.
+local function first_closed(gates, space, amount, nano)
+  for _, gate in ipairs(gates) do
+    if math.max(1, gate.money and nano or amount) > gate[space] then return gate end
+  end
+end
+
+-- The largest amount from `low` to `high` that would fit with no holds open, or else `low`.
+local function largest_fit(gates, ask, rule, low, high)
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    if first_closed(gates, 'room', middle, hold_cost(ask, rule, middle)) then high = middle - 1 else low = middle end
+  end
+  return low
+end
+
+local function choose_amount(gates, ask, rule)
+  if rule.strict then return ask.strict_value or ask.value end
+  if ask.value then return ask.value end
+  if SHARED.predicted then return SHARED.predicted, true end
+  if not ask.cold then return rule.increment end
+  return largest_fit(gates, ask, rule, math.min(ask.at_least or ask.cold, ask.cold), ask.cold)
+end
+
+local function denial(account, gate, reason, needed, blocked)
+  return {
+    stop = true, customer = account.customer, entitlement = account.entitlement, plan = account.plan,
+    reason = reason, needed = needed, blocked = blocked, money = gate.money, limit = gate.limit, used = gate.used,
+    held = gate.held, granted = gate.granted, to = gate.to, restored_us = gate.restored_us,
+  }
+end
+
+-- At most one event a minute for each limit, or a client that retries in a loop would push billing events out.
+local function announce_refusal(account, books, gate, needed)
+  if NOW_US - (gate.book.refused_us or 0) < REFUSAL_EVENT_GAP_US then return end
+  gate.book.refused_us = NOW_US
+  if books.new then Ledger.rank(account, 0) end
+  Ledger.save(books)
+  if gate.money then
+    Ledger.emit('cap-limit', account, 'reason', gate.reason, 'needed_nano', needed, 'limit_nano', gate.limit,
+      'used_nano', gate.used, 'held_nano', gate.held)
+  else
+    Ledger.emit('meter-limit', account, 'needed', needed, 'limit', gate.limit, 'used', gate.used, 'held', gate.held)
+  end
+end
+
+local function enter_period(account, books, from, to)
+  local meter = books.meter
+  if meter.to and meter.to <= Ledger.today() then
+    Ledger.emit('meter-reset', account, 'used', Ledger.used(meter, meter.from, meter.to), 'day', from)
+  end
+  meter.from, meter.to = from, to
+  if books.new then Ledger.rank(account, 0) end
+end
+
+-- Gives a denial; or nil, the hold's record and the books, with the hold not yet counted. `ask.dry` writes nothing.
+function Ledger.admit(account, ask)
+  local _, overdue = Ledger.expire_overdue()
+  local rule, books = account.rule, Ledger.load(account.customer, account.entitlement)
+  if account.new and not ask.dry then redis.call('HSET', books.key, 'plan', account.plan) end
+  local from, to = Ledger.period(rule.reset, Ledger.today())
+  local gates = {}
+  gates[#gates + 1] = limit_gate(books.meter, rule, from, to)
+  gates[#gates + 1] = cap_gate('cap', books.purse, books.purse.cap)
+  gates[#gates + 1] = cap_gate('deployment_cap', books.fleet, books.fleet.cap or Ledger.policy.cap)
+
+  local last = gates[#gates]
+  if last and last.money and not hold_cost(ask, rule, 0) then return denial(account, last, 'unpriced') end
+  local amount, predicted = choose_amount(gates, ask, rule)
+  if not amount then return denial(account, gates[1], 'needs_exact') end
+  local nano = hold_cost(ask, rule, amount)
+
+  local spent = first_closed(gates, 'room', amount, nano)
+  local gate = spent or first_closed(gates, 'free', amount, nano)
+  if gate then
+    local needed = gate.money and nano or amount
+    if spent and not ask.dry then announce_refusal(account, books, gate, needed) end
+    local reply = denial(account, gate, gate.reason, needed, not spent)
+    reply.overdue = overdue and not spent
+    return reply
+  end
+  if not ask.dry then enter_period(account, books, from, to) end
+  return nil, {
+    customer = account.customer, entitlement = account.entitlement, amount = amount, nano = nano or 0,
+    day = Ledger.today(), at_us = NOW_US, model = ask.model, line = ask.line, predicted = predicted,
+    price = rule.price, overhead = rule.overhead,
+  }, books
+end

@@ -1,0 +1,57 @@
+-- Holds: their records, their expiry, and the marks that finished ones leave.
+-- Keys: hold:<id> (the record, while open or expired), holds (open ids by deadline), finished:<ten seconds> (marks).
+-- Uses: policy, meters, events
+
+local EXPIRED_KEPT_S, MARKS_KEPT_S, EXPIRY_BATCH = 30 * 86400, 86400, 100
+
+function Ledger.hold_key(id)
+  return P .. 'hold:' .. id
+end
+
+-- Gives how many holds it expired, and whether more may be overdue.
+function Ledger.expire_overdue()
+  local ids = redis.call('ZRANGEBYSCORE', Ledger.OPEN, '-inf', NOW_US, 'LIMIT', 0, EXPIRY_BATCH)
+  for _, id in ipairs(ids) do
+    local packed = redis.call('GET', Ledger.hold_key(id))
+    if packed then
+      local hold = cmsgpack.unpack(packed)
+      local books = Ledger.load(hold.customer, hold.entitlement)
+      Ledger.count_hold(books, hold, -1)
+      Ledger.save(books)
+      redis.call('EXPIRE', Ledger.hold_key(id), EXPIRED_KEPT_S)
+      Ledger.emit('hold-expired', hold, 'amount', hold.amount, 'hold', id)
+    end
+    redis.call('ZREM', Ledger.OPEN, id)
+  end
+  return #ids, #ids == EXPIRY_BATCH
+end
+
+-- A hold with no record has either finished, or was lost with Redis's last writes. A ten-byte mark, kept for a day,
+-- tells the two apart. After that day it counts as finished, so that no repeat is ever charged twice.
+local function mark_of(id, hold)
+  return P .. string.format('finished:%d', hold.at_us / 1e7), string.sub(redis.sha1hex(id), 1, 10)
+end
+
+local function was_lost(id, hold)
+  if NOW_US - hold.at_us > MARKS_KEPT_S * 1e6 then return false end
+  local key, mark = mark_of(id, hold)
+  return not string.find(redis.call('GET', key) or '', mark, 1, true)
+end
+
+-- Ends a hold. Gives its record and 'open', 'expired' or 'lost'; or nothing, if it had already ended.
+-- `copy` is the record as the caller has it, if it does.
+function Ledger.finish(id, copy)
+  local packed = redis.call('GET', Ledger.hold_key(id))
+  local hold, state
+  if packed then
+    redis.call('DEL', Ledger.hold_key(id))
+    hold, state = cmsgpack.unpack(packed), redis.call('ZREM', Ledger.OPEN, id) == 1 and 'open' or 'expired'
+  elseif copy and was_lost(id, copy) then
+    hold, state = copy, 'lost'
+  else
+    return
+  end
+  local key, mark = mark_of(id, hold)
+  if redis.call('APPEND', key, mark) == #mark then redis.call('EXPIRE', key, MARKS_KEPT_S + 60) end
+  return hold, state
+end

@@ -1,0 +1,88 @@
+-- Meters. Use is kept under the day of its hold, and a period's use is the sum of its days. So nothing is ever reset,
+-- and a change of plan or of reset finds the right figure.
+--   tally: {total, days = {day -> amount}}
+--   meter: a tally, with held = {day -> amount}, open (holds), and optionally override, grants, drawn (a tally of what
+--          grants paid for), from and to (the last period seen), refused_us
+--   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us
+-- Uses: policy, calendar
+
+-- The longest period, plus the time for which an expired hold can still settle into it.
+local KEPT_DAYS = 62
+
+function Ledger.meter(packed)
+  return packed and cmsgpack.unpack(packed) or {total = 0, days = {}, held = {}, open = 0}
+end
+
+function Ledger.load(customer, entitlement)
+  local key, field = Ledger.key(customer), 'meter:' .. entitlement
+  local own = redis.call('HMGET', key, field, 'purse', 'plan')
+  return {
+    key = key, field = field, plan = own[3], new = not own[1], meter = Ledger.meter(own[1]),
+    purse = Ledger.meter(own[2]), fleet = Ledger.meter(redis.call('HGET', Ledger.FLEET, 'purse')),
+  }
+end
+
+function Ledger.save(books)
+  redis.call('HSET', books.key, books.field, cmsgpack.pack(books.meter), 'purse', cmsgpack.pack(books.purse))
+  redis.call('HSET', Ledger.FLEET, 'purse', cmsgpack.pack(books.fleet))
+end
+
+function Ledger.sum(days, from, to)
+  local sum = 0
+  for day, amount in pairs(days) do
+    if day >= from and day < to then sum = sum + amount end
+  end
+  return sum
+end
+
+function Ledger.used(tally, from, to)
+  if not tally then return 0 end
+  return to == Ledger.FOREVER and tally.total or Ledger.sum(tally.days, from, to)
+end
+
+function Ledger.add(tally, day, amount)
+  if not tally.days[day] then
+    for old in pairs(tally.days) do
+      if old < day - KEPT_DAYS then tally.days[old] = nil end
+    end
+  end
+  tally.total, tally.days[day] = tally.total + amount, (tally.days[day] or 0) + amount
+end
+
+local function move_held(meter, day, amount, sign)
+  local held = (meter.held[day] or 0) + sign * amount
+  meter.open, meter.held[day] = meter.open + sign, held > 0 and held or nil
+  if meter.open == 0 then meter.held = {} end
+end
+
+-- Counts a hold in (sign 1) or out (sign -1).
+function Ledger.count_hold(books, hold, sign)
+  move_held(books.meter, hold.day, hold.amount, sign)
+  move_held(books.purse, hold.day, hold.nano, sign)
+  move_held(books.fleet, hold.day, hold.nano, sign)
+  books.fleet.units = (books.fleet.units or 0) + sign * hold.amount
+end
+
+-- The limit in force, or nil.
+function Ledger.limit(meter, rule)
+  local override = meter.override
+  return override and (override.until_us or math.huge) > NOW_US and override.value or rule.limit
+end
+
+function Ledger.granted(meter, at_us)
+  local left = 0
+  for _, grant in ipairs(meter.grants or {}) do
+    if (grant.until_us or math.huge) > at_us then left = left + grant.left end
+  end
+  return left
+end
+
+-- What a period has used, and what is left of the plan's own room. What grants paid for takes none of that room.
+function Ledger.plan_room(meter, limit, from, to)
+  local used = Ledger.used(meter, from, to)
+  return used, math.max(0, limit - used + Ledger.used(meter.drawn, from, to))
+end
+
+function Ledger.rank(subject, used)
+  redis.call('ZADD', Ledger.RANKING, used, subject.customer .. '\t' .. subject.entitlement)
+end

@@ -1,0 +1,11 @@
+-- What an amount costs us, in nano-USD. nil is an unknown cost.
+-- A line is {input tokens, their cost, cost of each further token}; an overhead is the credit's cost for one unit.
+-- Uses: policy
+
+function Ledger.line_cost(line, amount)
+  return line and math.ceil(line[2] + math.max(0, amount - line[1]) * line[3])
+end
+
+function Ledger.unit_cost(nano_per_unit, amount)
+  return nano_per_unit and math.floor(nano_per_unit * amount + 0.5)
+end

@@ -1,0 +1,51 @@
+-- The caller's policy (see policy.py), and the rule that it gives one customer's entitlement.
+-- Keys: customer:<id>, a hash: plan, purse (money), and meter:<entitlement>. The key fleet has a purse too.
+-- Scripts of other packages share this scope, so the ledger's libraries keep everything in one table.
+local Ledger = {UNLIMITED = '(unlimited)', FLEET = P .. 'fleet', OPEN = P .. 'holds', RANKING = P .. 'ranking'}
+
+function Ledger.use(packed)
+  Ledger.policy = Ledger.policy or cmsgpack.unpack(packed)
+end
+
+function Ledger.key(customer)
+  return P .. 'customer:' .. customer
+end
+
+-- Plans are one line each, so that only the plan in use is decoded.
+local function plan_rules(plan)
+  local text = Ledger.policy.plans
+  local _, tab = string.find(text, '\n' .. plan .. '\t', 1, true)
+  return tab and cjson.decode(string.sub(text, tab + 1, string.find(text, '\n', tab, true) - 1))
+end
+
+-- Gives {customer, entitlement, plan, rule, new}, or the same with a problem and a rule that limits nothing.
+-- `stored` is the customer's plan field.
+function Ledger.account(customer, entitlement, stored)
+  local policy = Ledger.policy
+  local account = {customer = customer, entitlement = entitlement, rule = policy.no_limit}
+  if customer == Ledger.UNLIMITED or (policy.plans == '' and not stored) then
+    account.entitlement = entitlement or 'default'
+    return account
+  end
+  account.plan, account.new = stored or policy.default, not stored
+  local rules = account.plan and plan_rules(account.plan)
+  if not rules then
+    account.problem = 'plan'
+    return account
+  end
+  local first = next(rules)
+  if not entitlement and first and not next(rules, first) then account.entitlement = first end
+  local rule = rules[account.entitlement or '']
+  if rule then account.rule = rule else account.problem = 'entitlement' end
+  return account
+end
+
+function Ledger.find(customer, entitlement)
+  return Ledger.account(customer, entitlement, redis.call('HGET', Ledger.key(customer), 'plan'))
+end
+
+-- Tells the hold estimator's steps what they are looking at.
+function Ledger.share(account)
+  SHARED.entitlement = account.entitlement
+  SHARED.estimate_basis, SHARED.estimate_segment = account.rule.basis, account.rule.segment
+end

@@ -1,0 +1,67 @@
+-- Recording use: the meter, grants, money, the day's usage row and the events. Settle and allow end here.
+-- Keys: usage:<day> (customer, entitlement and model -> counters, in the order of export.py), usage (days that have rows).
+-- Uses: policy, calendar, events, meters, money
+
+-- Grants are sorted by expiry. One that was live when the hold was admitted still pays for it.
+local function draw_on_grants(meter, hold, wanted)
+  local drawn = 0
+  for _, grant in ipairs(meter.grants or {}) do
+    if (grant.until_us or math.huge) > hold.at_us then
+      local part = math.min(grant.left, wanted - drawn)
+      grant.left, drawn = grant.left - part, drawn + part
+    end
+  end
+  if drawn > 0 then
+    meter.drawn = meter.drawn or {total = 0, days = {}}
+    Ledger.add(meter.drawn, hold.day, drawn)
+  end
+  return drawn
+end
+
+-- Gives the period's use, and the parts of `value` that came from grants and that are overage.
+local function add_use(meter, rule, hold, value)
+  local from, to = Ledger.period(rule.reset, hold.day)
+  local limit = rule.mode ~= 'observe' and Ledger.limit(meter, rule) or math.huge
+  local used, room = Ledger.plan_room(meter, limit, from, to)
+  local beyond = math.max(0, value - room)
+  local drawn = beyond > 0 and draw_on_grants(meter, hold, beyond) or 0
+  Ledger.add(meter, hold.day, value)
+  if to > Ledger.today() then Ledger.rank(hold, used + value) end
+  return used + value, drawn, rule.mode == 'soft' and beyond - drawn or 0
+end
+
+local function add_row(hold, counters)
+  local key = P .. 'usage:' .. hold.day
+  local field = hold.customer .. '\t' .. hold.entitlement .. '\t' .. (hold.model or '')
+  local packed = redis.call('HGET', key, field)
+  if packed then
+    for i, before in ipairs(cmsgpack.unpack(packed)) do counters[i] = counters[i] + before end
+  end
+  if redis.call('HSET', key, field, cmsgpack.pack(counters)) == 1 then
+    redis.call('EXPIRE', key, Ledger.policy.usage_s)
+    redis.call('ZADD', P .. 'usage', hold.day, hold.day)
+  end
+end
+
+-- `use` is {id, value, tokens, cost, estimated}. Gives the period's use and the cost, which is nil when unknown.
+function Ledger.record(books, rule, hold, use)
+  local value, tokens = use.value, use.tokens or {0, 0, 0, 0}
+  local by_line = Ledger.line_cost(hold.line, value)
+  local cost = use.cost or (use.estimated and by_line) or Ledger.unit_cost(hold.overhead, value) or by_line
+  local revenue, estimated = Ledger.unit_cost(hold.price, value) or 0, use.estimated and 1 or 0
+  local used, drawn, overage = add_use(books.meter, rule, hold, value)
+  Ledger.add(books.purse, hold.day, cost or 0)
+  Ledger.add(books.fleet, hold.day, cost or 0)
+  Ledger.save(books)
+  add_row(hold, {
+    1, value, drawn, overage, estimated, estimated * value, cost and 0 or 1,
+    tokens[1], tokens[2], tokens[3], tokens[4], cost or 0, revenue,
+  })
+  Ledger.emit('meter-changed', hold, 'amount', value, 'used', used, 'granted', drawn, 'day', hold.day,
+    'model', hold.model or '', 'cost_nano', cost or '', 'revenue_nano', revenue, 'estimated', estimated, 'hold', use.id)
+  if overage > 0 then
+    Ledger.emit('meter-overage', hold, 'amount', overage, 'price_nano', Ledger.unit_cost(hold.price, overage) or 0,
+      'day', hold.day, 'hold', use.id)
+  end
+  return used, cost
+end

@@ -1,0 +1,12 @@
+-- Frees a hold and records nothing, once.
+-- Keys:      hold:<id>, holds, finished:*, customer:<id>, fleet
+-- Arguments: id, and optionally copy (of the hold's record)
+-- Reply:     state ('open', 'expired' or 'lost'); empty for a repeat.
+-- Uses: meters, holds
+local hold, state = Ledger.finish(A.id, A.copy)
+if state == 'open' then
+  local books = Ledger.load(hold.customer, hold.entitlement)
+  Ledger.count_hold(books, hold, -1)
+  Ledger.save(books)
+end
+return {state = state}

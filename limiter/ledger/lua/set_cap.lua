@@ -1,0 +1,9 @@
+-- Sets or removes a cap on money.
+-- Keys:      customer:<id> or fleet
+-- Arguments: customer (left out for the deployment), cap ({nano, reset}; left out to remove it)
+-- Reply:     empty.
+-- Uses: policy, meters
+local key = A.customer and Ledger.key(A.customer) or Ledger.FLEET
+local purse = Ledger.meter(redis.call('HGET', key, 'purse'))
+purse.cap, purse.refused_us = A.cap, nil
+redis.call('HSET', key, 'purse', cmsgpack.pack(purse))

@@ -1,0 +1,9 @@
+-- Sets or removes one customer's own limit. Follows account.lua.
+-- Keys:      customer:<id>, ranking
+-- Arguments: value (left out to remove it), for_us (optional)
+-- Reply:     empty.
+-- Uses: policy, meters, edit
+local account = Ledger.current
+local books = Ledger.load(account.customer, account.entitlement)
+books.meter.override = A.value and {value = A.value, until_us = A.for_us and NOW_US + A.for_us}
+Ledger.save_edit(account, books)

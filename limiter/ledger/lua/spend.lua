@@ -1,0 +1,13 @@
+-- Reads what a customer's calls, or all calls, have cost in the cap's period (the calendar month if there is no cap).
+-- Keys:      customer:<id> or fleet
+-- Arguments: policy, customer (optional)
+-- Reply:     used, held and cap in nano-USD; to; open (holds); units (held, for the fleet).
+-- Uses: policy, calendar, meters
+Ledger.use(A.policy)
+local purse = Ledger.meter(redis.call('HGET', A.customer and Ledger.key(A.customer) or Ledger.FLEET, 'purse'))
+local cap = purse.cap or (not A.customer and Ledger.policy.cap) or {reset = 1}
+local from, to = Ledger.period(cap.reset, Ledger.today())
+return {
+  used = Ledger.used(purse, from, to), held = Ledger.sum(purse.held, from, to), cap = cap.nano, to = to,
+  open = purse.open, units = purse.units or 0,
+}

@@ -1,0 +1,55 @@
+"""Keeping the holds of a live process from expiring."""
+
+import logging
+import os
+import threading
+import time
+
+import redis
+
+from tokenpace.config import Settings
+from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.ledger import Ledger
+
+logger = logging.getLogger(__name__)
+
+
+class Renewer:
+    """One daemon thread renews every hold that was added, and ends when none is left."""
+
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self._ledger = ledger
+        # Two renewals in a row can fail before a hold expires.
+        self._every_s = settings.hold_ttl / 4
+        self._lock = threading.Lock()
+        self._ids: set[str] = set()
+        self._running_in: int | None = None
+
+    def add(self, hold_id: str) -> None:
+        with self._lock:
+            if self._running_in != os.getpid():
+                # After a fork, the thread and the holds are the parent's.
+                self._ids.clear()
+                threading.Thread(target=self._run, name="tokenpace-renewer", daemon=True).start()
+                self._running_in = os.getpid()
+            self._ids.add(hold_id)
+
+    def discard(self, hold_id: str) -> None:
+        with self._lock:
+            self._ids.discard(hold_id)
+
+    def _run(self) -> None:
+        renewed = True
+        while True:
+            time.sleep(self._every_s if renewed else min(self._every_s, 1.0))
+            with self._lock:
+                if not (ids := list(self._ids)):
+                    self._running_in = None
+                    return
+            try:
+                self._ledger.renew(ids)
+                renewed = True
+            except (RedisUnavailable, redis.RedisError) as error:
+                if renewed:
+                    logger.warning("Could not renew %d holds, and will keep trying: %s", len(ids), error)
+                renewed = False
