@@ -69,8 +69,10 @@ class GeminiSettings(Section):
 
     @model_validator(mode="after")
     def _vertex_has_a_place(self) -> Self:
-        if self.backend == "vertex" and not (self.project and self.location):
-            raise ValueError('backend "vertex" needs both project and location, such as location = "global"')
+        if bool(self.project) != bool(self.location):
+            raise ValueError('project and location go together; add the other, such as location = "global"')
+        if self.project and self.backend != "vertex":
+            raise ValueError('project and location are for Vertex; add backend = "vertex", or remove them')
         return self
 
 

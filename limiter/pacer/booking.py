@@ -48,6 +48,9 @@ class Pushback(NamedTuple):
     action: Literal["window", "overload", "daily", "probe"]
     reason: str
     detail: str = ""
+    status: int | None = None
     delay_s: float | None = None
     meter: Literal["tpm", "rpm"] | None = None
     limit: int | None = None
+    # The call failed at the provider, yet may have used quota.
+    counted: bool = False

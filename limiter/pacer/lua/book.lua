@@ -30,7 +30,8 @@ if slot then
     return {stop = true, booked = true, wait_us = slot.start_us - NOW_US}
   end
   if may_go and NOW_US - slot.start_us <= LATE_US then return {} end
-  slot_undo(state, A.id, slot)
+  -- The time of a missed slot is gone; giving it back would let the late calls go all at once.
+  slot_undo(state, A.id, slot, true)
   stopped, until_us = pacer_stopped(state)
 end
 

@@ -1,6 +1,6 @@
 -- The provider turned a call away: slow or pause the whole fleet, once however many calls met the same refusal.
 -- Keys:      see lib/
--- Arguments: model, id, midnights_us, reason, detail, and what to do about it:
+-- Arguments: model, id, midnights_us, reason, detail, status, counted (it may have used quota), and what to do about it:
 --            action "window" (a quota is full), "overload", "daily" or "probe" (pause until a trial call succeeds),
 --            delay_us (the provider's own, or the first gap between probes), meter and limit (if it named its quota)
 -- Reply:     {}
@@ -13,8 +13,8 @@ local slot = slot_read(A.id)
 if not slot then return end
 local state = pacer_load(A.model)
 -- The timestamp keeps its advance, so that refused calls are not followed by more at once.
-slot_undo(state, A.id, slot, true)
-history_add(state, slot.start_us, 'refused', 1)
+if A.counted then slot_close(state, A.id, slot, {}, slot.start_us) else slot_undo(state, A.id, slot, true) end
+if A.status == 429 then history_add(state, slot.start_us, 'refused', 1) end
 
 local function pause(until_us, probe_us)
   if state.pause and state.pause.until_us > until_us and not slot.probe then return end
@@ -25,8 +25,9 @@ local function cut()
   local factor, last = pacer_factor(state), state.cut
   -- One refusal in fifty is background noise, and must not wind the rate down step by step.
   state.strain = math.min(state.strain + 1, 4)
-  if last and (state.strain < 3 or slot.start_us < last.at_us + state.file.window_us / 6) then return end
-  local share = 0.7
+  if (last or A.counted) and state.strain < 2.5 then return end
+  if last and slot.start_us < last.at_us + state.file.window_us / 6 then return end
+  local share = 0.75
   if A.action == 'window' then
     -- What the window holds is what the provider was willing to take.
     local accepted = meter_open(state, 'tpm').sum / (pacer_limit(state, 'tpm') * factor)

@@ -1,0 +1,132 @@
+"""The Celery app. It reads its settings on first use, and opens no connection before then."""
+
+import threading
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from kombu import Exchange, Queue
+
+from tokenpace.config import Settings, load_settings
+from tokenpace.limiter import Limiter
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.tasks import celery_internals
+from tokenpace.tasks.broker import Flow, Flows, Inbox
+from tokenpace.tasks.celery_internals import FLOW_HEADER, Loader, OwnRedisApp
+from tokenpace.tasks.record import PUBLICATION_HEADER
+from tokenpace.tasks.request import SHARE_HEADER, Request, lane_for_priority, plain_arguments
+from tokenpace.tasks.streaming import InferResult
+from tokenpace.tasks.task import TASK_NAME, InferTask
+
+if TYPE_CHECKING:
+    from tokenpace.tasks.services import Services
+
+
+class App(OwnRedisApp):
+    """`App(settings).infer` is a task for settings other than the file's."""
+
+    # Set while this process is a worker.
+    inbox: Inbox | None = None
+    event_dispatcher: Any = None
+
+    def __init__(self, settings: Settings | Callable[[], Settings] = load_settings) -> None:
+        super().__init__("tokenpace", set_as_current=False, loader=Loader, fixups=[])
+        self._load = settings if callable(settings) else lambda: settings
+        self._services: Services | None = None
+        self._services_lock = threading.Lock()
+        self.add_defaults(self._celery_settings)
+        self.infer = self.task(name=TASK_NAME, base=InferTask, bind=True, shared=False, typing=False)(InferTask.execute)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return self._load()
+
+    @cached_property
+    def limiter(self) -> Limiter:
+        return Limiter(self.settings)
+
+    @cached_property
+    def flows(self) -> Flows:
+        return Flows(self.limiter.store, self.settings.prefix)
+
+    @property
+    def services(self) -> "Services":
+        with self._services_lock:
+            if self._services is None:
+                from tokenpace.tasks.services import Services
+
+                self._services = Services(self.limiter)
+            return self._services
+
+    def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        if name == TASK_NAME:
+            args, kwargs = self._prepare(args, dict(kwargs or {}), options)
+        # Celery copies the start of the arguments into events and logs, and a later task's are often an answer.
+        options |= {"argsrepr": "(hidden)", "kwargsrepr": self.describe(kwargs or {})}
+        return super().send_task(name, args, kwargs, *more, **options)
+
+    def describe(self, kwargs: dict[str, Any]) -> str:
+        """What Flower and the logs show of a call's arguments."""
+        return repr({name: kwargs[name] for name in ("model", "customer", "lane") if isinstance(kwargs.get(name), str)})
+
+    def sort(self, queue: str, message: Any) -> Flow | None:
+        """The flow of an `infer` message that a stock Celery app sent. None for any other, or one that will fail."""
+        if message.headers.get("task") != TASK_NAME:
+            return None
+        args, kwargs, _ = message.payload
+        try:
+            request = Request.build(*plain_arguments(args, kwargs, self.settings), self.settings)
+        except InvalidRequest:
+            return None
+        return request.flow(queue, message.headers.get(SHARE_HEADER))
+
+    def _prepare(self, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if options.get("priority") is not None and kwargs.get("lane") is None:
+            kwargs["lane"] = lane_for_priority(options["priority"])
+        headers = options["headers"] = {**(options.get("headers") or {}), PUBLICATION_HEADER: uuid.uuid4().hex}
+        options["result_cls"] = lambda task_id: InferResult(task_id, app=self)
+        try:
+            args, kwargs = plain_arguments(args, kwargs, self.settings)
+            request = Request.build(args, kwargs, self.settings)
+        except InvalidRequest:
+            # Inside a worker this is the next link of a chain, and it is that task which should fail.
+            if self.inbox is None:
+                raise
+            return args, kwargs
+        headers[FLOW_HEADER] = request.flow("", headers.get(SHARE_HEADER))
+        return args, kwargs | {"model": request.model}
+
+    def _route(self, name: str, *_args: Any, **_options: Any) -> dict[str, str]:
+        """A task that this app does not know, such as the user's own at the end of a chain, goes to Celery's queue."""
+        return {"queue": self.settings.prefix if name in self.tasks else "celery"}
+
+    def _celery_settings(self) -> dict[str, Any]:
+        settings = self.settings
+        url = urlsplit(settings.redis_address)
+        place = f"{url.netloc.rpartition('@')[2]}{url.path}"
+        return {
+            # For display only: the connections take their address from the settings.
+            "broker_url": f"redis+socket://{place}" if url.scheme == "unix" else f"redis://{place}",
+            "broker_connection_max_retries": None,
+            "broker_connection_retry_on_startup": True,
+            "broker_channel_error_retry": True,
+            # Named after the prefix, to keep clear of the user's own Celery app on the same Redis.
+            "task_default_queue": settings.prefix,
+            "task_queues": [Queue(settings.prefix, Exchange(settings.prefix), settings.prefix)],
+            "task_routes": [self._route],
+            "control_exchange": settings.prefix,
+            "event_exchange": f"{settings.prefix}.events",
+            "task_acks_late": True,
+            "result_expires": round(settings.result_ttl),
+            "result_backend_always_retry": True,
+            "result_backend_thread_safe": True,
+            "worker_pool": "threads",
+            "worker_concurrency": settings.worker.concurrency,
+            "worker_consumer": f"{celery_internals.__name__}:Consumer",
+            "worker_prefetch_multiplier": 1,
+            "worker_disable_rate_limits": True,
+            "worker_enable_prefetch_count_reduction": False,
+            "worker_send_task_events": True,
+        }

@@ -1,0 +1,23 @@
+-- A live worker renews its leases and reports; it may also bring back the messages of dead workers.
+-- Keys:      see lib/queue.lua; workers (hash: worker -> MessagePack {until_us, report})
+-- Arguments: worker, leases, lease_us, report (nil when leaving), report_us (how long it stands), recover
+-- Reply:     {recovered}
+-- Uses: queue
+for first = 1, #A.leases, 500 do
+  local entries = {}
+  for i = first, math.min(first + 499, #A.leases) do
+    entries[#entries + 1] = NOW_US + A.lease_us
+    entries[#entries + 1] = A.leases[i]
+  end
+  redis.call('ZADD', P .. 'queue-leases', 'XX', unpack(entries))
+end
+
+if A.report then
+  redis.call('HSET', P .. 'workers', A.worker, cmsgpack.pack({until_us = NOW_US + A.report_us, report = A.report}))
+else
+  redis.call('HDEL', P .. 'workers', A.worker)
+end
+local other = redis.call('HRANDFIELD', P .. 'workers', 1, 'WITHVALUES')
+if other[1] and cmsgpack.unpack(other[2]).until_us < NOW_US then redis.call('HDEL', P .. 'workers', other[1]) end
+
+return {recovered = A.recover and queue_restore_due('queue-leases') or 0}

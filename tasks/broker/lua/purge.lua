@@ -1,0 +1,31 @@
+-- Drop a bounded batch of one queue's flows, and of its delayed messages. Repeat until `more` is false.
+-- Keys:      see lib/queue.lua
+-- Arguments: queue, cursor (through the delayed messages; "0" at first)
+-- Reply:     {dropped, cursor, more}
+-- Uses: queue
+local dropped, more = 0, false
+for _, group in ipairs(redis.call('ZRANGE', P .. 'queue-groups', 0, -1)) do
+  if group:match('^[^\n]*') == A.queue then
+    for rank = 0, 2 do
+      local flows = redis.call('ZPOPMIN', P .. 'queue-flows:' .. rank .. group, 200)
+      for i = 1, #flows, 2 do
+        local length = redis.call('LLEN', queue_list(flows[i]))
+        redis.call('UNLINK', queue_list(flows[i]))
+        dropped, more = dropped + length, true
+        if redis.call('HINCRBY', P .. 'queue-depth', group, -length) <= 0 then
+          redis.call('HDEL', P .. 'queue-depth', group)
+          redis.call('ZREM', P .. 'queue-groups', group)
+        end
+      end
+    end
+  end
+end
+local scan = redis.call('ZSCAN', P .. 'queue-delayed', A.cursor, 'COUNT', 200)
+for i = 1, #scan[2], 2 do
+  local lease = scan[2][i]
+  if lease:match('^%S+ .([^\n\6]*)') == A.queue then
+    redis.call('ZREM', P .. 'queue-delayed', lease)
+    dropped = dropped + redis.call('DEL', P .. 'queue-out:' .. lease)
+  end
+end
+return {dropped = dropped, cursor = scan[1], more = more or scan[1] ~= '0'}

@@ -1,0 +1,83 @@
+"""A request in the SDK's own types, checked and with every hidden extra request switched off."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from google.genai import types
+from google.genai._transformers import t_content, t_contents
+from pydantic import ValidationError
+
+from tokenpace.limiter.errors import InvalidRequest
+
+_ONE_REQUEST = {"automatic_continuation": False, "automatic_function_calling": {"disable": True}}
+_ONE_REQUEST_CONFIG = types.GenerateContentConfig.model_validate(_ONE_REQUEST)
+# The pacer and call_timeout take the place of these two.
+_REPLACED_HTTP_OPTIONS = {"retry_options", "timeout"}
+
+
+@dataclass(frozen=True, repr=False)
+class Prompt:
+    contents: list[types.Content]
+    config: types.GenerateContentConfig
+
+    @classmethod
+    def parse(cls, contents: Any, config: dict[str, Any] | None) -> "Prompt":
+        try:
+            turns = t_contents(contents)
+        except ValueError as error:
+            raise _invalid("contents", error) from None
+        try:
+            return cls(turns, _parse_config(config) if config else _ONE_REQUEST_CONFIG)
+        except InvalidRequest:
+            raise
+        except ValueError as error:
+            raise _invalid("config", error) from None
+
+    def as_data(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        config = {} if self.config is _ONE_REQUEST_CONFIG else self.config.model_dump(mode="json", exclude_none=True)
+        return [turn.model_dump(mode="json", exclude_none=True) for turn in self.contents], config
+
+    @property
+    def output_max(self) -> int | None:
+        limit = self.config.max_output_tokens
+        return limit and limit * (self.config.candidate_count or 1)
+
+    @property
+    def wants_json(self) -> bool:
+        return self.config.response_mime_type == "application/json"
+
+    @property
+    def has_server_tools(self) -> bool:
+        """Search, URL context and the like add input that nobody can count beforehand."""
+        tools = (tool.model_dump(exclude_none=True) for tool in self.config.tools or () if isinstance(tool, types.Tool))
+        return any(tool.keys() - {"function_declarations"} for tool in tools)
+
+
+def _parse_config(data: dict[str, Any]) -> types.GenerateContentConfig:
+    data = dict(data)
+    # The field's own union would take a dict for the wrong one of its types.
+    instruction = data.pop("system_instruction", None) or data.pop("systemInstruction", None)
+    config = types.GenerateContentConfig.model_validate(data)
+    if instruction:
+        config.system_instruction = t_content(instruction)
+    for name in _ONE_REQUEST:
+        setattr(config, name, getattr(_ONE_REQUEST_CONFIG, name))
+    config.should_return_http_response = None
+    if (config.response_schema or config.response_json_schema) and not config.response_mime_type:
+        config.response_mime_type = "application/json"
+    if any(limit is not None and limit < 1 for limit in (config.max_output_tokens, config.candidate_count)):
+        raise InvalidRequest("config: max_output_tokens and candidate_count must be above zero")
+    if config.http_options is not None:
+        options = config.http_options.model_dump(exclude_none=True)
+        if refused := sorted(options.keys() - _REPLACED_HTTP_OPTIONS - {"headers"}):
+            raise InvalidRequest(f"config.http_options may set only headers, not {', '.join(refused)}")
+        config.http_options = types.HttpOptions(headers=options.get("headers"))
+    return config
+
+
+def _invalid(where: str, error: ValueError) -> InvalidRequest:
+    if not isinstance(error, ValidationError):
+        return InvalidRequest(f"{where}: {error}")
+    # Pydantic's own message quotes the input.
+    problems = [f"{'.'.join(map(str, (where, *e['loc'])))[:120]}: {e['msg']}" for e in error.errors()[:3]]
+    return InvalidRequest("; ".join(problems))

@@ -1,0 +1,116 @@
+"""What the provider said, gathered from one response or from a stream's chunks."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.genai import types
+
+from tokenpace.limiter.usage import Usage
+from tokenpace.tasks.gemini.refusals import Failure
+
+_TRUNCATED = {"MAX_TOKENS", "CONTINUATION"}
+_BLOCKED = {"SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"}
+
+
+@dataclass(repr=False)
+class Reply:
+    # The parts of each candidate, by its index.
+    parts: dict[int, list[types.Part]] = field(default_factory=dict)
+    finish_reason: str | None = None
+    block_reason: str | None = None
+    model_version: str | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+    counts: types.GenerateContentResponseUsageMetadata | None = None
+    failure: Failure | None = None
+    # How long after the call began its request had left.
+    late_s: float = 0.0
+
+    def add(self, response: types.GenerateContentResponse) -> str:
+        """Take in a response or a chunk, and return the text that it adds to the answer."""
+        counts = response.usage_metadata
+        # A stream's counts are running totals, and Vertex's early chunks have none.
+        if counts and (counts.prompt_token_count or counts.total_token_count or counts.candidates_token_count):
+            self.counts = counts
+        self.model_version = response.model_version or self.model_version
+        if response.prompt_feedback and response.prompt_feedback.block_reason:
+            self.block_reason = response.prompt_feedback.block_reason.value
+        added = ""
+        for position, candidate in enumerate(response.candidates or ()):
+            index = position if candidate.index is None else candidate.index
+            parts = (candidate.content and candidate.content.parts) or []
+            self.parts.setdefault(index, []).extend(parts)
+            if index == 0:
+                added = _text(parts)
+                self.finish_reason = candidate.finish_reason.value if candidate.finish_reason else self.finish_reason
+                for name in ("grounding_metadata", "citation_metadata", "url_context_metadata", "logprobs_result"):
+                    if value := getattr(candidate, name):
+                        self.extras[name] = value.model_dump(mode="json", exclude_none=True)
+        return added
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.finish_reason or self.block_reason)
+
+    @property
+    def has_output(self) -> bool:
+        counts = self.counts
+        return any(self.parts.values()) or bool(
+            counts and (counts.candidates_token_count or counts.thoughts_token_count)
+        )
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """The provider's count of the request alone."""
+        return self.counts.prompt_token_count if self.counts else None
+
+    def usage(self, estimated_input: int) -> tuple[Usage, bool]:
+        """The counts, with gaps filled from the total or else estimated, and whether any was estimated."""
+        counts = self.counts or types.GenerateContentResponseUsageMetadata()
+        prompt, output, total = counts.prompt_token_count, counts.candidates_token_count, counts.total_token_count
+        thinking, tools = counts.thoughts_token_count or 0, counts.tool_use_prompt_token_count or 0
+        if output is None and not any(self.parts.values()):
+            output = 0
+        estimated = (prompt is None) + (output is None) > (total is not None)
+        if prompt is None:
+            prompt = estimated_input if total is None or output is None else max(total - output - thinking - tools, 0)
+        if output is None and total is not None:
+            output = max(total - prompt - thinking - tools, 0)
+        elif output is None:
+            output = sum(len((part.text or "").encode()) for parts in self.parts.values() for part in parts) // 4 + 1
+        return Usage(prompt + tools, min(counts.cached_content_token_count or 0, prompt), output, thinking), estimated
+
+    def answer(self, *, parse_json: bool) -> dict[str, Any]:
+        parts = self.parts.get(0, [])
+        reason = self.finish_reason or ""
+        answer: dict[str, Any] = {
+            "text": _text(parts),
+            "finish_reason": self.finish_reason or "PROMPT_BLOCKED",
+            "blocked": self.block_reason or (reason if reason.removeprefix("IMAGE_") in _BLOCKED else None),
+            "truncated": reason in _TRUNCATED,
+            "model_version": self.model_version,
+            **self.extras,
+        }
+        if parse_json:
+            answer["parsed"] = None
+            with suppress(ValueError, RecursionError):
+                answer["parsed"] = json.loads(answer["text"], object_hook=_not_reserved)
+        if any(part.text is None or part.thought for part in parts):
+            # Whole, so that it can go back as the next request's history with its thought signatures.
+            dumped = [part.model_dump(mode="json", exclude_none=True) for part in parts]
+            answer["content"] = {"role": "model", "parts": dumped}
+            answer["function_calls"] = [part["function_call"] for part in dumped if "function_call" in part]
+        if len(self.parts) > 1:
+            answer["candidates"] = [_text(self.parts[index]) for index in sorted(self.parts)]
+        return answer
+
+
+def _text(parts: list[types.Part]) -> str:
+    return "".join(part.text for part in parts if part.text and not part.thought)
+
+
+def _not_reserved(value: dict[str, Any]) -> dict[str, Any]:
+    if value.keys() == {"__type__", "__value__"}:
+        raise ValueError("Celery would read this object as one of its own")
+    return value

@@ -1,0 +1,9 @@
+-- Append to a task's stream of text. Chunks that are already there are skipped.
+-- Keys:      stream:<task>  Redis stream; an entry with empty text marks the end
+-- Arguments: task, first (the number of the first chunk, from 0), texts, ttl_s
+-- Reply:     {}
+local key = P .. 'stream:' .. A.task
+for i = math.max(redis.call('XLEN', key) - A.first, 0) + 1, #A.texts do
+  redis.call('XADD', key, '*', 'text', A.texts[i])
+end
+redis.call('EXPIRE', key, A.ttl_s)

@@ -1,0 +1,176 @@
+"""Carrying a streamed answer from the worker to the caller, and telling the worker when the caller has left.
+
+Keys: `stream:<task>` holds the text. `stream-reader:<task>` says that a reader came, and `stream-alive:<task>`, which
+the reader renews, that it is still there.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+
+import redis
+from celery.result import AsyncResult
+
+from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.store import Script, Step, Store, ignore
+
+_PUSH = Script(__file__, "push_chunks")
+# A reader who comes later gets the whole text from the result.
+_KEEP_S = 3600
+_ALIVE_S = 10
+_RENEW_S = 1.0
+_WATCH_S = 0.1
+
+
+class Readers:
+    """Watches, from one thread, the readers of all the streams in this process."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._stops: dict[str, Callable[[], None]] = {}
+        self._lock = threading.Lock()
+        self._is_watching = False
+
+    def have_left(self, tasks: list[str]) -> list[str]:
+        keys = [self.store.key(kind, task) for task in tasks for kind in ("stream-reader", "stream-alive")]
+        with self.store.reachable():
+            values = self.store.redis.mget(keys)
+        return [task for task, came, alive in zip(tasks, values[::2], values[1::2], strict=True) if came and not alive]
+
+    @contextmanager
+    def watching(self, task: str, stop: Callable[[], None]) -> Iterator[None]:
+        with self._lock:
+            self._stops[task] = stop
+            if not self._is_watching:
+                self._is_watching = True
+                threading.Thread(target=self._watch, name="tokenpace-readers", daemon=True).start()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._stops.pop(task, None)
+
+    def _watch(self) -> None:
+        trust_from = 0.0
+        while True:
+            time.sleep(_WATCH_S)
+            with self._lock:
+                if not (tasks := list(self._stops)):
+                    self._is_watching = False
+                    return
+            try:
+                left = self.have_left(tasks)
+            except RedisUnavailable:
+                # Readers could not renew either.
+                left, trust_from = [], time.monotonic() + 3 * _RENEW_S
+            with self._lock:
+                for task in left if time.monotonic() > trust_from else ():
+                    self._stops.pop(task, lambda: None)()
+
+
+class StreamWriter:
+    def __init__(self, readers: Readers, task: str) -> None:
+        self.reader_left = False
+        self._readers = readers
+        self._store = readers.store
+        self._task = task
+        self._written = 0
+        self._pending: list[str] = []
+
+    def push(self, text: str) -> None:
+        """While Redis is away the text waits here, and the call goes on."""
+        if text:
+            self._pending.append(text.encode(errors="replace").decode())
+            with suppress(RedisUnavailable):
+                self._store.run(self._push_step(self._pending))
+                self._written += len(self._pending)
+                self._pending.clear()
+
+    def end_step(self) -> Step[None]:
+        return self._push_step([*self._pending, ""])
+
+    def has_text(self) -> bool:
+        """Whether this or an earlier try has given the reader anything."""
+        with self._store.reachable():
+            return bool(self._pending or self._store.redis.exists(self._store.key("stream", self._task)))
+
+    def check_reader(self) -> bool:
+        """Whether anyone still wants the answer."""
+        self.reader_left = bool(self._readers.have_left([self._task]))
+        return not self.reader_left
+
+    @contextmanager
+    def watching(self, stop: Callable[[], None]) -> Iterator[None]:
+        def on_left() -> None:
+            self.reader_left = True
+            stop()
+
+        with self._readers.watching(self._task, on_left):
+            yield
+
+    def _push_step(self, texts: list[str]) -> Step[None]:
+        return Step(_PUSH, {"task": self._task, "first": self._written, "texts": texts, "ttl_s": _KEEP_S}, ignore)
+
+
+class InferResult(AsyncResult):  # type: ignore[misc]
+    def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
+        """The answer's text, piece by piece as it comes when the task has `stream=True`.
+
+        Ends by raising what `get()` would. Leaving the loop stops the call. `timeout` bounds the wait for each piece.
+        """
+        settings = self.app.settings
+        # A blocking read keeps its connection, so it must not borrow one of the process's shared few.
+        with closing(Store(settings)) as store, _present(store, self.id, round(settings.result_ttl)):
+            position, length, heard_at, ended = "0", 0, time.monotonic(), False
+            while not ended:
+                entries = _read(store, self.id, position)
+                for entry_id, fields in entries:
+                    position, length, ended = entry_id, length + len(fields["text"]), not fields["text"]
+                    if not ended:
+                        yield fields["text"]
+                    heard_at = time.monotonic()
+                if not entries:
+                    with suppress(redis.ConnectionError):
+                        ended = self.ready() and not _read(store, self.id, position, block_ms=None)
+                    if not ended and timeout is not None and time.monotonic() - heard_at > timeout:
+                        raise TimeoutError(f"no text for {timeout} s")
+        if rest := self.get(timeout=timeout)["text"][length:]:
+            yield rest
+
+
+def _read(store: Store, task: str, position: str, block_ms: int | None = 250) -> list[tuple[str, dict[str, str]]]:
+    try:
+        with store.reachable():
+            streams = store.redis.xread({store.key("stream", task): position}, block=block_ms)
+    except RedisUnavailable:
+        time.sleep(_WATCH_S)
+        return []
+    return list(streams[0][1]) if streams else []
+
+
+@contextmanager
+def _present(store: Store, task: str, ttl_s: int) -> Iterator[None]:
+    """Tell the worker that a reader is here, from a thread, since the reader may be slow between pieces."""
+    reader, alive, done = store.key("stream-reader", task), store.key("stream-alive", task), threading.Event()
+
+    def renew() -> None:
+        with suppress(RedisUnavailable), store.reachable():
+            store.redis.pipeline().set(alive, 1, ex=_ALIVE_S).set(reader, 1, ex=ttl_s).execute()
+
+    def keep_renewing() -> None:
+        while not done.wait(_RENEW_S):
+            renew()
+
+    renew()
+    thread = threading.Thread(target=keep_renewing, name="tokenpace-reader", daemon=True)
+    thread.start()
+    gone = [alive]
+    try:
+        yield
+        gone += [reader, store.key("stream", task)]
+    finally:
+        done.set()
+        thread.join()
+        with suppress(RedisUnavailable), store.reachable():
+            store.redis.delete(*gone)

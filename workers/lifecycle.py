@@ -1,0 +1,83 @@
+"""Starting and stopping a worker's own parts along with Celery's."""
+
+import gc
+import logging
+import resource
+import threading
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.concurrency.thread import TaskPool
+
+from tokenpace.config import ConfigError
+from tokenpace.limiter.estimators import Refitter
+from tokenpace.tasks import App
+from tokenpace.tasks.broker import Inbox
+from tokenpace.workers.upkeep import Upkeep
+
+logger = logging.getLogger(__name__)
+
+
+class Lifecycle(bootsteps.Step):  # type: ignore[misc]
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        app: App = worker.app
+        if not issubclass(worker.pool_cls, TaskPool):
+            raise ConfigError("tokenpace workers need the threads pool; leave out --pool")
+        if not app.settings.models:
+            raise ConfigError(f'{app.settings.path}: models: add one with its quota, as [models."NAME"] and tpm = ...')
+        # A line for every request would double the log.
+        logging.getLogger("httpx2").setLevel(logging.WARNING)
+        _raise_file_limit()
+        _warm_up(app)
+        # The next link of a chain must get out, however long Redis is away.
+        app.conf.task_publish_retry_policy = {"max_retries": 100_000, "interval_step": 0.2, "interval_max": 2}
+        self._inbox = app.inbox = Inbox(
+            app.limiter.store, threads=worker.concurrency, lease_s=app.settings.worker.recover_after
+        )
+        self._stop = threading.Event()
+        jobs = {
+            "upkeep": Upkeep(app.limiter, self._inbox, worker.hostname).run,
+            "refit": Refitter(app.limiter.store, app.settings).run,
+        }
+        self._threads = [
+            threading.Thread(target=job, args=[self._stop], name=f"tokenpace-{name}", daemon=True)
+            for name, job in jobs.items()
+        ]
+        signals.worker_ready.connect(self._start)
+        signals.worker_shutting_down.connect(self._stop_taking)
+        signals.worker_shutdown.connect(self._finish)
+
+    def _start(self, **_: Any) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def _stop_taking(self, **_: Any) -> None:
+        """Waiting tasks see this and go back to the broker. Calls in flight keep their leases until they end."""
+        self._inbox.closing.set()
+
+    def _finish(self, **_: Any) -> None:
+        self._inbox.closing.set()
+        self._inbox.drain()
+        self._stop.set()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+
+def _raise_file_limit() -> None:
+    """Each call in flight has a socket, and the usual soft limits are 256 and 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 24_000 if hard == resource.RLIM_INFINITY else min(hard, 24_000)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _warm_up(app: App) -> None:
+    """Load now what the first call would otherwise load after the pacer had let it go."""
+    _ = app.services
+    for model in app.settings.models:
+        if app.limiter.pricer.line(model, 1) is None:
+            logger.warning("Model %r has no known price, so its cost will be unknown; set its prices", model)
+    # What is loaded by now stays, so the collector need not stop every thread to look through it.
+    gc.freeze()
