@@ -43,7 +43,7 @@ def measure(
         chars += len(text)
         words += data.count(b" ") + data.count(b"\n") + 1
         marks += len(data) - len(data.translate(None, _MARKS))
-    kind = detect(texts, chars)
+    kind = detect(texts)
     tag = primary_tag(language)
     is_prose = "+" not in kind and kind not in ("code", "json", "numbers")
     key = f"{tag}:{kind.partition('-')[0]}" if tag and is_prose else None

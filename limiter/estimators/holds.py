@@ -125,15 +125,17 @@ def _value(reply: Reply) -> int | None:
 
 def _fields(context: Mapping[str, Any]) -> dict[str, float | str]:
     """The context as numbers and short labels. Only Lua knows which two fields the entitlement names."""
-    fields: dict[str, float | str] = {}
-    for name, value in context.items():
-        if isinstance(value, str):
-            fields[name] = _label(value)
-        elif isinstance(value, int | float | Real | Decimal) and not isinstance(value, bool):
-            fields[name] = float(value) if abs(value) < _MAX_NUMBER else _label(str(value))
-        elif value is not None:
-            fields[name] = _label(str(value))
-    return fields
+    return {name: _field(value) for name, value in context.items() if isinstance(name, str) and value is not None}
+
+
+def _field(value: object) -> float | str:
+    if isinstance(value, str):
+        return _label(value)
+    if isinstance(value, int | float | Real | Decimal) and not isinstance(value, bool):
+        number = value if isinstance(value, int) else float(value)
+        if abs(number) < _MAX_NUMBER:
+            return number
+    return _label(str(value))
 
 
 def _label(text: str) -> str:

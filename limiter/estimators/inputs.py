@@ -94,7 +94,7 @@ class InputEstimator:
             "error": reply.get("error"),
             "bias": reply.get("bias"),
             "samples": reply.get("samples", 0),
-            "languages": sorted(reply["languages"]),
+            "languages": sorted(key for key in reply["languages"] if "/" not in key),
         }
 
     def _text(self, model: str, features: Features, sizes: Vector) -> _Guess:

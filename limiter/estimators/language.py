@@ -6,7 +6,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-_SAMPLE_CHARS = 256
+# Multiples of the golden ratio cover a text evenly, yet never fall into step with lines of a fixed length.
+_PLACES, _RUN_CHARS = [step * 0.6180339887498949 % 1 for step in range(96)], 4
 # A second script with less of the text than this is left to the regression's byte count.
 _MIXED_SHARE = 0.1
 _SCRIPT_NAMES = {"hiragana": "kana", "katakana": "kana", "ideographic": "cjk", "fullwidth": "cjk", "halfwidth": "kana"}
@@ -23,16 +24,14 @@ _VARIANT_SHARE = 0.015
 
 
 def primary_tag(language: str | None) -> str | None:
-    """ "en" for "en-US", "en_GB" or "EN"; None for what cannot be a language's name."""
+    """The "en" of "en-US", "en_GB" or "EN"; None for what cannot be a language's name."""
     match = re.match(r"\s*([^\W\d_]{2,16})(?![^\W_])", language or "")
     return match[1].casefold() if match else None
 
 
-def detect(texts: Sequence[str], chars: int) -> str:
-    """A script ("cyrillic"), a group within one ("latin-tr"), two scripts ("cjk+latin"), "code", "json" or "numbers"."""
-    # An odd stride does not fall into step with columns or indentation as readily.
-    stride = chars // _SAMPLE_CHARS | 1
-    sample = "".join(texts)[::stride]
+def detect(texts: Sequence[str]) -> str:
+    """A script ("greek"), a group within one ("latin-tr"), two scripts ("cjk+latin"), "code", "json" or "numbers"."""
+    sample = _sample("".join(texts))
     scripts: dict[str, int] = {}
     signs: dict[str, int] = {}
     for char, count in Counter(sample).items():
@@ -47,6 +46,13 @@ def detect(texts: Sequence[str], chars: int) -> str:
     if others and scripts[others[0]] >= _MIXED_SHARE * sum(scripts.values()):
         return "+".join(sorted([first, others[0]]))
     return _within_script(first, {sign: count / len(sample) for sign, count in signs.items()})
+
+
+def _sample(text: str) -> str:
+    if len(text) <= 2 * len(_PLACES) * _RUN_CHARS:
+        return text
+    last = len(text) - _RUN_CHARS
+    return "".join([text[(start := int(place * last)) : start + _RUN_CHARS] for place in _PLACES])
 
 
 def _within_script(script: str, shares: dict[str, float]) -> str:

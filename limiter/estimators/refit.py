@@ -83,7 +83,7 @@ class Refitter:
         except RedisUnavailable:
             # The calls themselves report the outage.
             return None
-        except Exception:
+        except Exception:  # noqa: BLE001 - the daemon must outlive a bad pass
             # scikit-learn cannot be imported once the interpreter has begun to exit.
             if not stop.is_set() and threading.main_thread().is_alive():
                 logger.exception("The quantile regression failed; holds are predicted without it meanwhile")

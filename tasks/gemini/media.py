@@ -4,6 +4,7 @@ Only headers are read. The libraries that read them are imported when first need
 """
 
 import io
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -81,6 +82,8 @@ def _image_tiles(file: io.BytesIO) -> float:
 def _pdf_pages(file: io.BytesIO) -> float:
     from pypdf import PdfReader
 
+    # Its warnings about a damaged file quote the file.
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
     return len(PdfReader(file).pages)
 
 

@@ -1,0 +1,109 @@
+import io
+import struct
+import wave
+
+import pytest
+from google.genai import types
+from PIL import Image
+from pypdf import PdfWriter
+
+from tokenpace.tasks.gemini.sizing import request_features
+
+NEW, OLD = "gemini-3.5-flash-lite", "gemini-2.5-flash-lite"
+
+
+def features(*parts, model=NEW, **config):
+    content = types.Content(role="user", parts=list(parts)).model_dump(mode="json", exclude_none=True)
+    options = types.GenerateContentConfig(**config).model_dump(mode="json", exclude_none=True)
+    return request_features(model, [content], options, None)
+
+
+def inline(data, mime_type, **fields):
+    return types.Part(inline_data=types.Blob(data=data, mime_type=mime_type), **fields)
+
+
+def png(width, height):
+    Image.new("L", (width, height)).save(file := io.BytesIO(), "PNG")
+    return inline(file.getvalue(), "image/png")
+
+
+def pdf(pages):
+    writer = PdfWriter()
+    for _ in range(pages):
+        writer.add_blank_page(100, 100)
+    writer.write(file := io.BytesIO())
+    return inline(file.getvalue(), "application/pdf")
+
+
+def wav(seconds):
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 1, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(8000 * seconds))
+    return inline(file.getvalue(), "audio/wav")
+
+
+def mp4(seconds, **video):
+    def box(name, body):
+        return struct.pack(">I4s", 8 + len(body), name) + body
+
+    header = box(b"mvhd", struct.pack(">5I", 0, 0, 0, 1000, 1000 * seconds) + bytes(80))
+    data = box(b"ftyp", b"isom\0\0\2\0isommp41") + box(b"moov", header)
+    return inline(data, "video/mp4", video_metadata=types.VideoMetadata(**video))
+
+
+@pytest.mark.parametrize(
+    ("part", "options", "tokens"),
+    [
+        (png(10, 10), {}, 1120),
+        (png(10, 10), {"media_resolution": "MEDIA_RESOLUTION_LOW"}, 280),
+        (inline(b"heic", "image/heic", media_resolution={"level": "MEDIA_RESOLUTION_ULTRA_HIGH"}), {}, 2240),
+        (png(300, 300), {"model": OLD}, 258),
+        (png(1600, 700), {"model": OLD}, 3 * 258),
+        (pdf(3), {}, 3 * 560),
+        (pdf(3), {"model": OLD}, 3 * 258),
+        (wav(4), {}, 100),
+        (wav(4), {"model": OLD}, 128),
+        (mp4(10), {}, 10 * (70 + 25)),
+        (mp4(10, start_offset="2s", end_offset="6s", fps=2), {}, 4 * (140 + 25)),
+    ],
+)
+def test_media_by_the_published_rules(part, options, tokens):
+    found = features(part, **options)
+    assert (found.media_tokens, found.chars, found.unsized) == (tokens, 0, False)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        types.Part.from_uri(file_uri="gs://bucket/report.pdf", mime_type="application/pdf"),
+        types.Part(file_data=types.FileData(file_uri="files/abc")),
+        inline(b"%PDF-1.7 cut short", "application/pdf"),
+        inline(b"not sound", "audio/mpeg"),
+        inline(b"", "video/webm"),
+    ],
+)
+def test_a_uri_or_unreadable_media_is_unsized(part, caplog):
+    found = features(part)
+    assert found.unsized
+    assert found.media_tokens > 0
+    assert not caplog.records
+
+
+def test_every_kind_of_text_in_a_request_counts():
+    long = "word " * 200
+    found = features(
+        types.Part(text=long),
+        inline(long.encode(), "text/csv"),
+        types.Part.from_function_call(name="find", args={"query": long}),
+        types.Part.from_function_response(name="find", response={"result": long}),
+        system_instruction=long,
+        tools=[types.Tool(function_declarations=[types.FunctionDeclaration(name="find", description=long)])],
+        response_json_schema={"type": "string", "description": long},
+    )
+    assert 7000 < found.chars < 7300
+    assert not found.has_media
+
+
+def test_a_system_instruction_may_be_a_content_and_a_cache_is_named():
+    found = features(system_instruction=types.Content(parts=[types.Part(text="Be brief")]), cached_content="caches/a")
+    assert (found.chars, found.cache) == (8, "caches/a")
