@@ -179,6 +179,8 @@ class Limiter:
 
         It waits up to `wait` seconds for other holds, then raises `BudgetExceeded`; and up to `timeout` for the pacer.
         """
+        if not (isinstance(wait, int | float) and wait >= 0):
+            raise InvalidRequest(f"wait must be a number of seconds, or math.inf; got {wait!r}")
         context = dict(_context(context))
         if input_tokens is not None:
             context.setdefault("input", checks.amount("input_tokens", input_tokens))

@@ -11,7 +11,7 @@ from tokenpace.config.policy import check_reset
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import starts_at
-from tokenpace.limiter.ledger.policy import account_error, cap_record, pack_policy
+from tokenpace.limiter.ledger.policy import account_error, cap_record, lua_policy
 from tokenpace.limiter.ledger.results import Balance, Spend
 from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
 
@@ -26,7 +26,7 @@ class Customers:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        self._policy = pack_policy(settings)
+        self._policy = lua_policy(settings)
 
     def account_step(self, customer: str | None, entitlement: str | None) -> Step[str]:
         """Find the plan for the steps that follow. Its result is the entitlement's name."""

@@ -3,36 +3,25 @@
 import json
 from typing import Any
 
-import msgpack
-
 from tokenpace.config.fields import suggest
-from tokenpace.config.policy import Entitlement, Policy
+from tokenpace.config.policy import Credit, Entitlement, Plan, Policy
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import offset_table
 from tokenpace.limiter.store import Reply
 
 
-def pack_policy(policy: Policy) -> bytes:
-    """Packed once and sent with each call, so Redis keeps no copy that could be stale or lost."""
-    lines = [
-        f"\n{name}\t{json.dumps({key: _rule(policy, each) for key, each in plan.entitlements.items()}, **_COMPACT)}\n"
-        for name, plan in policy.plans.items()
-    ]
-    packed: bytes = msgpack.packb(
-        {
-            "plans": "".join(lines),
-            "default": policy.default_plan,
-            "no_limit": _rule(policy, Entitlement()),
-            "zone": offset_table(policy.timezone),
-            "cap": policy.cap and cap_record(policy.cap.usd, policy.cap.reset),
-            "events": policy.retention.events,
-            "unread_events": policy.retention.unread_events,
-            "usage_s": round(policy.retention.usage),
-        },
-        use_bin_type=False,
-    )
-    return packed
+def lua_policy(policy: Policy) -> dict[str, Any]:
+    """Sent with each call, so Redis keeps no copy that could be stale or lost. Hence plans are as short as can be."""
+    return {
+        "plans": "".join(f"\n{name}\t{_plan_line(policy, plan)}\n" for name, plan in policy.plans.items()),
+        "default": policy.default_plan,
+        "zone": offset_table(policy.timezone),
+        "cap": policy.cap and cap_record(policy.cap.usd, policy.cap.reset),
+        "events": policy.retention.events,
+        "unread_events": policy.retention.unread_events,
+        "usage_s": round(policy.retention.usage),
+    }
 
 
 def cap_record(usd: float, reset: str) -> dict[str, Any]:
@@ -54,21 +43,23 @@ def account_error(policy: Policy, reply: Reply) -> InvalidRequest:
     return InvalidRequest(f"plan {plan!r} has no entitlement {entitlement!r}; {suggest(entitlement, known)}")
 
 
-_COMPACT: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False}
+def _plan_line(policy: Policy, plan: Plan) -> str:
+    rules = {name: _rule(policy, entitlement) for name, entitlement in plan.entitlements.items()}
+    return json.dumps(rules, separators=(",", ":"), ensure_ascii=False)
 
 
-def _rule(policy: Policy, entitlement: Entitlement) -> dict[str, Any]:
-    rule: dict[str, Any] = {"basis": entitlement.estimate_basis, "segment": entitlement.estimate_segment}
-    if (limit := entitlement.limit) is None:
-        # Hard and monthly, which is what a limit set for one customer then becomes.
-        return rule | {"mode": "hard", "reset": 1, "increment": 1000}
-    rule |= {"mode": limit.mode, "reset": _reset(limit.reset), "increment": limit.first_hold}
-    rule |= {"limit": limit.value, "strict": limit.strict or None}
-    if limit.credit is not None:
-        credit = policy.credits[limit.credit]
-        rule["price"] = credit.price * checks.NANO
-        rule["overhead"] = None if credit.overhead_cost is None else credit.overhead_cost * checks.NANO
-    return {key: value for key, value in rule.items() if value is not None}
+def _rule(policy: Policy, entitlement: Entitlement) -> list[object]:
+    """The list that `read_rule` reads."""
+    rule: list[object] = [None] * 7
+    if (limit := entitlement.limit) is not None:
+        credit = Credit() if limit.credit is None else policy.credits[limit.credit]
+        price, overhead = (usd and usd * checks.NANO for usd in (credit.price, credit.overhead_cost))
+        rule = [limit.mode, _reset(limit.reset), limit.first_hold, limit.value, price, overhead, limit.strict or None]
+    if {"estimate_basis", "estimate_segment"} & entitlement.model_fields_set:
+        rule += [entitlement.estimate_basis, entitlement.estimate_segment]
+    while rule and rule[-1] is None:
+        rule.pop()
+    return [False if value is None else value for value in rule]
 
 
 def _reset(reset: str) -> str | int:

@@ -173,3 +173,19 @@ def test_top_customers_are_right_after_a_reset(limiter, clock):
 def test_a_bad_policy_names_its_key_and_the_fix(make_limiter, settings, message):
     with pytest.raises(ConfigError, match=message):
         make_limiter(**settings)
+
+
+def test_an_entitlement_names_its_own_basis_and_segment(make_limiter):
+    ocr = {"estimate_basis": "pages", "estimate_segment": "kind"}
+    limiter = make_limiter(plans={"p": {"default": True, "entitlements": {"ocr": ocr}}})
+    for pages in (1, 2, 3, 4):
+        limiter.settle(limiter.reserve("ada", context={"kind": "scan", "pages": pages}), 50 * pages)
+    assert limiter.reserve("ada", context={"kind": "scan", "pages": 3}).amount == 150
+    assert limiter.reserve("ada", context={"kind": "photo", "pages": 3}).amount == 1000
+
+
+def test_a_limit_of_zero_and_a_cost_of_zero_are_not_absent(make_limiter):
+    limiter = make_limiter(0, credits={"token": {"overhead_cost": 0}})
+    assert limiter.check("ada", "chat", 0).reason == "limit"
+    limiter.grant("ada", "chat", 5)
+    assert limiter.settle(limiter.reserve("ada", "chat", 5), 5).cost_nano == 0

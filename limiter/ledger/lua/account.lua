@@ -3,7 +3,7 @@
 -- Arguments: policy, customer, entitlement (optional)
 -- Reply:     entitlement; or stop, with problem ('plan' or 'entitlement'), customer, entitlement and plan.
 -- Uses: policy
-Ledger.use(A.policy)
+Ledger.policy = A.policy
 local account = Ledger.find(A.customer, A.entitlement)
 if account.problem then
   return {stop = true, problem = account.problem, customer = A.customer, entitlement = A.entitlement, plan = account.plan}

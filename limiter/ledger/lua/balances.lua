@@ -3,7 +3,7 @@
 -- Arguments: policy, meters (a list of {customer, entitlement}; the entitlement is optional)
 -- Reply:     rows, each with customer, entitlement, plan, mode, used, held, limit, granted, left, to, problem.
 -- Uses: policy, calendar, meters
-Ledger.use(A.policy)
+Ledger.policy = A.policy
 local rows = {}
 for i, name in ipairs(A.meters) do
   local account = Ledger.find(name[1], name[2])

@@ -5,7 +5,7 @@
 -- Uses: policy, events, meters, holds, record
 local OUTCOMES_KEPT = 1000
 
-Ledger.use(A.policy)
+Ledger.policy = A.policy
 local hold, state = Ledger.finish(A.id, A.copy)
 SHARED.repeat_settle = not hold
 if not hold then return {} end

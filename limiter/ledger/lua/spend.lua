@@ -3,7 +3,7 @@
 -- Arguments: policy, customer (optional)
 -- Reply:     used, held and cap in nano-USD; to; open (holds); units (held, for the fleet).
 -- Uses: policy, calendar, meters
-Ledger.use(A.policy)
+Ledger.policy = A.policy
 local purse = Ledger.meter(redis.call('HGET', A.customer and Ledger.key(A.customer) or Ledger.FLEET, 'purse'))
 local cap = purse.cap or (not A.customer and Ledger.policy.cap) or {reset = 1}
 local from, to = Ledger.period(cap.reset, Ledger.today())

@@ -3,6 +3,6 @@
 -- Arguments: policy
 -- Reply:     expired (how many), more.
 -- Uses: policy, holds
-Ledger.use(A.policy)
+Ledger.policy = A.policy
 local expired, more = Ledger.expire_overdue()
 return {expired = expired, more = more}

@@ -1,6 +1,6 @@
 -- Meters. Use is kept under the day of its hold, and a period's use is the sum of its days. So nothing is ever reset,
 -- and a change of plan or of reset finds the right figure.
---   tally: {total, days = {day -> amount}}
+--   tally: {total, day (last added to), latest (its amount), past (day -> amount, left packed as most calls skip it)}
 --   meter: a tally, with held = {day -> amount}, open (holds), and optionally override, grants, drawn (a tally of what
 --          grants paid for), from and to (the last period seen), refused_us
 --   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us
@@ -10,7 +10,7 @@
 local KEPT_DAYS = 62
 
 function Ledger.meter(packed)
-  return packed and cmsgpack.unpack(packed) or {total = 0, days = {}, held = {}, open = 0}
+  return packed and cmsgpack.unpack(packed) or {total = 0, held = {}, open = 0}
 end
 
 function Ledger.load(customer, entitlement)
@@ -35,18 +35,27 @@ function Ledger.sum(days, from, to)
   return sum
 end
 
+local function days_of(tally)
+  local days = tally.past and cmsgpack.unpack(tally.past) or {}
+  if tally.day then days[tally.day] = tally.latest end
+  return days
+end
+
 function Ledger.used(tally, from, to)
   if not tally then return 0 end
-  return to == Ledger.FOREVER and tally.total or Ledger.sum(tally.days, from, to)
+  return to == Ledger.FOREVER and tally.total or Ledger.sum(days_of(tally), from, to)
 end
 
 function Ledger.add(tally, day, amount)
-  if not tally.days[day] then
-    for old in pairs(tally.days) do
-      if old < day - KEPT_DAYS then tally.days[old] = nil end
+  if day ~= tally.day then
+    local days = days_of(tally)
+    for old in pairs(days) do
+      if old < day - KEPT_DAYS then days[old] = nil end
     end
+    tally.day, tally.latest, days[day] = day, days[day] or 0, nil
+    tally.past = next(days) and cmsgpack.pack(days)
   end
-  tally.total, tally.days[day] = tally.total + amount, (tally.days[day] or 0) + amount
+  tally.total, tally.latest = tally.total + amount, tally.latest + amount
 end
 
 local function move_held(meter, day, amount, sign)

@@ -1,10 +1,17 @@
 -- The caller's policy (see policy.py), and the rule that it gives one customer's entitlement.
 -- Keys: customer:<id>, a hash: plan, purse (money), and meter:<entitlement>. The key fleet has a purse too.
+-- A script that is given the policy puts it in Ledger.policy.
 -- Scripts of other packages share this scope, so the ledger's libraries keep everything in one table.
 local Ledger = {UNLIMITED = '(unlimited)', FLEET = P .. 'fleet', OPEN = P .. 'holds', RANKING = P .. 'ranking'}
 
-function Ledger.use(packed)
-  Ledger.policy = Ledger.policy or cmsgpack.unpack(packed)
+-- A rule travels as a list, with false or nothing for a value that is absent or usual.
+-- The empty list limits nothing, and is hard and monthly, which is what a limit set for one customer then becomes.
+local function read_rule(list)
+  return {
+    mode = list[1] or 'hard', reset = list[2] or 1, increment = list[3] or 1000, limit = list[4] or nil,
+    price = list[5] or nil, overhead = list[6] or nil, strict = list[7],
+    basis = list[8] or 'input', segment = list[9] or 'model',
+  }
 end
 
 function Ledger.key(customer)
@@ -22,7 +29,7 @@ end
 -- `stored` is the customer's plan field.
 function Ledger.account(customer, entitlement, stored)
   local policy = Ledger.policy
-  local account = {customer = customer, entitlement = entitlement, rule = policy.no_limit}
+  local account = {customer = customer, entitlement = entitlement, rule = read_rule({})}
   if customer == Ledger.UNLIMITED or (policy.plans == '' and not stored) then
     account.entitlement = entitlement or 'default'
     return account
@@ -36,7 +43,7 @@ function Ledger.account(customer, entitlement, stored)
   local first = next(rules)
   if not entitlement and first and not next(rules, first) then account.entitlement = first end
   local rule = rules[account.entitlement or '']
-  if rule then account.rule = rule else account.problem = 'entitlement' end
+  if rule then account.rule = read_rule(rule) else account.problem = 'entitlement' end
   return account
 end
 

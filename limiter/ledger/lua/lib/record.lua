@@ -12,7 +12,7 @@ local function draw_on_grants(meter, hold, wanted)
     end
   end
   if drawn > 0 then
-    meter.drawn = meter.drawn or {total = 0, days = {}}
+    meter.drawn = meter.drawn or {total = 0}
     Ledger.add(meter.drawn, hold.day, drawn)
   end
   return drawn
