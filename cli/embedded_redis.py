@@ -1,0 +1,99 @@
+"""Starting, joining and leaving the embedded Redis. `keeper.py` describes the locks."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenpace.cli.keeper import KEEPER, USERS, ask, can_lock, try_lock
+from tokenpace.config import ConfigError, Settings, TokenpaceError
+from tokenpace.config.paths import embedded_socket
+
+# macOS's limit, which is four below Linux's.
+MAX_SOCKET_BYTES = 103
+_SILENCE_S = 30.0
+
+
+@contextmanager
+def redis_for(settings: Settings) -> Iterator[None]:
+    """With no `redis_url`, start or join the embedded Redis. It stops when its last user leaves."""
+    if settings.redis_url is not None:
+        yield
+        return
+    address = embedded_socket()
+    _prepare_folder(address)
+    with (address.parent / USERS).open("ab") as users:
+        fcntl.flock(users, fcntl.LOCK_SH)
+        ensure_keeper()
+        try:
+            _wait_for_answer(address)
+            yield
+        finally:
+            if ask(address, b"PING"):
+                # Only a keeper stops the server, and it may have been killed.
+                ensure_keeper()
+            users.close()
+            _wait_if_last(address.parent)
+
+
+def ensure_keeper() -> bool:
+    """Start a keeper unless one is running, and say whether that was needed. Call it inside `redis_for`."""
+    address = embedded_socket()
+    with (address.parent / KEEPER).open("ab") as lock:
+        if not try_lock(lock.fileno()):
+            return False
+        program = shutil.which("redis-server") or shutil.which("valkey-server")
+        if program is None:
+            raise ConfigError("neither redis-server nor valkey-server is on PATH; install one, or set redis_url")
+        with address.with_suffix(".log").open("ab") as log:
+            keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tokenpace.cli.keeper", program, str(address), str(lock.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+    threading.Thread(target=keeper.wait, daemon=True).start()
+    return True
+
+
+def _prepare_folder(address: Path) -> None:
+    folder, other = address.parent, "set TOKENPACE_STATE_DIR to"
+    if len(os.fsencode(address)) > MAX_SOCKET_BYTES:
+        raise ConfigError(f"{address}: a socket's path may have {MAX_SOCKET_BYTES} bytes; {other} a shorter one")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A folder with something in it may have other users, so its mode is not ours to change.
+        if not any(folder.iterdir()):
+            folder.chmod(0o700)
+        status = folder.stat()
+    except OSError as error:
+        raise ConfigError(f"{folder}: {error.strerror}; {other} a folder that you can write to") from None
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise ConfigError(f"{folder}: the state folder must be yours alone; give it mode 700, or {other} a new one")
+
+
+def _wait_for_answer(address: Path) -> None:
+    log, deadline = address.with_suffix(".log"), time.monotonic() + _SILENCE_S
+    while not (reply := ask(address, b"PING")).startswith(b"+PONG"):
+        if reply.startswith(b"-LOADING"):
+            deadline = time.monotonic() + _SILENCE_S
+        if can_lock(address.parent / KEEPER, fcntl.LOCK_SH) or time.monotonic() > deadline:
+            last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise TokenpaceError(f"the embedded Redis did not start; {log} ends with: {last_line}")
+        time.sleep(0.02)
+
+
+def _wait_if_last(folder: Path) -> None:
+    """The last user leaves once the data is on disk and the server has ended."""
+    while not can_lock(folder / KEEPER, fcntl.LOCK_SH):
+        if not can_lock(folder / USERS) and can_lock(folder / USERS, fcntl.LOCK_SH):
+            return
+        time.sleep(0.02)

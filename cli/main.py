@@ -1,0 +1,56 @@
+"""The `tokenpace` command. Each command imports what is heavy itself, so that `--help` is quick."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from tokenpace.cli import customer, operate
+from tokenpace.cli.flower import flower
+from tokenpace.cli.run import run
+from tokenpace.cli.status import status
+from tokenpace.cli.worker import worker
+from tokenpace.config import TokenpaceError, load_settings
+
+
+def _with_redis(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def joined(**arguments: Any) -> None:
+        from tokenpace.cli.embedded import redis_for
+
+        with redis_for(load_settings()):
+            command(**arguments)
+
+    return joined
+
+
+def _customer_commands() -> typer.Typer:
+    """Each joins Redis itself: a callback on the group would run before a command's --help as well."""
+    group = typer.Typer(help=customer.app.info.help, no_args_is_help=True)
+    for command in customer.app.registered_commands:
+        assert command.callback
+        group.command(command.name)(_with_redis(command.callback))
+    return group
+
+
+app = typer.Typer(
+    help="Run Gemini calls at the edge of a quota, within each customer's budget.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Python's own tracebacks show no locals, which may hold a prompt or a key.
+    pretty_exceptions_enable=False,
+)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(worker)
+for _command in (flower, run, status, operate.quota, operate.pause, operate.resume):
+    app.command()(_command)
+app.add_typer(_customer_commands(), name="customer")
+
+
+def main() -> None:
+    try:
+        app(prog_name="tokenpace")
+    except TokenpaceError as error:
+        typer.echo(f"tokenpace: {error}", err=True)
+        sys.exit(2)

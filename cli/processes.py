@@ -1,0 +1,107 @@
+"""Workers and Flower as child processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tokenpace.config import Settings, TokenpaceError
+
+Process = subprocess.Popen[bytes]
+
+
+@contextmanager
+def child_process(settings: Settings, *arguments: str, log: Path | None = None) -> Iterator[Process]:
+    """Run `tokenpace ARGUMENTS` with exactly these settings. Leaving waits for a warm shutdown; Ctrl-C then kills."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenpace-"))
+        file = _write_settings(settings, Path(folder))
+        output = log and stack.enter_context(log.open("ab"))
+        process = subprocess.Popen(
+            # -P keeps the user's folder off the import path.
+            [sys.executable, "-P", "-m", "tokenpace.cli.child", folder, *arguments],
+            env=os.environ | {"TOKENPACE_CONFIG": str(file), "TOKENPACE_REDIS_URL": settings.redis_url or ""},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            # Ctrl-C goes to the parent alone, which stops its children in order.
+            start_new_session=True,
+        )
+        try:
+            yield process
+        finally:
+            try:
+                ask_to_stop(process)
+                process.wait()
+            finally:
+                process.kill()
+                process.wait()
+
+
+def ask_to_stop(process: Process) -> None:
+    assert process.stdin
+    process.stdin.close()
+
+
+@contextmanager
+def worker_process(settings: Settings, *, log: Path | None = None) -> Iterator[Process]:
+    """One worker, which may still be starting."""
+    with child_process(settings, "worker", log=log) as process:
+        yield process
+
+
+@contextmanager
+def flower_process(settings: Settings, port: int, *, log: Path | None = None) -> Iterator[str]:
+    """Flower, once it listens. Yields the quota page's address."""
+    port = claim_port(port)
+    with child_process(settings, "flower", "--port", str(port), log=log) as process:
+        while not is_listening(port):
+            check_running(process, "Flower", log)
+            time.sleep(0.05)
+        yield page_address(port)
+
+
+def check_running(process: Process, name: str, log: Path | None) -> None:
+    if process.poll() is not None:
+        last_lines = log.read_text(errors="replace").splitlines()[-10:] if log else []
+        raise TokenpaceError("\n".join([f"{name} ended with code {process.returncode}", *last_lines]))
+
+
+def claim_port(port: int) -> int:
+    """Check that a loopback port is free. 0 finds one that is."""
+    try:
+        with socket.create_server(("127.0.0.1", port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise TokenpaceError(f"port {port}: {os.strerror(error.errno or 0)}; choose another with --port") from None
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def page_address(port: int) -> str:
+    return f"http://127.0.0.1:{port}/tokenpace"
+
+
+def _write_settings(settings: Settings, folder: Path) -> Path:
+    """All but `redis_url`, whose password stays off the disk."""
+    file = folder / "tokenpace.toml"
+    data = settings.model_dump(exclude={"redis_url"}, exclude_none=True)
+    file.write_text("\n".join(f"{key} = {_toml(value)}" for key, value in data.items()), encoding="utf-8")
+    # The fleet follows the newest file's quota, so a copy must not look newer than its original.
+    os.utime(file, (settings.written_at, settings.written_at))
+    return file
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)

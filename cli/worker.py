@@ -1,0 +1,23 @@
+"""`tokenpace worker`."""
+
+import os
+import secrets
+
+import typer
+
+
+def worker(context: typer.Context) -> None:
+    """Run one worker. Other options, such as -c 200 or -l INFO, go to `celery worker`."""
+    from celery.bin.celery import celery
+
+    from tokenpace.cli.embedded import redis_for
+    from tokenpace.workers import app
+
+    # Containers may share both a host name and a process id. A later -n of the user's replaces this one.
+    name = f"{node_prefix(os.getpid())}{secrets.token_hex(2)}@%h"
+    with redis_for(app.settings):
+        celery.main(["-A", "tokenpace.workers", "worker", "-n", name, *context.args], prog_name="tokenpace")
+
+
+def node_prefix(pid: int) -> str:
+    return f"worker-{pid}-"
