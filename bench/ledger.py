@@ -124,17 +124,22 @@ def reading_and_memory(url: str, crowded: Limiter) -> str:
 
 
 def profile(url: str) -> None:
-    call = one_call(make_limiter(url, "small"), 10)
+    limiter, calls = make_limiter(url, "small"), 5000
+    call = one_call(limiter, 10)
     call()
+    limiter.store.redis.config_resetstat()
     with cProfile.Profile() as profiler:
-        for _ in range(5000):
+        for _ in range(calls):
             call()
     pstats.Stats(profiler).sort_stats("tottime").print_stats(25)
+    commands = sorted(limiter.store.redis.info("commandstats").items(), key=lambda item: -item[1]["usec"])
+    rows = [[name, f"{each['calls'] / calls:.1f}", f"{each['usec'] / calls:.1f}"] for name, each in commands]
+    print(table(["Command (evalsha includes the rest)", "Times a call", "µs a call"], rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--profile", action="store_true", help="print where the client's time goes, and no table")
+    parser.add_argument("--profile", action="store_true", help="print where the time goes, and publish nothing")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as server:
         # A rewrite of the file would fall on whichever case happened to be running.
