@@ -1,0 +1,192 @@
+"""What limits a model now, how long its backlog will take, and how many threads it can use."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenpace.limiter.pacer import HistoryPoint, PacerView
+from tokenpace.limiter.pacer.control import HISTORY_STEP_S
+from tokenpace.tasks.broker import Census
+from tokenpace.workers.dashboard.snapshot import Limit, Tasks
+from tokenpace.workers.dashboard.wording import count, duration, money, names, per
+
+_MINUTE_STEPS = 60 // HISTORY_STEP_S
+# Besides the threads that call, a worker keeps some waiting for their turn.
+_THREAD_HEADROOM = 1.25
+# A report is one instant, in which a few threads of a full worker are between tasks.
+_BUSY_SHARE = 0.9
+# Uneven calls wait for the pacer now and then even when most of the quota goes unused.
+_UNDERUSED_SHARE = 0.75
+_SLOWDOWNS = {"minute_quota": "a 429", "busy": "a 429", "overload": "an overload", "timeout": "timeouts"}
+_PAUSES = {
+    "balance": "the prepaid balance is empty",
+    "credentials": "the provider rejects the credentials",
+    "access": "the provider denies access",
+    "spend_cap": "the project's monthly spending cap is reached",
+}
+
+
+def span_steps(window_s: float) -> int:
+    """Rates are averaged over the quota's own window, as far as it lies between one step and a minute."""
+    return min(math.ceil(window_s / HISTORY_STEP_S), _MINUTE_STEPS)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    model: str
+    now: float
+    view: PacerView
+    history: list[HistoryPoint]
+    census: Census
+    refused_customers: list[str]
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        workers, model = self.census.workers, self.model
+        return Tasks(
+            queued=self.census.queued.get(model, 0),
+            waiting=sum(worker.waiting.get(model, 0) for worker in workers),
+            blocked=sum(worker.blocked.get(model, 0) for worker in workers),
+            calling=sum(worker.calling.get(model, 0) for worker in workers),
+        )
+
+    @cached_property
+    def limit(self) -> Limit:
+        return self._pause() or self._no_worker() or self._threads() or self._quota() or self._budget() or self._rest()
+
+    @property
+    def threads_to_fill(self) -> int | None:
+        """By Little's law: the calls that the quota admits each second, times the seconds that each takes."""
+        if self._allowed_calls_per_s is None or self.view.mean_latency_s is None:
+            return None
+        return math.ceil(self._allowed_calls_per_s * self.view.mean_latency_s * _THREAD_HEADROOM) + 1
+
+    def threads_wanted(self, cold: int) -> int:
+        """As many as there is both work and quota for. `cold` stands in until a call has been measured."""
+        # A paused model needs one thread to find out that the pause is over.
+        useful = self.tasks.calling + 1 if self.limit.reason in ("paused", "daily_quota") else self.threads_to_fill
+        return min(self.tasks.backlog + self.tasks.calling, useful or cold)
+
+    @property
+    def drain_s(self) -> float | None:
+        backlog, view, reason = self.tasks.backlog, self.view, self.limit.reason
+        if not backlog:
+            return 0.0
+        if reason in ("paused", "no_worker") or (view.rpd and backlog > view.rpd - view.calls_today):
+            return None
+        if reason in ("token_quota", "request_quota", "spend_rate", "slowed"):
+            rate = self._allowed_calls_per_s
+        elif reason == "threads":
+            rate = view.mean_latency_s and self._own_threads / view.mean_latency_s
+        else:
+            rate = sum(point.calls for point in self._last_minute) / 60
+        return backlog / rate + (view.resumes_in_s or 0) if rate else None
+
+    def _pause(self) -> Limit | None:
+        view = self.view
+        if view.paused_for is None:
+            return None
+        wait = duration(view.resumes_in_s or 0)
+        if view.paused_for == "operator":
+            return Limit("paused", f"Paused until an operator resumes it: {view.pause_detail}")
+        if view.paused_for == "daily":
+            return Limit("daily_quota", f"The daily quota is used up; calls resume in {wait}, at midnight Pacific.")
+        if view.paused_for == "spend_rate":
+            return Limit("spend_rate", f"The provider's limit on the spend rate is reached; next try in {wait}.")
+        if cause := _SLOWDOWNS.get(view.paused_for):
+            return Limit("slowed", f"Slowed after {cause}: the provider asked for a wait, which ends in {wait}.")
+        cause = _PAUSES.get(view.paused_for) or view.pause_detail or view.paused_for
+        return Limit("paused", f"Paused: {cause.rstrip('.')}; next trial call in {wait}.")
+
+    def _no_worker(self) -> Limit | None:
+        # A program that uses the limiter without Celery fills a quota with no worker.
+        if self.census.workers or (self.view.bound_by and not self.tasks.queued):
+            return None
+        return Limit("no_worker", "No worker is listening; start one with “tokenpace worker”.")
+
+    def _threads(self) -> Limit | None:
+        threads = sum(worker.threads for worker in self.census.workers)
+        if not self.tasks.queued or sum(worker.busy for worker in self.census.workers) < _BUSY_SHARE * threads:
+            return None
+        needed = self.threads_to_fill
+        if needed is None:
+            advice = "the first answer will show how many would fill the quota"
+        else:
+            advice = f"about {needed + threads - self._own_threads:,} would fill the quota"
+        # With threads enough, it is something else that keeps them busy.
+        enough = self.view.bound_by if needed is None else self._own_threads >= (needed - 1) / _THREAD_HEADROOM
+        return None if enough else Limit("threads", f"Too few worker threads: {threads:,} in all, and {advice}.")
+
+    def _quota(self) -> Limit | None:
+        view, tasks = self.view, self.tasks
+        held_back = tasks.waiting or (tasks.queued and not tasks.blocked) or not self.census.workers
+        if not view.bound_by or not held_back:
+            return None
+        if view.factor < 1:
+            cause = _SLOWDOWNS.get(view.slowed_by or "", "errors at the provider")
+            return Limit("slowed", f"Slowed to {view.factor:.0%} of the quota after {cause}; it climbs back by itself.")
+        if self._is_underused:
+            return None
+        window = per(view.window_s)
+        if view.bound_by == "rpm":
+            return Limit("request_quota", f"The request quota is the limit: {view.rpm or 0:,} calls {window}.")
+        if view.bound_by == "spend":
+            return Limit("spend_rate", f"The spend rate is the limit: {money(view.spend_per_10m)} every ten minutes.")
+        return Limit("token_quota", f"The token quota is the limit: {view.tpm:,} tokens {window}.")
+
+    def _budget(self) -> Limit | None:
+        if self.tasks.blocked:
+            return Limit("budget_wait", "A budget is the limit: calls wait for their customer's other holds to end.")
+        if not self.refused_customers:
+            return None
+        who = names(self.refused_customers)
+        if self.tasks.backlog:
+            return Limit("budget_refused", f"A budget is the limit: calls for {who} are being refused.")
+        # The ledger does not say which model a refused call was for.
+        return Limit("budget_refused", f"The queue is empty, and a budget has just refused calls for {who}.")
+
+    def _rest(self) -> Limit:
+        tasks = self.tasks
+        if not tasks.queued:
+            state = "every call has started" if tasks.calling and not tasks.waiting else "the quota has room for more"
+            return Limit("empty", f"The queue is empty: {state}.")
+        if not (tasks.waiting or tasks.calling or any(point.tokens for point in self.history[-2:])):
+            return Limit("no_worker", f"No worker is taking the {count(tasks.queued, 'task')}; check their --queues.")
+        return Limit("slow_workers", "Workers have free threads but cannot keep up; add worker processes or CPU.")
+
+    @property
+    def _last_minute(self) -> list[HistoryPoint]:
+        return self.history[-1 - _MINUTE_STEPS : -1]
+
+    @property
+    def _own_threads(self) -> int:
+        """The threads that other models' tasks leave."""
+        stages = [stage for each in self.census.workers for stage in (each.waiting, each.blocked, each.calling)]
+        taken = sum(tasks for stage in stages for model, tasks in stage.items() if model != self.model)
+        return sum(worker.threads for worker in self.census.workers) - taken
+
+    @cached_property
+    def _allowed_calls_per_s(self) -> float | None:
+        view = self.view
+        if not view.mean_tokens:
+            return None
+        rate = min(view.tpm / view.mean_tokens, view.rpm or math.inf) / view.window_s
+        if view.spend_per_10m and (cost_usd := sum(point.cost_usd for point in self.history)):
+            rate = min(rate, view.spend_per_10m / 600 * sum(point.calls for point in self.history) / cost_usd)
+        return rate * view.factor
+
+    @property
+    def _is_underused(self) -> bool:
+        """Calls have gone out all through the last minute, and at no recent time near the quota's rate."""
+        current = self.history[-1]
+        spans = [(self._last_minute, 60.0), (self.history[-2:-1], HISTORY_STEP_S)]
+        spans.append(([current], max(self.now - current.at, HISTORY_STEP_S / 2)))
+        steady = all(point.tokens for point in self.history[-2 - _MINUTE_STEPS : -1])
+        return steady and all(self._load(points, span_s) < _UNDERUSED_SHARE for points, span_s in spans)
+
+    def _load(self, points: Sequence[HistoryPoint], span_s: float) -> float:
+        """The share of the tightest quota that these steps used. Tokens are counted as a call starts, calls later."""
+        view = self.view
+        calls = sum(point.tokens for point in points) / (view.mean_tokens or 1)
+        return calls / span_s / self._allowed_calls_per_s if self._allowed_calls_per_s else 1.0

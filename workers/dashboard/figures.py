@@ -1,0 +1,122 @@
+"""A snapshot as labelled text, so that the page and the terminal say the same."""
+
+from typing import NamedTuple
+
+from tokenpace.limiter.ledger import Balance, UnknownOutcome
+from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot
+from tokenpace.workers.dashboard.wording import UNKNOWN, count, duration, money, names, short
+
+CUSTOMER_COLUMNS = ("Customer", "Plan", "Entitlement", "Used", "Held", "Limit", "Left")
+UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
+
+_TONES = {
+    **dict.fromkeys(("token_quota", "request_quota"), "good"),
+    **dict.fromkeys(("paused", "daily_quota", "no_worker"), "bad"),
+    "empty": "quiet",
+}
+_QUOTA_SOURCES = {"file": "", "operator": ", set by an operator", "provider": ", as named in a 429"}
+# A consumer that reads in batches is always a little behind.
+_LAGGING_EVENTS = 1000
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    note: str
+
+
+def tone(model: ModelStatus) -> str:
+    return _TONES.get(model.limit.reason, "warn")
+
+
+def notices(snapshot: Snapshot) -> list[str]:
+    most = snapshot.unread_events_limit
+    found = [
+        f"Event consumer “{name}” has {count(unread, 'unread event')}; those past {most:,} are dropped."
+        for name, unread in snapshot.unread_events.items()
+        if unread >= min(_LAGGING_EVENTS, most / 2)
+    ]
+    found += [
+        f"The broker holds {count(tasks, 'task')} for “{name}”, which has no [models] table in this configuration."
+        for name, tasks in snapshot.unconfigured.items()
+    ]
+    if snapshot.refused_customers:
+        found.append(f"A budget refused calls for {names(snapshot.refused_customers)} in the last minute.")
+    return found
+
+
+def fleet(snapshot: Snapshot) -> list[Figure]:
+    cap_usd = snapshot.spend.cap_usd
+    period = "this month" if cap_usd is None else f"of a {money(cap_usd)} cap"
+    found = [
+        Figure("Workers", f"{snapshot.workers:,}", f"{snapshot.threads_busy:,} of {snapshot.threads:,} threads busy"),
+        Figure("Open holds", f"{snapshot.holds.holds:,}", f"{snapshot.holds.held:,} units held"),
+        Figure("Total spend", money(snapshot.spend_usd), period + ", priced calls only" * snapshot.has_unpriced),
+    ]
+    if snapshot.delayed:
+        found.append(Figure("Delayed", f"{snapshot.delayed:,}", "waiting out a countdown or a retry"))
+    if snapshot.unsorted:
+        found.append(Figure("Unsorted", f"{snapshot.unsorted:,}", "queued, and under no model yet"))
+    return found
+
+
+def traffic(model: ModelStatus) -> list[Figure]:
+    usage, tasks, quota = model.usage, model.tasks, model.quota_per_minute
+    waiting = f"{tasks.waiting:,} for quota, {tasks.blocked:,} for budget"
+    latency_s = model.pacer.mean_latency_s
+    in_force = f"of a {short(quota)}/min quota{_QUOTA_SOURCES[model.pacer.source]}"
+    if model.pacer.rpd:
+        in_force += f"; {model.pacer.calls_today:,} of {model.pacer.rpd:,} calls today"
+    return [
+        Figure(
+            "Quota used",
+            f"{usage.tokens_per_minute / quota:.0%}",
+            f"{short(usage.tokens_per_minute)} tokens/min over {usage.span_s} s",
+        ),
+        Figure("Rate in force", f"{short(model.allowed_per_minute)}/min", in_force),
+        Figure("Backlog", f"{tasks.backlog:,}", _drain(model)),
+        Figure("Waiting", f"{tasks.waiting + tasks.blocked:,}", waiting),
+        Figure("In flight", f"{tasks.calling:,}", "calls" if latency_s is None else f"{latency_s:.1f} s a call"),
+        Figure("Answered", f"{usage.calls:,}", f"{usage.tokens:,} tokens in the last hour"),
+        Figure("429s", f"{usage.refused:,}", "in the last hour"),
+        Figure("Spend", money(usage.cost_usd), _spend_note(model)),
+    ]
+
+
+def estimates(model: ModelStatus) -> list[Figure]:
+    inputs, holds = model.input_estimator, model.hold_estimator
+    error = Figure("Input error", UNKNOWN, "no estimate checked yet")
+    line = Figure("Hold line", UNKNOWN, "no call settled yet")
+    if inputs["error"] is not None:
+        error = Figure("Input error", f"{inputs['error']:.1%}", f"bias {inputs['bias']:+.1%}")
+    if holds["fixed"] is not None:
+        formula = f"{holds['fixed']:,.0f} + {holds['slope']:.2f} × input"
+        line = Figure("Hold line", formula, f"from {count(holds['samples'], 'call')}")
+    coverage = UNKNOWN if holds["coverage"] is None else f"{holds['coverage']:.0%}"
+    return [error, line, Figure("Hold coverage", coverage, f"aiming at {holds['quantile']:.0%}")]
+
+
+def customer_row(balance: Balance) -> tuple[str, ...]:
+    limit = "none" if balance.limit is None else f"{balance.limit:,}"
+    if balance.limit is not None and balance.mode != "hard":
+        limit += f" ({balance.mode})"
+    left = "–" if balance.left is None else f"{balance.left:,}"
+    who = (balance.customer, balance.plan or "–", balance.entitlement or "–")
+    return (*who, f"{balance.used:,}", f"{balance.held:,}", limit, left)
+
+
+def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:
+    when = f"{duration(max(now - call.at, 0))} ago"
+    return (when, call.customer, call.model or "–", call.task_id or "–", f"{call.amount:,}")
+
+
+def _drain(model: ModelStatus) -> str:
+    if not model.tasks.backlog:
+        return "nothing to drain"
+    return "time to drain unknown" if model.drain_s is None else f"drains in about {duration(model.drain_s)}"
+
+
+def _spend_note(model: ModelStatus) -> str:
+    if model.usage.cost_usd is None:
+        return "the model has no known price"
+    return "in the last hour" + f", without {count(model.usage.unpriced, 'unpriced call')}" * bool(model.usage.unpriced)

@@ -1,0 +1,108 @@
+"""What the page, the metrics and `tokenpace status` show. None always means unknown."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from tokenpace.limiter.ledger import Balance, Spend, Totals, UnknownOutcome
+from tokenpace.limiter.pacer import HistoryPoint, PacerView
+
+Reason = Literal[
+    "token_quota", "request_quota", "spend_rate", "daily_quota", "slowed", "paused",
+    "budget_wait", "budget_refused", "no_worker", "threads", "slow_workers", "empty",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What limits a model now."""
+
+    reason: Reason
+    sentence: str
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """One model's tasks: in the broker, waiting for the pacer, waiting for other holds, and with the provider."""
+
+    queued: int
+    waiting: int
+    blocked: int
+    calling: int
+
+    @property
+    def backlog(self) -> int:
+        return self.queued + self.waiting + self.blocked
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Rates are averaged over the last `span_s`; the rest are totals of the last hour."""
+
+    span_s: int
+    tokens_per_minute: float
+    calls_per_minute: float
+    tokens: int
+    calls: int
+    refused: int
+    # Of the calls that had a price. `unpriced` counts the others.
+    cost_usd: float | None
+    unpriced: int
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    limit: Limit
+    pacer: PacerView
+    quota_per_minute: float
+    allowed_per_minute: float
+    usage: Usage
+    tasks: Tasks
+    drain_s: float | None
+    threads_to_fill: int | None
+    threads_wanted: int
+    input_estimator: dict[str, Any]
+    hold_estimator: dict[str, Any]
+    history: list[HistoryPoint]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    at: float
+    models: list[ModelStatus]
+    workers: int
+    workers_wanted: int
+    threads: int
+    threads_busy: int
+    # Tasks under no model above: not yet sorted, waiting out a countdown, and for models that this file lacks.
+    unsorted: int
+    delayed: int
+    unconfigured: dict[str, int]
+    holds: Totals
+    spend: Spend
+    customers: list[Balance]
+    # Customers whose calls a budget refused in about the last minute, latest first.
+    refused_customers: list[str]
+    unknown_outcomes: list[UnknownOutcome]
+    unread_events: dict[str, int]
+    unread_events_limit: int
+
+    @property
+    def spend_usd(self) -> float | None:
+        """The period's known costs. Nothing at all may only mean that a model has no price."""
+        return None if self.has_unpriced and not self.spend.used_usd else self.spend.used_usd
+
+    @property
+    def has_unpriced(self) -> bool:
+        return any(model.usage.unpriced or model.usage.cost_usd is None for model in self.models)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, without the chart's points."""
+        models = [{name: value for name, value in asdict(model).items() if name != "history"} for model in self.models]
+        return vars(self) | {
+            "models": models,
+            "holds": self.holds._asdict(),
+            "spend": self.spend._asdict() | {"used_usd": self.spend_usd},
+            "customers": [balance._asdict() for balance in self.customers],
+            "unknown_outcomes": [call._asdict() for call in self.unknown_outcomes],
+        }

@@ -1,0 +1,50 @@
+// Keeps the quota page current. The server draws and escapes every part; this only puts them in place.
+(() => {
+  const EVERY_MS = 2000, TYPING_MS = 200, DEADLINE_MS = 20000;
+  const [page, problem, search] = ["page", "problem", "search"].map((name) => document.getElementById(`tp-${name}`));
+  const shown = {};
+  let timer, turn = 0;
+
+  async function read() {
+    try {
+      const url = new URL(page.dataset.live, location.origin);
+      url.searchParams.set("search", search.value);
+      const response = await fetch(url, {signal: AbortSignal.timeout(DEADLINE_MS), redirect: "manual"});
+      if (response.ok || response.status === 503) return await response.json();
+      return {problem: "Flower refused the update; reload the page to log in again or to see why"};
+    } catch {
+      return {problem: "Flower is not answering"};
+    }
+  }
+
+  function show(reply) {
+    problem.hidden = !reply.problem;
+    page.classList.toggle("tp-stale", Boolean(reply.problem));
+    if (reply.problem) {
+      const age = shown.models ? " The figures below are the last ones read." : "";
+      problem.textContent = `${reply.problem.replace(/\.$/, "")}. Trying again.${age}`;
+      return;
+    }
+    for (const [name, html] of Object.entries(reply)) {
+      const part = document.getElementById(`tp-${name}`), selection = getSelection();
+      // Replacing a part would drop the text that someone is about to copy from it.
+      const isCopying = name !== "models" && !selection.isCollapsed && part.contains(selection.anchorNode);
+      if (html !== shown[name] && !isCopying) part.innerHTML = shown[name] = html;
+    }
+  }
+
+  function refreshIn(delayMs) {
+    const mine = ++turn;
+    clearTimeout(timer);
+    timer = setTimeout(async () => {
+      const reply = await read();
+      if (mine !== turn) return;
+      show(reply);
+      if (!document.hidden) refreshIn(EVERY_MS);
+    }, delayMs);
+  }
+
+  search.addEventListener("input", () => refreshIn(TYPING_MS));
+  document.addEventListener("visibilitychange", () => refreshIn(0));
+  refreshIn(0);
+})();

@@ -1,0 +1,38 @@
+"""Numbers as people read them."""
+
+UNKNOWN = "unknown"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit_s, unit in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:,.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def per(window_s: float) -> str:
+    return {60.0: "a minute", 3600.0: "an hour"}.get(window_s, f"every {window_s:g} s")
+
+
+def money(usd: float | None) -> str:
+    if usd is None:
+        return UNKNOWN
+    if 0 < usd < 0.0001:
+        return "< $0.0001"
+    return f"${usd:.4f}" if 0 < usd < 1 else f"${usd:,.2f}"
+
+
+def short(number: float) -> str:
+    for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= unit * 0.9995:
+            return f"{number / unit:.3g}{suffix}"
+    return f"{number:.0f}"
+
+
+def names(customers: list[str]) -> str:
+    shown = ", ".join(f"“{customer}”" for customer in customers[:3])
+    return f"{shown} and {len(customers) - 3:,} more" if len(customers) > 3 else shown
