@@ -46,8 +46,10 @@ def ensure_keeper() -> bool:
     """Start a keeper unless one is running, and say whether that was needed. Call it inside `redis_for`."""
     address = embedded_socket()
     with (address.parent / KEEPER).open("ab") as lock:
-        if not try_lock(lock.fileno()):
-            return False
+        while not try_lock(lock.fileno()):
+            # A shared lock is only another command having a look.
+            if not can_lock(address.parent / KEEPER, fcntl.LOCK_SH):
+                return False
         program = shutil.which("redis-server") or shutil.which("valkey-server")
         if program is None:
             raise ConfigError("neither redis-server nor valkey-server is on PATH; install one, or set redis_url")

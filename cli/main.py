@@ -8,9 +8,13 @@ from typing import Any
 import typer
 
 from tokenpace.cli import customer, operate
+from tokenpace.cli.demo import demo
 from tokenpace.cli.flower import flower
+from tokenpace.cli.init import init
 from tokenpace.cli.run import run
+from tokenpace.cli.standin import standin
 from tokenpace.cli.status import status
+from tokenpace.cli.up import up
 from tokenpace.cli.worker import worker
 from tokenpace.config import TokenpaceError, load_settings
 
@@ -42,9 +46,17 @@ app = typer.Typer(
     # Python's own tracebacks show no locals, which may hold a prompt or a key.
     pretty_exceptions_enable=False,
 )
+app.command()(demo)
+app.command()(init)
+app.command()(up)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(worker)
-for _command in (flower, run, status, operate.quota, operate.pause, operate.resume):
-    app.command()(_command)
+app.command()(flower)
+app.command()(run)
+app.command()(status)
+app.command()(operate.quota)
+app.command()(operate.pause)
+app.command()(operate.resume)
+app.command()(standin)
 app.add_typer(_customer_commands(), name="customer")
 
 

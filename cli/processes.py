@@ -22,7 +22,7 @@ def child_process(settings: Settings, *arguments: str, log: Path | None = None) 
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenpace-"))
         file = _write_settings(settings, Path(folder))
-        output = log and stack.enter_context(log.open("ab"))
+        output = stack.enter_context(log.open("ab")) if log else None
         process = subprocess.Popen(
             # -P keeps the user's folder off the import path.
             [sys.executable, "-P", "-m", "tokenpace.cli.child", folder, *arguments],

@@ -1,0 +1,93 @@
+"""Installs from a wheel and from a git URL. The dependencies are this environment's; tokenpace itself is not."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from bench.servers import free_port
+from tests.cli.conftest import ROOT, finish, needs_proc, wait_for_output
+from tokenpace.standin import StandIn, answer_for
+
+FOLDERS = ("cli", "config", "limiter", "standin", "tasks", "workers")
+PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
+CALLER = """
+import sys
+from tokenpace.tasks import infer
+print(infer.delay("Hello").get(timeout=90)["text"])
+for name, module in list(sys.modules.items()):
+    assert not name.startswith("tokenpace.") or module.__file__.startswith(sys.prefix), module
+"""
+
+
+def run(*command, cwd=None):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def files_in(root):
+    paths = (path for folder in FOLDERS for path in (root / folder).rglob("*"))
+    return {path.relative_to(root) for path in paths if path.is_file() and "__pycache__" not in path.parts}
+
+
+@pytest.fixture
+def repository(tmp_path):
+    repository = tmp_path / "repository"
+    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, repository / name)
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+    for words in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "The working tree"]):
+        run(*git, *words, cwd=repository)
+    return repository
+
+
+@pytest.fixture(params=["wheel", "git"])
+def programs(request, repository, tmp_path):
+    source = f"git+{repository.as_uri()}"
+    if request.param == "wheel":
+        run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+        (source,) = tmp_path.glob("*.whl")
+    home = tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    run(*PIP, "--python", home / "bin/python", "install", "--no-deps", source)
+    (packages,) = home.glob("lib/*/site-packages")
+    assert files_in(packages / "tokenpace") == files_in(repository), "pyproject.toml leaves out a package or a file"
+    shutil.rmtree(repository)
+    # Python reads no .pth file in a folder that is added this way, so the editable install stays out of sight.
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return home / "bin"
+
+
+@needs_proc
+@pytest.mark.timeout(300)
+def test_the_demo_and_a_call_work_in_a_users_folder(machine, programs: Path):
+    machine.add_users_modules()
+    with StandIn.launch() as standin:
+        machine.configure(gemini={"base_url": standin.url})
+        worker = machine.start(programs / "tokenpace", "worker", "--loglevel", "INFO")
+        users_own = {
+            "TOKENPACE_REDIS_URL": f"redis://127.0.0.1:{free_port()}",
+            "TOKENPACE_CONFIG": "missing.toml",
+            "GEMINI_API_KEY": "",
+        }
+        demo = machine.start(programs / "tokenpace", "demo", "--seconds", "2", env=users_own)
+        wait_for_output(worker, " ready.")
+        assert machine.run(programs / "python", "-c", CALLER).strip() == answer_for(
+            "Hello", standin.log()[-1].output_tokens
+        )
+        worker.terminate()
+        finish(worker)
+        output = finish(demo)
+        assert len(standin.log()) == 1
+    assert re.search(r"http://127.0.0.1:\d+/tokenpace", output)
+    assert re.search(r"Calls accepted +[1-9]", output)
+    assert re.search(r"Refused \(429\) +0\n", output)
+    assert "\x1b" not in output
+    machine.wait_until_empty()
+    assert not list(machine.tmp.iterdir())
