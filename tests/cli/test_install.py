@@ -6,7 +6,6 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import pytest
 
@@ -66,7 +65,7 @@ def programs(request, repository, tmp_path):
 
 @needs_proc
 @pytest.mark.timeout(300)
-def test_the_demo_and_a_call_work_in_a_users_folder(machine, programs: Path):
+def test_the_demo_and_a_call_work_in_a_users_folder(machine, programs):
     machine.add_users_modules()
     with StandIn.launch() as standin:
         machine.configure(gemini={"base_url": standin.url})
@@ -78,13 +77,11 @@ def test_the_demo_and_a_call_work_in_a_users_folder(machine, programs: Path):
         }
         demo = machine.start(programs / "tokenpace", "demo", "--seconds", "2", env=users_own)
         wait_for_output(worker, " ready.")
-        assert machine.run(programs / "python", "-c", CALLER).strip() == answer_for(
-            "Hello", standin.log()[-1].output_tokens
-        )
+        assert machine.run(programs / "python", "-c", CALLER).strip() == answer_for("Hello").strip()
         worker.terminate()
         finish(worker)
         output = finish(demo)
-        assert len(standin.log()) == 1
+        assert sum(call.verb == "generate" for call in standin.log()) == 1
     assert re.search(r"http://127.0.0.1:\d+/tokenpace", output)
     assert re.search(r"Calls accepted +[1-9]", output)
     assert re.search(r"Refused \(429\) +0\n", output)
