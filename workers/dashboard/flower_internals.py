@@ -88,6 +88,7 @@ def serve(app: App, announce: Callable[[str], None]) -> None:
     app.set_default()
     _extend()
     flower = Flower(capp=app, options=options, feed=Feed(Monitor(app.settings)), **urls.settings)
+    flower.broker_uri = app.conf["broker_url"]
     _bound_memory(flower)
     try:
         port = flower.start_http_server()
@@ -208,7 +209,7 @@ class _Broker(BaseHandler):  # type: ignore[misc]
             queues, problem = await _queues(self), ""
         except RedisUnavailable as error:
             queues, problem = [], str(error)
-        self.render("broker.html", broker_url=self.capp.conf["broker_url"], queues=queues, problem=problem)
+        self.render("broker.html", broker_url=self.application.broker_uri, queues=queues, problem=problem)
 
 
 class _QueueLengths(GetQueueLengths):  # type: ignore[misc]

@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenpace.limiter.pacer import HistoryPoint, PacerView
+from tokenpace.tasks.broker import Census, WorkerReport
+from tokenpace.workers.dashboard.diagnosis import Diagnosis
+
+# Ten calls a second fill the quota, and each takes eight seconds: 80 are in flight.
+VIEW = PacerView(
+    tpm=600_000, rpm=None, rpd=None, spend_per_10m=None, window_s=60.0, source="file", factor=1.0, slowed_by=None,
+    paused_for=None, pause_detail=None, resumes_in_s=None, bound_by=None, window_tokens=0, calls_today=0,
+    mean_tokens=1000.0, mean_output=50.0, mean_latency_s=8.0,
+)  # fmt: skip
+
+
+def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500, load=1.0, refused=(), **view):
+    stages = ({"m": waiting}, {"m": blocked}, {"m": calling, "other": other})
+    workers = [WorkerReport("w", threads, waiting + blocked + calling + other, *stages)] if threads else []
+    calls = round(100 * load)
+    history = [HistoryPoint(at, 1000 * calls, calls, 0, calls / 1000, 0) for at in range(0, 3600, 10)]
+    return Diagnosis(
+        "m", 3599.9, replace(VIEW, **view), history, Census({"m": queued}, 0, 0, 0, workers), list(refused)
+    )
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "words"),
+    [
+        ({"waiting": 30, "calling": 80, "bound_by": "tpm"}, "token_quota", "600,000 tokens a minute"),
+        (
+            {"waiting": 30, "bound_by": "tpm", "window_s": 10.0, "tpm": 100_000},
+            "token_quota",
+            "100,000 tokens every 10 s",
+        ),
+        ({"waiting": 30, "bound_by": "rpm", "rpm": 60, "load": 0.1}, "request_quota", "60 calls a minute"),
+        ({"waiting": 30, "bound_by": "spend", "spend_per_10m": 0.6, "load": 0.1}, "spend_rate", "$0.6000 every ten"),
+        ({"paused_for": "spend_rate", "resumes_in_s": 15}, "spend_rate", "15 s"),
+        (
+            {"waiting": 30, "bound_by": "tpm", "factor": 0.6, "slowed_by": "busy", "load": 0.6},
+            "slowed",
+            "60% of the quota after a 429",
+        ),
+        ({"paused_for": "minute_quota", "resumes_in_s": 20}, "slowed", "20 s"),
+        ({"paused_for": "daily", "resumes_in_s": 5 * 3600}, "daily_quota", "5 h"),
+        ({"paused_for": "operator", "pause_detail": "audit"}, "paused", "audit"),
+        ({"paused_for": "credentials", "resumes_in_s": 4}, "paused", "rejects the credentials"),
+        ({"blocked": 1, "calling": 2, "load": 0.02, "bound_by": "tpm"}, "budget_wait", "other holds"),
+        ({"waiting": 3, "load": 0, "refused": ["ada"]}, "budget_refused", "“ada”"),
+        ({"threads": 0}, "no_worker", "No worker is listening"),
+        ({"load": 0}, "no_worker", "--queues"),
+        ({"threads": 20, "calling": 20, "load": 0.25}, "threads", "20 in all, and about 101 would"),
+        ({"threads": 20, "calling": 19, "waiting": 1, "load": 0.25, "bound_by": "tpm"}, "threads", "about 101 would"),
+        ({"threads": 100, "calling": 20, "other": 80, "load": 0.25}, "threads", "100 in all, and about 181 would"),
+        ({"threads": 20, "calling": 20, "mean_tokens": None, "mean_latency_s": None}, "threads", "first answer"),
+        ({"threads": 101, "calling": 80, "waiting": 21, "bound_by": "tpm"}, "token_quota", "token quota"),
+        ({"waiting": 30, "calling": 40, "load": 0.5}, "slow_workers", "free threads"),
+        ({"waiting": 30, "calling": 40, "load": 0.5, "bound_by": "tpm"}, "slow_workers", "free threads"),
+        ({"queued": 0, "calling": 3, "load": 0.1, "bound_by": "tpm"}, "empty", "empty"),
+        ({"queued": 0, "threads": 0, "bound_by": "tpm"}, "token_quota", "token quota"),
+    ],
+)
+def test_the_sentence_names_the_limit(state, reason, words):
+    limit = diagnose(**state).limit
+    assert limit.reason == reason
+    assert words in limit.sentence
+
+
+def test_time_to_drain_follows_what_limits():
+    assert diagnose(bound_by="tpm", calling=80).drain_s == pytest.approx(600)
+    assert diagnose(bound_by="tpm", factor=0.5, slowed_by="busy").drain_s == pytest.approx(1200)
+    assert diagnose(threads=20, calling=20, load=0.25).drain_s == pytest.approx(2400)
+    assert diagnose(paused_for="operator").drain_s is None
+    assert diagnose(bound_by="tpm", rpd=1000).drain_s is None
+
+
+@given(st.integers(0, 10**9), st.integers(0, 80))
+def test_threads_wanted_stop_at_the_work_and_at_the_quota(queued, calling):
+    assert diagnose(queued=queued, calling=calling).threads_wanted(cold=500) == min(queued + calling, 101)

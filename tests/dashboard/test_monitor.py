@@ -1,0 +1,100 @@
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
+
+from tokenpace.cli.status import render
+from tokenpace.limiter import Limiter
+from tokenpace.tasks import App
+from tokenpace.workers.dashboard import chart, figures, metrics
+from tokenpace.workers.dashboard.monitor import Monitor
+
+PLANS = {"free": {"default": True, "entitlements": {"chat": {"limit": {"value": 100_000}}}}}
+
+
+def families(snapshot):
+    return {family.name: family for family in text_string_to_metric_families(metrics.exposition(snapshot).decode())}
+
+
+def printed(snapshot):
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(snapshot))
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize(("window_s", "tpm"), [(5, 5000), (60, 60_000), (3600, 3_600_000)])
+def test_a_full_quota_charts_on_the_quota_line_whatever_its_window(make_settings, window_s, tpm):
+    monitor = Monitor(settings := make_settings(models={"m": {"tpm": tpm, "window": window_s}}))
+    store = Limiter(settings).store
+    now = int(store.now()) // 10
+    for step in range(now - 100, now + 10):
+        store.redis.hset(store.key("pacer-history", f"{step // 60}:m"), f"{step}:tokens", 10_000)
+    store.redis.hset(store.key("pacer-history", f"{(now - 90) // 60}:m"), f"{now - 90}:refused", 3)
+    [model] = monitor.snapshot().models
+    drawn = chart.draw(model)
+    assert model.usage.tokens_per_minute == model.quota_per_minute == 60_000
+    assert (drawn.minutes, drawn.line[0][1], drawn.line[-1]) == (30, 100, (100, drawn.quota_y))
+    assert drawn.refusals == [(pytest.approx(50, abs=2), 3)]
+
+
+def test_unknown_cost_is_never_zero(make_settings):
+    models = {"m": {"tpm": 1000}, "priced": {"tpm": 1000, "prices": {"input": 1.0, "output": 1.0}}}
+    snapshot = Monitor(make_settings(models=models)).snapshot()
+    data = json.loads(json.dumps(snapshot.to_dict()))
+    assert [model["usage"]["cost_usd"] for model in data["models"]] == [None, 0]
+    assert data["spend"]["used_usd"] is None
+    assert re.findall(r"pend +(\S+)", printed(snapshot)) == ["unknown", "unknown", "$0.00"]
+    assert [each.labels for each in families(snapshot)["tokenpace_last_hour_spend_usd"].samples] == [
+        {"model": "priced"}
+    ]
+
+
+def test_refusals_lagging_consumers_and_stray_tasks_are_noticed(make_settings):
+    settings = make_settings(plans=PLANS, retention={"events": 10, "unread_events": 10})
+    app = App(settings)
+    app.limiter.events.consumer("billing")
+    for _ in range(5):
+        app.limiter.settle(app.limiter.reserve("ada", value=20_000), 20_000)
+    assert app.limiter.reserve("ada", value=1) is None
+    app.infer.delay("hello", model="stray")
+    app.infer.delay("hello")
+    snapshot = Monitor(settings).snapshot()
+    lagging, stray, refused = figures.notices(snapshot)
+    assert "“billing” has 6 unread" in lagging and "1 task for “stray”" in stray and "“ada”" in refused
+    assert (snapshot.models[0].limit.reason, snapshot.workers_wanted) == ("no_worker", 1)
+    assert b"ada" not in metrics.exposition(snapshot)
+
+
+def test_names_cannot_act_on_the_terminal(make_settings):
+    settings = make_settings(models={"[/b]\x1b[2J": {"tpm": 1000}})
+    Limiter(settings).reserve("[red]:smile:\u202e", value=5)
+    text = printed(Monitor(settings).snapshot())
+    assert r"[/b]\x1b[2J" in text and r"[red]:smile:\u202e" in text
+    assert "\x1b" not in text
+
+
+def test_search_among_ten_thousand_customers(make_settings):
+    settings = make_settings(plans=PLANS)
+    ledger = (limiter := Limiter(settings)).ledger
+    for number in range(10_000):
+        limiter.store.chain(ledger.account_step(f"Shop-{number}", None), ledger.allow_step(number + 1))
+    monitor = Monitor(settings)
+    assert [each.used for each in monitor.snapshot().customers] == list(range(10_000, 9980, -1))
+    assert [each.customer for each in monitor.customers("op-123")] == [
+        *(f"Shop-{number}" for number in range(1239, 1229, -1)),
+        "Shop-123",
+    ]
+
+
+def test_the_example_alerts_use_series_and_reasons_that_exist(make_settings):
+    known = families(Monitor(make_settings()).snapshot())
+    reasons = {sample.labels["reason"] for sample in known["tokenpace_limited_by"].samples}
+    [group] = yaml.safe_load((Path(__file__).parents[2] / "docs" / "alerts.yml").read_text())["groups"]
+    rules = " ".join(rule["expr"] for rule in group["rules"])
+    assert {"tokenpace_redis_up"} < set(re.findall(r"tokenpace_\w+", rules)) <= known.keys()
+    assert {"paused"} < set("|".join(re.findall(r'reason=~"(.*?)"', rules)).split("|")) <= reasons

@@ -1,0 +1,76 @@
+import pytest
+from celery.events.state import State
+from tornado.options import options
+
+from tokenpace.config import ConfigError
+from tokenpace.workers.dashboard.flower_internals import configure
+from tokenpace.workers.dashboard.task_list import ListedTask
+
+
+@pytest.fixture(autouse=True)
+def fresh_options(tmp_path, monkeypatch):
+    """These tests only read options: nothing listens."""
+    monkeypatch.chdir(tmp_path)
+    options.logging = "none"
+    for option in options._options.values():
+        monkeypatch.setattr(option, "_value", option._value)
+
+
+def test_defaults_are_loopback_and_bounded_and_yield_to_flowers_variables(monkeypatch):
+    monkeypatch.setenv("FLOWER_MAX_WORKERS", "7")
+    configure(["--read-only"], behind_loopback=False)
+    assert (options.address, options.max_tasks, options.max_workers, options.read_only) == (
+        "127.0.0.1",
+        10_000,
+        7,
+        True,
+    )
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", ""])
+@pytest.mark.parametrize("way", ["option", "variable", "file"])
+def test_another_address_needs_a_login_however_it_is_set(address, way, tmp_path, monkeypatch):
+    arguments = [f"--address={address}"] * (way == "option")
+    if way == "variable":
+        monkeypatch.setenv("FLOWER_ADDRESS", address)
+    if way == "file":
+        (tmp_path / "flowerconfig.py").write_text(f"address = {address!r}")
+    monkeypatch.setenv("FLOWER_BASIC_AUTH", "")
+    with pytest.raises(ConfigError, match="no login"):
+        configure(arguments, behind_loopback=False)
+    configure(arguments, behind_loopback=True)
+    configure([*arguments, "--basic-auth=ops:secret"], behind_loopback=False)
+    assert options.address == address
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ("--basic-auth=ops:", "USER:PASSWORD"),
+        ("--basic-oath=ops:secret", "no option --basic-oath;"),
+        ("--max-tasks=many", "many"),
+        ("--max-tasks=0", "at least 1"),
+        ("--conf=missing.py", "missing.py"),
+    ],
+)
+def test_bad_options_are_explained(argument, words):
+    with pytest.raises(ConfigError, match=words):
+        configure([argument], behind_loopback=False)
+
+
+@pytest.mark.parametrize(
+    ("events", "shown"),
+    [
+        ([("received", 1), ("waiting", 2), ("queued", 3), ("received", 4)], "RECEIVED"),
+        ([("waiting", 1), ("calling", 3), ("queued", 2)], "CALLING"),
+        ([("waiting", 1), ("revoked", 2)], "REVOKED"),
+        ([("queued", 3), ("succeeded", 2), ("calling", 4)], "SUCCESS"),
+    ],
+)
+def test_states_keep_their_order_when_events_do_not(events, shown, monkeypatch):
+    monkeypatch.setattr(State, "Task", ListedTask)
+    state = State()
+    for name, at in events:
+        times = dict.fromkeys(("timestamp", "local_received", "clock"), at)
+        state.event({"type": f"task-{name}", "uuid": "t", "hostname": "w", **times})
+    assert state.tasks["t"].state == shown
