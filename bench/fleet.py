@@ -3,17 +3,24 @@
 import os
 import subprocess
 import sys
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
 
-from bench.servers import wait_for
+from bench.servers import RedisServer, wait_for
 from tokenpace.config import load_settings
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.standin import StandIn
 from tokenpace.tasks import App
+
+MODEL = "gemini-3.5-flash-lite"
+# About as fast as a small model: 1.5 s for an answer of 200 tokens.
+LATENCY = {"latency_s": 0.5, "latency_per_token_s": 0.005, "count_latency_s": 0.05}
 
 
 class Fleet:
@@ -56,6 +63,11 @@ class Fleet:
     def logs(self) -> str:
         return "\n".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("w*.log")))
 
+    def settled(self) -> bool:
+        """Whether no task is queued, delayed or in a worker."""
+        census = self.app.flows.census()
+        return not (census.queued or census.unsorted or census.delayed or census.leased)
+
     def __enter__(self) -> Self:
         return self
 
@@ -64,3 +76,21 @@ class Fleet:
             process.kill()
             process.wait()
         self.app.close()
+
+
+@contextmanager
+def fresh_fleet(standin: dict[str, Any], **settings: Any) -> Iterator[tuple[Fleet, RedisServer]]:
+    """A cold system with no workers yet: its own Redis, with an append-only file, and its own stand-in."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer(Path(folder)) as redis,
+        StandIn.launch(**standin) as server,
+        Fleet(Path(folder), redis.url, server, **settings) as fleet,
+    ):
+        yield fleet, redis
+
+
+def memory_mb(pid: int, field: str = "VmRSS") -> float:
+    """Resident memory now, or its peak with "VmHWM". Linux only."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6

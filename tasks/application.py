@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from kombu import Exchange, Queue
+from kombu import Exchange, Queue, pools
 
 from tokenpace.config import Settings, load_settings
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.tasks import celery_internals
 from tokenpace.tasks.broker import Flow, Flows, Inbox
-from tokenpace.tasks.celery_internals import FLOW_HEADER, Loader, OwnRedisApp
+from tokenpace.tasks.celery_internals import FLOW_HEADER, Consumer, InferRequest, Loader, OwnRedisApp
 from tokenpace.tasks.record import PUBLICATION_HEADER
 from tokenpace.tasks.request import SHARE_HEADER, Request, lane_for_priority, plain_arguments
 from tokenpace.tasks.streaming import InferResult
@@ -37,7 +36,8 @@ class App(OwnRedisApp):
         self._services: Services | None = None
         self._services_lock = threading.Lock()
         self.add_defaults(self._celery_settings)
-        self.infer = self.task(name=TASK_NAME, base=InferTask, bind=True, shared=False, typing=False)(InferTask.execute)
+        options = {"name": TASK_NAME, "Request": InferRequest, "bind": True, "shared": False, "typing": False}
+        self.infer = self.task(base=InferTask, **options)(InferTask.execute)
 
     @cached_property
     def settings(self) -> Settings:
@@ -109,6 +109,8 @@ class App(OwnRedisApp):
         return {
             # For display only: the connections take their address from the settings.
             "broker_url": f"redis+socket://{place}" if url.scheme == "unix" else f"redis://{place}",
+            # Celery applies this to every app in the process.
+            "broker_pool_limit": pools.get_limit(),
             "broker_connection_max_retries": None,
             "broker_connection_retry_on_startup": True,
             "broker_channel_error_retry": True,
@@ -124,7 +126,7 @@ class App(OwnRedisApp):
             "result_backend_thread_safe": True,
             "worker_pool": "threads",
             "worker_concurrency": settings.worker.concurrency,
-            "worker_consumer": f"{celery_internals.__name__}:Consumer",
+            "worker_consumer": f"{Consumer.__module__}:Consumer",
             "worker_prefetch_multiplier": 1,
             "worker_disable_rate_limits": True,
             "worker_enable_prefetch_count_reduction": False,

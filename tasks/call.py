@@ -110,7 +110,10 @@ class Call:
                 break
             self._resolve(claim, size)
         reserved, paced = replies[len(gates) - 1], replies[len(gates) :]
-        return (reserved, None) if isinstance(reserved, Denial) else (None, _answer(paced) if paced else None)
+        if isinstance(reserved, Denial):
+            return reserved, None
+        self._books.hold = reserved
+        return None, _answer(paced) if paced else None
 
     def _resolve(self, claim: Claim, size: Size) -> None:
         """Deal with what another delivery of this task left. Returns if this one should claim again."""
@@ -203,7 +206,7 @@ class Call:
     def _back_out(self) -> None:
         """Give back whatever this try took. Each step does nothing if there was nothing."""
         self._limiter.renewer.discard(self._id)
-        steps = [
+        steps: list[Step[Any]] = [
             self._limiter.ledger.release_step(self._id),
             self._pacer.cancel_step(Slot(self._model, self._id, 0, self._pacer)),
             self._record.conclude_step(self._id, self._books.attempts, self._books.waits),

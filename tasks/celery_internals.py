@@ -59,11 +59,17 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
 
     def __init__(self, connection: Any, **options: Any) -> None:
         self.app = connection.client.transport_options["app"]
+        self._task_callbacks: dict[str, Any] = {}
         super().__init__(connection, **options)
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         """The same address, TLS included, as the limiter's. The stock method fails once the channel has closed."""
-        params = {"db": 0, "max_connections": 10_000, "health_check_interval": self.health_check_interval, **_TIMEOUTS}
+        params: dict[str, Any] = {
+            "db": 0,
+            "max_connections": 10_000,
+            "health_check_interval": self.health_check_interval,
+            **_TIMEOUTS,
+        }
         params |= parse_url(self.app.settings.redis_address)  # type: ignore[no-untyped-call]
         if asynchronous:
             channel = self
@@ -143,7 +149,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             self._task_callbacks[queue](message)
 
     def basic_consume(self, queue: str, no_ack: bool, callback: Any, consumer_tag: str, **options: Any) -> None:
-        vars(self).setdefault("_task_callbacks", {})[queue] = callback
+        self._task_callbacks[queue] = callback
         super().basic_consume(queue, no_ack, callback, consumer_tag, **options)
 
 
@@ -153,8 +159,9 @@ class Transport(kombu_redis.Transport):  # type: ignore[misc]
 
 
 class OwnConnection(Connection):  # type: ignore[misc]
-    def get_transport_cls(self) -> type[Transport]:
-        return Transport
+    def as_uri(self, *args: Any, **options: Any) -> str:
+        """As logs and Flower show it."""
+        return str(self.transport_options["app"].conf["broker_url"])
 
 
 class Backend(RedisBackend):  # type: ignore[misc]
@@ -179,7 +186,7 @@ class OwnRedisApp(Celery):  # type: ignore[misc]
     backend_cls = f"{__name__}:Backend"
 
     def _connection(self, url: str | None, *args: Any, **options: Any) -> Connection:
-        return OwnConnection(self.conf["broker_url"], transport_options={"app": self, "ack_emulation": False})
+        return OwnConnection(transport=f"{__name__}:Transport", transport_options={"app": self, "ack_emulation": False})
 
 
 class Consumer(StockConsumer):  # type: ignore[misc]

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.ledger import Hold
 from tokenpace.limiter.pacer import PacerControl, Slot
 from tokenpace.limiter.store import Step
 from tokenpace.limiter.usage import Usage
@@ -38,6 +39,8 @@ class Settlement:
         self, limiter: Limiter, request: Request, prompt: Prompt, record: Record, stream: StreamWriter | None
     ) -> None:
         self.attempts = self.waits = 0
+        # With this, the call is charged even if Redis has lost the reservation.
+        self.hold: Hold | None = None
         self._limiter, self._request, self._prompt, self._record, self._stream = (
             limiter,
             request,
@@ -98,8 +101,7 @@ class Settlement:
         pacer, failure = self._limiter.pacer, reply.failure
         assert failure is not None
         if self._stream and self._stream.reader_left:
-            cost = "unsent" if failure.cost == "unsent" else "free"
-            failure = Failure("reader_left", "the reader left, so the call was stopped", "fail", cost)
+            failure = Failure("reader_left", "the reader left, so the call was stopped", "fail", "free")
         elif self._stream and reply.has_output:
             # The reader has part of an answer, and another try would give them a different one.
             failure = failure._replace(kind="stream_broken", then="fail")
@@ -136,7 +138,13 @@ class Settlement:
     def _settle_step(self, hold: str, usage: Usage, *, estimated: bool) -> tuple[Step[Any], int | None]:
         cost_nano = self._limiter.pricer.cost_nano(self._request.model, usage)
         step = self._limiter.ledger.settle_step(
-            hold, usage.total, usage=usage, cost_nano=cost_nano, estimated=estimated, task_id=self._record.task
+            hold,
+            usage.total,
+            usage=usage,
+            cost_nano=cost_nano,
+            estimated=estimated,
+            task_id=self._record.task,
+            hold=self.hold,
         )
         return step, cost_nano
 

@@ -7,7 +7,6 @@ from typing import Any
 from celery import Task
 from celery.exceptions import Ignore
 
-from tokenpace.tasks import celery_internals
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
 from tokenpace.tasks.record import PUBLICATION_HEADER, Record
 from tokenpace.tasks.request import SHARE_HEADER, Request, plain_arguments
@@ -18,7 +17,6 @@ TASK_NAME = "tokenpace.infer"
 
 
 class InferTask(Task):  # type: ignore[misc]
-    Request = f"{celery_internals.__name__}:InferRequest"
     throws = (BudgetExceeded, InvalidRequest, ProviderError)
     # Celery logs this many characters of a result.
     resultrepr_maxsize = 1

@@ -63,12 +63,18 @@ local function largest_fit(gates, ask, rule, low, high)
   return low
 end
 
-local function choose_amount(gates, ask, rule)
-  if rule.strict then return ask.strict_value or ask.value end
+local function choose_amount(gates, ask, rule, open)
+  -- A caller that gives `cold` sizes calls itself, and the `value` that it passes on is no bound.
+  if rule.strict then return ask.strict_value or not ask.cold and ask.value end
   if ask.value then return ask.value end
-  if SHARED.predicted then return SHARED.predicted, true end
+  local least = ask.at_least
+  if SHARED.predicted then
+    local amount, trusted = SHARED.predict_among(open)
+    if trusted or not ask.cold or ask.cold <= amount then return amount, true end
+    least = amount
+  end
   if not ask.cold then return rule.increment end
-  return largest_fit(gates, ask, rule, math.min(ask.at_least or ask.cold, ask.cold), ask.cold)
+  return largest_fit(gates, ask, rule, math.min(least or ask.cold, ask.cold), ask.cold)
 end
 
 local function denial(account, gate, reason, needed, blocked)
@@ -115,7 +121,7 @@ function Ledger.admit(account, ask)
 
   local last = gates[#gates]
   if last and last.money and not hold_cost(ask, rule, 0) then return denial(account, last, 'unpriced') end
-  local amount, predicted = choose_amount(gates, ask, rule)
+  local amount, predicted = choose_amount(gates, ask, rule, books.meter.open)
   if not amount then return denial(account, gates[1], 'needs_exact') end
   local nano = hold_cost(ask, rule, amount)
 

@@ -1,0 +1,76 @@
+import random
+
+import pytest
+
+from tests.infer.conftest import POLICY, ROOMY, answers, billed, limited, sent
+from tokenpace.tasks import BudgetExceeded, InvalidRequest
+
+
+@pytest.fixture(scope="module")
+def running(open_fleet):
+    plans = {**POLICY["plans"], "strict": limited(100_000, strict=True), "tiny": limited(500)}
+    models = {"m": ROOMY, "cold": ROOMY, "colder": ROOMY, "unpriced": {"tpm": 10**9}}
+    with open_fleet(2, plans=plans, models=models, default_model="m", standin={"latency_per_token_s": 0.0005}) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def fleet(running):
+    running.standin.reset()
+    return running
+
+
+def race(fleet, customer, **options):
+    """300 tasks, all queued before any starts. Short answers come back first, as they do from a real model."""
+    rng = random.Random(0)
+    fleet.control.pause(options["model"])
+    prompts = [f"{'word ' * rng.randint(100, 500)}[[output={rng.randint(20, 700)}]]" for _ in range(300)]
+    jobs = [fleet.infer.delay(prompt, customer=customer, **options) for prompt in prompts]
+    fleet.control.resume(options["model"])
+    results = answers(jobs)
+    assert {type(result) for result in results} == {dict, BudgetExceeded}
+    assert sum(isinstance(result, dict) for result in results) == len(sent(fleet))
+    assert (fleet.limiter.value(customer), fleet.limiter.held(customer)) == (billed(sent(fleet)), 0)
+    return fleet.limiter.value(customer), results
+
+
+def test_a_cold_race_fills_a_hard_limit_and_overshoots_by_less_than_a_call(fleet, customer):
+    fleet.limiter.ensure_customer(customer, plan="small")
+    used, results = race(fleet, customer, model="cold")
+    assert 95_000 <= used < 100_000 + max(call.billed_tokens for call in sent(fleet))
+    denial = next(result for result in results if isinstance(result, BudgetExceeded))
+    assert (denial.customer, denial.reason, denial.limit) == (customer, "limit", 100_000)
+
+
+def test_a_strict_limit_is_never_exceeded(fleet, customer):
+    fleet.limiter.ensure_customer(customer, plan="strict")
+    used, _ = race(fleet, customer, model="m", config={"max_output_tokens": 600})
+    assert 95_000 <= used <= 100_000
+
+
+@pytest.mark.parametrize("options", [{}, {"hold": 5}])
+def test_a_strict_limit_needs_a_bound_on_the_output(fleet, customer, options):
+    fleet.limiter.ensure_customer(customer, plan="strict")
+    with pytest.raises(InvalidRequest, match="max_output_tokens"):
+        fleet.infer.delay("hi", customer=customer, **options).get(timeout=60)
+
+
+def test_tasks_blocked_by_holds_wait_and_then_succeed(fleet, customer):
+    fleet.limiter.ensure_customer(customer, plan="small")
+    prompt = "[[input=300 output=100 latency=0.2]]"
+    results = answers([fleet.infer.delay(prompt, customer=customer, hold=20_000) for _ in range(40)])
+    assert [result["usage"]["total"] for result in results] == [400] * 40
+    assert fleet.standin.stats().peak_in_flight <= 5
+
+
+def test_a_small_budget_is_not_refused_because_nothing_is_learned(fleet, customer):
+    fleet.limiter.ensure_customer(customer, plan="tiny")
+    job = fleet.infer.delay("[[input=10 output=30]]", customer=customer, model="colder")
+    assert job.get(timeout=60)["usage"]["total"] == 40
+
+
+def test_a_denied_call_uses_no_quota(fleet, customer):
+    fleet.limiter.set_cap(customer, 1.0)
+    with pytest.raises(BudgetExceeded, match="no known price"):
+        fleet.infer.delay("hi", customer=customer, model="unpriced").get(timeout=60)
+    assert (sent(fleet), fleet.control.view("unpriced").calls_today) == ([], 0)
