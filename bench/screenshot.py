@@ -79,7 +79,7 @@ def run(fleet: Fleet) -> None:
     fleet.add_workers()
     for second in range(0, 170, 2):
         send(QUIET)
-        if second == 30:
+        if second == 100:
             fleet.standin.fault("per_minute", model=BUSY)
         time.sleep(2)
 

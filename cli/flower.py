@@ -1,5 +1,6 @@
 """`tokenpace flower`: Flower with the quota page."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -33,3 +34,5 @@ def flower(
     flower_internals.configure([*arguments, *(flower_options or ())], behind_loopback=behind_loopback)
     with redis_for(app.settings):
         flower_internals.serve(app, announce=lambda url: typer.echo(f"Quota page: {url}"))
+    # A normal exit waits for Flower's threads, which take minutes to give up on a frozen Redis.
+    os._exit(0)

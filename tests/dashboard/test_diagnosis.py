@@ -73,6 +73,7 @@ def test_time_to_drain_follows_what_limits():
     assert diagnose(bound_by="tpm", factor=0.5, slowed_by="busy").drain_s == pytest.approx(1200)
     assert diagnose(threads=20, calling=20, load=0.25).drain_s == pytest.approx(2400)
     assert diagnose(paused_for="operator").drain_s is None
+    assert diagnose(blocked=1).drain_s is None
     assert diagnose(bound_by="tpm", rpd=1000).drain_s is None
 
 

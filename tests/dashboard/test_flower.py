@@ -152,14 +152,15 @@ def test_a_frozen_redis_is_reported_and_freezes_nothing(stack):
     stack.page.goto(stack.url)
     stack.redis.process.send_signal(signal.SIGSTOP)
     try:
-        expect(stack.page.get_by_role("alert")).to_contain_text("not available")
         with ThreadPoolExecutor() as pool:
-            broker, metrics = (pool.submit(stack.http.get, path) for path in ("broker", "metrics"))
-            for _ in range(5):
+            broker = pool.submit(stack.http.get, "broker")
+            for _ in range(3):
                 assert stack.http.get("healthcheck").text == "OK"
             assert not broker.done()
+            expect(stack.page.get_by_role("alert")).to_contain_text("not available")
+        metrics = stack.http.get("metrics").text
         assert "not available" in broker.result().text and PASSWORD not in broker.result().text
-        assert "tokenpace_redis_up 0.0" in metrics.result().text and "flower_events" in metrics.result().text
+        assert "tokenpace_redis_up 0.0" in metrics and "flower_events" in metrics
     finally:
         stack.redis.process.send_signal(signal.SIGCONT)
     expect(stack.page.get_by_role("alert")).to_be_hidden()

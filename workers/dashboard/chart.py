@@ -51,5 +51,5 @@ def draw(model: ModelStatus) -> Chart:
         x_ticks=[
             (x(now - 60 * ago), f"−{ago} min" if ago else "now") for ago in range(0, minutes + 1, _SPANS[minutes])
         ],
-        refusals=[(x(point.at + HISTORY_STEP_S / 2), point.refused) for point in history if point.refused],
+        refusals=[(x(point.at + HISTORY_STEP_S), point.refused) for point in history if point.refused],
     )

@@ -73,7 +73,9 @@ class Diagnosis:
         backlog, view, reason = self.tasks.backlog, self.view, self.limit.reason
         if not backlog:
             return 0.0
-        if reason in ("paused", "no_worker") or (view.rpd and backlog > view.rpd - view.calls_today):
+        # Behind a budget, the model's rate says nothing about the customer's.
+        is_stalled = reason in ("paused", "no_worker", "budget_wait", "budget_refused")
+        if is_stalled or (view.rpd and backlog > view.rpd - view.calls_today):
             return None
         if reason in ("token_quota", "request_quota", "spend_rate", "slowed"):
             rate = self._allowed_calls_per_s
@@ -87,7 +89,7 @@ class Diagnosis:
         view = self.view
         if view.paused_for is None:
             return None
-        wait = duration(view.resumes_in_s or 0)
+        wait = duration(math.ceil(view.resumes_in_s or 0))
         if view.paused_for == "operator":
             return Limit("paused", f"Paused until an operator resumes it: {view.pause_detail}")
         if view.paused_for == "daily":
@@ -187,6 +189,5 @@ class Diagnosis:
 
     def _load(self, points: Sequence[HistoryPoint], span_s: float) -> float:
         """The share of the tightest quota that these steps used. Tokens are counted as a call starts, calls later."""
-        view = self.view
-        calls = sum(point.tokens for point in points) / (view.mean_tokens or 1)
+        calls = sum(point.tokens for point in points) / (self.view.mean_tokens or 1)
         return calls / span_s / self._allowed_calls_per_s if self._allowed_calls_per_s else 1.0

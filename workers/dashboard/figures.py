@@ -62,7 +62,7 @@ def fleet(snapshot: Snapshot) -> list[Figure]:
 
 def traffic(model: ModelStatus) -> list[Figure]:
     usage, tasks, quota = model.usage, model.tasks, model.quota_per_minute
-    waiting = f"{tasks.waiting:,} for quota, {tasks.blocked:,} for budget"
+    waiting = f"{tasks.blocked:,} of them for a budget" if tasks.blocked else "for the quota"
     latency_s = model.pacer.mean_latency_s
     in_force = f"of a {short(quota)}/min quota{_QUOTA_SOURCES[model.pacer.source]}"
     if model.pacer.rpd:
@@ -71,7 +71,7 @@ def traffic(model: ModelStatus) -> list[Figure]:
         Figure(
             "Quota used",
             f"{usage.tokens_per_minute / quota:.0%}",
-            f"{short(usage.tokens_per_minute)} tokens/min over {usage.span_s} s",
+            f"{short(usage.tokens_per_minute)} tokens/min",
         ),
         Figure("Rate in force", f"{short(model.allowed_per_minute)}/min", in_force),
         Figure("Backlog", f"{tasks.backlog:,}", _drain(model)),
@@ -88,7 +88,7 @@ def estimates(model: ModelStatus) -> list[Figure]:
     error = Figure("Input error", UNKNOWN, "no estimate checked yet")
     line = Figure("Hold line", UNKNOWN, "no call settled yet")
     if inputs["error"] is not None:
-        error = Figure("Input error", f"{inputs['error']:.1%}", f"bias {inputs['bias']:+.1%}")
+        error = Figure("Input error", f"{inputs['error']:.1%}", f"bias {inputs['bias']:+z.1%}")
     if holds["fixed"] is not None:
         formula = f"{holds['fixed']:,.0f} + {holds['slope']:.2f} × input"
         line = Figure("Hold line", formula, f"from {count(holds['samples'], 'call')}")
@@ -113,7 +113,7 @@ def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:
 def _drain(model: ModelStatus) -> str:
     if not model.tasks.backlog:
         return "nothing to drain"
-    return "time to drain unknown" if model.drain_s is None else f"drains in about {duration(model.drain_s)}"
+    return "drain time unknown" if model.drain_s is None else f"drains in about {duration(model.drain_s)}"
 
 
 def _spend_note(model: ModelStatus) -> str:

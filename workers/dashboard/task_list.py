@@ -32,11 +32,9 @@ def readable(task: Any) -> Any:
         return task
     if task.kwargs:
         task.kwargs = " · ".join(ast.literal_eval(task.kwargs).values())
-    if task.result:
+    if task.state == states.SUCCESS and task.result:
         summary = ast.literal_eval(task.result)
-        counts = [
-            f"{tokens:,} {kind}" for kind, tokens in (summary["usage"] or {}).items() if tokens and kind != "total"
-        ]
+        counts = [f"{tokens:,} {kind}" for kind, tokens in summary["usage"].items() if tokens and kind != "total"]
         task.result = " · ".join(
             [*counts, "cost unknown" if summary["cost_usd"] is None else money(summary["cost_usd"])]
         )
