@@ -1,0 +1,9 @@
+"""Bulk runs: a file or folder in, one line for each key out. docs/bulk.md is the manual."""
+
+from tokenpace.tasks.bulk.forecasting import Forecast, forecast
+from tokenpace.tasks.bulk.job import BulkError, Job
+from tokenpace.tasks.bulk.plan import Problem
+from tokenpace.tasks.bulk.progress import Progress, Summary
+from tokenpace.tasks.bulk.runner import run
+
+__all__ = ["BulkError", "Forecast", "Job", "Problem", "Progress", "Summary", "forecast", "run"]

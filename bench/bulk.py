@@ -1,0 +1,236 @@
+"""Bulk runs, through the real `tokenpace run` against the stand-in. Each part publishes its own table.
+
+kills     The command runs with its own worker and embedded Redis. It gets SIGKILL at a quarter, a half and three
+          quarters of the rows, and is restarted at once on the input reshuffled. Answers are checked against the
+          prompts, and calls are counted in the stand-in's log.
+quota     One cold, uninterrupted run with slow calls on a fleet. The share of the quota is the stand-in's count from
+          the first call to the last.
+forecast  A fleet is warmed with the 300 calls that follow the run's in the trace.
+          The forecast is then set against the run: tokens from the stand-in's
+          log, and the command's whole time on the clock.
+memory    The command's peak resident memory (Linux's VmHWM) and Redis's peak, on a fleet. The input is whole and real.
+          So that a million rows take minutes, the output starts with made-up lines of real size for all but --live
+          rows, spread evenly, which run for real. --complete starts from nothing and sends every row. A last case has
+          5 MB documents, all sent.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from bench import workload
+from bench.fleet import Fleet
+from bench.report import publish, table
+from bench.servers import RedisServer, wait_for
+from tokenpace.standin import StandIn, answer_for, summarize
+from tokenpace.standin.options import Quota
+from tokenpace.tasks import bulk
+from tokenpace.tasks.bulk.source import Source
+
+MODEL = "m"
+UNLIMITED = 10**10
+WARM_CALLS = 300
+
+
+def models(tpm: int) -> dict[str, Any]:
+    return {MODEL: {"tpm": tpm, "prices": {"input": 0.3, "output": 2.5}}}
+
+
+def prompt(index: int, size: int = 400) -> str:
+    return f"Summarise document {index}. " + "The ferry left late in thick fog. " * (size // 34)
+
+
+def write_rows(path: Path, prompts: Iterable[tuple[int, str]]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"key": f"doc-{index}", "prompt": text}) + "\n" for index, text in prompts)
+
+
+def start(folder: Path, env: dict[str, str]) -> subprocess.Popen[bytes]:
+    command = [
+        sys.executable,
+        "-c",
+        "from tokenpace.cli.main import main; main()",
+        "run",
+        "in.jsonl",
+        "-o",
+        "out.jsonl",
+    ]
+    return subprocess.Popen(command, cwd=folder, env=env, stdout=sys.stderr)
+
+
+def finish(process: subprocess.Popen[bytes]) -> None:
+    if process.wait():
+        raise RuntimeError(f"the run ended with code {process.returncode}")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+@contextmanager
+def fleet_for(tpm: int, workers: int, **options: Any) -> Iterator[tuple[Fleet, RedisServer]]:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        RedisServer(Path(name)) as server,
+        StandIn.launch(quota=Quota(tpm=tpm), **options) as standin,
+        Fleet(Path(name), server.url, standin, models=models(tpm)) as fleet,
+    ):
+        fleet.add_workers(workers)
+        yield fleet, server
+
+
+def kills(args: argparse.Namespace) -> str:
+    order, rng = list(range(args.rows)), random.Random(0)
+    with tempfile.TemporaryDirectory() as name, StandIn.launch(latency_s=0.2, log_size=3 * args.rows) as standin:
+        folder, output = Path(name), Path(name, "out.jsonl")
+        config = {"models": models(UNLIMITED), "gemini": {"base_url": standin.url}}
+        (folder / "tokenpace.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+        for quarter in (1, 2, 3, 4):
+            rng.shuffle(order)
+            write_rows(folder / "in.jsonl", ((index, prompt(index)) for index in order))
+            process = start(folder, os.environ | {"TOKENPACE_STATE_DIR": str(folder / "state")})
+            if quarter < 4:
+                _kill_at(process, output, args.rows * quarter // 4)
+        finish(process)
+        wait_for(lambda: not (folder / "state" / "redis.sock").exists(), what="the embedded Redis to stop")
+        lines = [(line["key"], line.get("text")) for line in read_lines(output)]
+        paid = Counter(call.prompt_hash for call in standin.log() if call.billed)
+    keys, expected = {key for key, _ in lines}, {f"doc-{index}": answer_for(prompt(index)) for index in order}
+    right = sum(expected.get(key) == text for key, text in lines)
+    figures = [args.rows, right, len(expected.keys() - keys), len(lines) - len(keys), paid.total() - len(paid)]
+    header = ["Rows, killed three times", "Right answers", "Missing keys", "Doubled keys", "Calls paid twice"]
+    return table(header, [[f"{figure:,}" for figure in figures]])
+
+
+def _kill_at(process: subprocess.Popen[bytes], output: Path, lines: int) -> None:
+    wait_for(output.exists, timeout_s=600, what="the output")
+    with output.open("rb") as file:
+        while (lines := lines - file.read().count(b"\n")) > 0:
+            if process.poll() is not None:
+                raise RuntimeError(f"the run ended with code {process.returncode} before it could be killed")
+            time.sleep(0.02)
+    process.kill()
+    process.wait()
+
+
+def _load(fleet: Fleet, path: Path, calls: list[workload.Call]) -> None:
+    workload.register(fleet.standin, calls)
+    write_rows(path, enumerate(call.prompt for call in calls))
+
+
+def _paced_calls(args: argparse.Namespace) -> list[workload.Call]:
+    return workload.take_tokens(workload.calls(args.trace, args.texts), args.tpm * args.seconds / 60)
+
+
+def quota(args: argparse.Namespace) -> str:
+    with fleet_for(args.tpm, args.workers, latency_s=args.latency) as (fleet, _):
+        _load(fleet, fleet.folder / "in.jsonl", _paced_calls(args))
+        process, most_queued = start(fleet.folder, fleet.env), 0
+        while process.poll() is None:
+            most_queued = max(most_queued, fleet.app.flows.census().queued.get(MODEL, 0))
+            time.sleep(0.25)
+        finish(process)
+        run, peak = summarize(fleet.standin.log(), args.tpm), fleet.standin.stats().peak_in_flight
+    header = ["Quota (TPM)", "Workers", "Call", "Rows", "Span", "Quota used", "429s", "Most calling", "Most queued"]
+    row = [f"{args.tpm:,}", args.workers, f"{args.latency:g} s", f"{run.calls:,}", f"{run.span_s:.0f} s"]
+    return table(header, [[*row, f"{run.used:.1%}", run.refused, peak, most_queued]])
+
+
+def forecast(args: argparse.Namespace) -> str:
+    with fleet_for(args.tpm, args.workers, latency_s=args.latency) as (fleet, _):
+        folder, calls = fleet.folder, _paced_calls(args)
+        later = itertools.islice(workload.calls(args.trace, args.texts, seed=1), len(calls), len(calls) + WARM_CALLS)
+        _load(fleet, folder / "warm.jsonl", list(later))
+        bulk.run(bulk.Job(folder / "warm.jsonl", folder / "warm-out.jsonl"), app=fleet.app)
+        _load(fleet, folder / "in.jsonl", calls)
+        said = bulk.forecast(bulk.Job(folder / "in.jsonl", folder / "out.jsonl"), app=fleet.app)
+        offset, began = fleet.standin.stats().arrivals, time.monotonic()
+        finish(start(folder, fleet.env))
+        took_s, billed = time.monotonic() - began, [call for call in fleet.standin.log(offset) if call.billed]
+        cost = sum(line["cost_usd"] for line in read_lines(folder / "out.jsonl"))
+    inputs, outputs = sum(call.input_tokens for call in billed), sum(call.generated_tokens for call in billed)
+    pairs = [
+        ("Input tokens", said.input_tokens, inputs, 0),
+        ("Output tokens", said.output_tokens, outputs, 0),
+        ("All tokens", said.input_tokens + said.output_tokens, inputs + outputs, 0),
+        ("Seconds", said.duration_s, took_s, 0),
+        (f"USD (range {said.cost_low_usd:.2f} to {said.cost_high_usd:.2f})", said.cost_usd, cost, 2),
+    ]
+    rows = [[name, f"{a:,.{places}f}", f"{b:,.{places}f}", f"{a / b - 1:+.1%}"] for name, a, b, places in pairs]
+    return table([f"{len(calls):,} rows", "Forecast", "Run", "Error"], rows)
+
+
+def memory(args: argparse.Namespace) -> str:
+    cases = [(rows, rows if args.complete else min(args.live, rows), 400) for rows in args.sizes]
+    header = ["Rows", "Bytes a row", "Sent in this run", "Command's peak", "Redis's peak"]
+    return table(header, [_memory_case(*case) for case in (*cases, (60, 60, 5_000_000))])
+
+
+def _memory_case(rows: int, live: int, size: int) -> list[str]:
+    with fleet_for(UNLIMITED, 1, log_size=1000) as (fleet, server):
+        folder = fleet.folder
+        write_rows(folder / "in.jsonl", ((index, prompt(index, size)) for index in range(rows)))
+        sent = rows - _prefill(fleet, every=rows // live)
+        process, peak_kb = start(folder, fleet.env), 0
+        while process.poll() is None:
+            with suppress(OSError, TypeError):
+                peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            time.sleep(0.02)
+        finish(process)
+        with (folder / "out.jsonl").open("rb") as file:
+            if sum(1 for _ in file) != rows or fleet.standin.stats().arrivals < sent:
+                raise RuntimeError("the run did not answer every row")
+        redis_peak = server.client.info("memory")["used_memory_peak"]
+    return [f"{rows:,}", f"{size:,}", f"{sent:,}", f"{peak_kb * 1024 / 1e6:.0f} MB", f"{redis_peak / 1e6:.0f} MB"]
+
+
+def _prefill(fleet: Fleet, every: int) -> int:
+    """Write lines for all rows but each `every`th, and say how many."""
+    source = Source(bulk.Job(fleet.folder / "in.jsonl", fleet.folder / "out.jsonl"), fleet.settings)
+    usage = {"input": 100, "cached": 0, "output": 40, "thinking": 0, "total": 140}
+    answer = {"text": answer_for("", 40), "finish_reason": "STOP", "usage": usage, "cost_usd": 0.00013, "model": MODEL}
+    count = 0
+    with (fleet.folder / "out.jsonl").open("w", encoding="utf-8") as file:
+        for row in (source.row(record) for record in source.records() if record.line % every):
+            place = {"line": row.line, "fingerprint": row.fingerprint, "task_id": f"{row.line:036}"}
+            file.write(json.dumps({"key": row.key, **answer, **place}) + "\n")
+            count += 1
+    return count
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (kills, quota, forecast, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--rows", type=int, default=100_000, help="kills")
+    parser.add_argument("--trace", type=Path, help="quota, forecast: call sizes; else made up")
+    parser.add_argument("--texts", type=Path, help="quota, forecast: a corpus; else made up")
+    parser.add_argument("--tpm", type=int, default=4_000_000, help="quota, forecast")
+    parser.add_argument("--seconds", type=float, default=180, help="quota, forecast: how much of the quota to fill")
+    parser.add_argument("--latency", type=float, default=10, help="quota, forecast: seconds a call")
+    parser.add_argument("--workers", type=int, default=2, help="quota, forecast")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="memory: rows")
+    parser.add_argument("--live", type=int, default=5000, help="memory: rows to send")
+    parser.add_argument("--complete", action="store_true", help="memory: send every row")
+    args = parser.parse_args()
+    for name in args.parts:
+        publish(f"bulk-{name}", parts[name](args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The processes and signals around a bulk run."""
+
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tokenpace.cli.embedded import redis_for, worker_process
+from tokenpace.cli.processes import Process, ask_to_stop, check_running
+from tokenpace.cli.run_view import View
+from tokenpace.config import Settings
+from tokenpace.tasks import App, bulk
+
+_EXIT_CODES = {"interrupted": 130, "max_cost": 3, "budget": 3}
+
+
+def forecast(job: bulk.Job, settings: Settings) -> int:
+    view = View(job)
+    with redis_for(settings):
+        result = bulk.forecast(job, app=App(settings), on_problem=view.problem)
+    view.forecast(result)
+    return 1 if result.bad else 0
+
+
+def execute(job: bulk.Job, settings: Settings) -> int:
+    view = View(job)
+    session = _Session(settings, view)
+    summary = bulk.run(
+        job,
+        app=App(settings),
+        on_progress=session.report,
+        on_problem=view.problem,
+        stop=session.stop,
+        fleet=session.fleet(),
+    )
+    view.summary(summary)
+    return _EXIT_CODES[summary.stopped] if summary.stopped else int(not summary.ok)
+
+
+class _Session:
+    def __init__(self, settings: Settings, view: View) -> None:
+        self._settings, self._view = settings, view
+        self._worker: Process | None = None
+        self._log: Path | None = None
+        self.stop = threading.Event()
+
+    @contextmanager
+    def fleet(self) -> Iterator[None]:
+        """With no `redis_url`, the embedded Redis and one worker."""
+        with ExitStack() as stack:
+            if self._settings.redis_url is None:
+                stack.enter_context(redis_for(self._settings))
+                self._log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenpace-")), "worker.log")
+                self._worker = stack.enter_context(worker_process(self._settings, log=self._log))
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
+            stack.callback(self._view.close)
+            yield
+
+    def report(self, progress: bulk.Progress) -> None:
+        if self.stop.is_set():
+            self._view.notice("Stopping: queued rows are taken back, and calls in flight finish. Ctrl-C leaves now.")
+        elif self._worker:
+            check_running(self._worker, "the worker", self._log)
+        self._view.progress(progress, has_own_worker=self._worker is not None)
+
+    def _interrupt(self, *_: object) -> None:
+        if self.stop.is_set():
+            raise KeyboardInterrupt
+        self.stop.set()
+        if self._worker:
+            # It hands back the rows that it has not sent.
+            ask_to_stop(self._worker)

@@ -1,0 +1,113 @@
+"""From Redis to the output. A result is written and synced, then forgotten, then struck from the journal.
+
+A crash between any two of those steps leaves a note, from which the next run finishes the rest.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from tokenpace.tasks.bulk.journal import Journal, Note
+from tokenpace.tasks.bulk.output import Line, Output, answer_fields, error_fields
+from tokenpace.tasks.bulk.plan import Plan, Problem
+from tokenpace.tasks.bulk.remote import Remote
+
+T = TypeVar("T")
+
+# Results that are in memory at once.
+_BATCH = 200
+
+
+class Collector:
+    def __init__(
+        self, plan: Plan, output: Output, journal: Journal, remote: Remote, on_problem: Callable[[Problem], object]
+    ) -> None:
+        self._plan, self._output, self._journal, self._remote = plan, output, journal, remote
+        self._on_problem = on_problem
+        self._inherited = set(journal.notes)
+        # Why the ledger denied one of this run's calls.
+        self.denial: str | None = None
+        self.truncated = 0
+        self.answers, _, self.most_generated = plan.generated()
+
+    def write_bad_rows(self) -> None:
+        for batch in _batches(self._plan.unwritten_bad_rows()):
+            self._write([(note, error_fields("bad_row", problem)) for note, problem in batch])
+
+    def collect(self, skip_newest: int = 0) -> None:
+        """Tasks leave the broker in order, so as many of the newest as are still queued need no look."""
+        notes = list(self._journal.notes.values())
+        for batch in _batches(notes[: max(len(notes) - skip_newest, 0)]):
+            ended: list[tuple[Note, Line]] = []
+            denied = []
+            for task_id, meta in self._remote.results([note.task_id for note in batch]).items():
+                if meta["status"] == "FAILURE" and meta["result"].get("exc_type") == "BudgetExceeded":
+                    denied.append(task_id)
+                    # An earlier run's denial says nothing of the budget now.
+                    if task_id not in self._inherited:
+                        self.denial = meta["result"]["exc_message"][0]
+                else:
+                    ended.append((self._journal.notes[task_id], _fields(meta)))
+            # These keep their notes until `audit` finds their messages gone.
+            self._remote.forget(denied)
+            self.finish(ended)
+
+    def finish(self, ended: list[tuple[Note, Line]]) -> None:
+        if not ended:
+            return
+        fresh = [(note, fields) for note, fields in ended if not self._is_written(note)]
+        self._write(fresh)
+        for note, fields in fresh:
+            self.truncated += "truncated" in fields
+            if "error" in fields:
+                self._on_problem(Problem(note.line, note.key, fields["error"]["message"]))
+        task_ids = [note.task_id for note, _ in ended]
+        self._remote.forget(task_ids)
+        self._journal.strike(task_ids)
+
+    def audit(self) -> None:
+        """Strike out the tasks of which Redis has neither a message nor a result, so that their rows are sent again."""
+        notes = self._journal.notes
+        flows = {note.flow for note in notes.values()}
+        # A worker stores the result before it drops the message, so looking in this order misses nothing.
+        count = self._remote.count(flows)
+        self.collect()
+        if count is None or count >= len(notes) or (present := self._remote.task_ids(flows)) is None:
+            return
+        self.collect()
+        lost = notes.keys() - present
+        self._journal.strike(lost)
+        self._inherited -= lost
+
+    def _is_written(self, note: Note) -> bool:
+        entry = self._plan.entry(note.key)
+        return entry is not None and entry.task_id == note.task_id
+
+    def _write(self, ended: list[tuple[Note, Line]]) -> None:
+        entries = self._output.append(self._line(note, fields) for note, fields in ended)
+        self._plan.record(entries)
+        generated = [entry.generated for entry in entries if entry.generated is not None]
+        self.answers += len(generated)
+        self.most_generated = max([self.most_generated, *generated])
+
+    def _line(self, note: Note, fields: Line) -> Line:
+        line = {"key": note.key, **fields, "line": note.line, "fingerprint": note.fingerprint, "task_id": note.task_id}
+        if (earlier := self._plan.entry(note.key)) and earlier.cost_usd:
+            line["earlier_cost_usd"] = round(earlier.cost_usd, 9)
+        return line
+
+
+def _fields(meta: dict[str, Any]) -> Line:
+    if meta["status"] == "SUCCESS":
+        return answer_fields(meta["result"])
+    if meta["status"] == "REVOKED":
+        return error_fields("revoked", "the task was revoked")
+    name, arguments = meta["result"]["exc_type"], meta["result"]["exc_message"]
+    if name in ("InvalidRequest", "ProviderError"):
+        return error_fields(arguments[1].get("kind", "invalid"), arguments[0])
+    return error_fields("internal", f"the worker raised {name}; its log has the cause")
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, _BATCH)), [])

@@ -1,0 +1,121 @@
+"""From the input to the broker: a few seconds' worth at a time, each task noted before it is sent.
+
+Only the queue is topped up. Workers take from it what they can use, so slow calls and many workers need no tuning.
+"""
+
+import hashlib
+import time
+import uuid
+from collections.abc import Iterator
+
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.tasks.bulk.collector import Collector
+from tokenpace.tasks.bulk.job import BulkError
+from tokenpace.tasks.bulk.journal import Journal, Note
+from tokenpace.tasks.bulk.output import error_fields
+from tokenpace.tasks.bulk.plan import Plan
+from tokenpace.tasks.bulk.remote import Remote
+from tokenpace.tasks.bulk.source import Row
+from tokenpace.tasks.bulk.spending import Ceiling
+
+# The queue holds what the fleet takes in this time, within these bounds.
+_AHEAD_S = 3.0
+MIN_QUEUED, _MAX_QUEUED = 64, 10_000
+# Queued or with a worker.
+MAX_BYTES = 128_000_000
+# In memory between being noted and being sent.
+_BATCH_ROWS, _BATCH_BYTES = 500, 4_000_000
+_MAX_FRUITLESS_PASSES = 5
+
+
+class Feeder:
+    def __init__(
+        self, plan: Plan, journal: Journal, remote: Remote, collector: Collector, ceiling: Ceiling | None
+    ) -> None:
+        self._plan, self._journal, self._remote, self._collector = plan, journal, remote, collector
+        self._ceiling = ceiling
+        self._pass: Iterator[Row | None] | None = None
+        self._next: Row | None = None
+        self._left_at_pass, self._fruitless_passes = -1, 0
+        self._queued, self._queued_at, self._rate = 0, time.monotonic(), 0.0
+        # The next row does not fit under the maximum cost.
+        self.is_capped = False
+
+    def top_up(self, queued: int) -> bool:
+        """True if there is more to do at once."""
+        room = self._target(queued) - queued
+        if self._pass is None:
+            self._begin_pass()
+        if self._ceiling:
+            collector = self._collector
+            self._ceiling.update(
+                self._plan.cost_usd, list(self._journal.notes), collector.answers, collector.most_generated
+            )
+        batch, has_more = self._take(room)
+        if batch:
+            self._send(batch)
+        return has_more
+
+    def _target(self, queued: int) -> int:
+        now = time.monotonic()
+        # Messages a second, fading over the time that the queue should last.
+        span_s = now - self._queued_at
+        self._rate = (self._rate * _AHEAD_S + max(self._queued - queued, 0)) / (_AHEAD_S + span_s)
+        self._queued, self._queued_at = queued, now
+        return min(MIN_QUEUED + round(self._rate * _AHEAD_S), _MAX_QUEUED)
+
+    def _begin_pass(self) -> None:
+        """A later pass picks up the rows that Redis lost, once everything else has ended."""
+        is_first = self._left_at_pass < 0
+        if not self._plan.left or (self._journal.notes and not is_first):
+            return
+        self._fruitless_passes = self._fruitless_passes + 1 if self._plan.left == self._left_at_pass else 0
+        if self._fruitless_passes >= _MAX_FRUITLESS_PASSES:
+            raise BulkError("tasks keep vanishing from Redis; check that nothing purges the queue or evicts keys")
+        self._pass, self._left_at_pass = self._plan.rows_to_send(), self._plan.left
+
+    def _take(self, room: int) -> tuple[list[tuple[Note, Row]], bool]:
+        batch: list[tuple[Note, Row]] = []
+        size_bytes, self.is_capped = 0, False
+        while self._pass is not None and len(batch) < room:
+            if len(batch) >= _BATCH_ROWS or size_bytes >= _BATCH_BYTES:
+                return batch, True
+            try:
+                row = self._next = self._next or next(self._pass)
+            except StopIteration:
+                self._pass = None
+                break
+            if row is None:
+                return batch, True
+            if row.key not in self._journal.keys and self._plan.is_todo(row.line):
+                note, held_bytes = self._note(row), self._journal.size_bytes + size_bytes
+                if held_bytes and held_bytes + row.size_bytes > MAX_BYTES:
+                    break
+                if self._ceiling and not self._ceiling.admit(note.task_id, row):
+                    self.is_capped = True
+                    break
+                batch.append((note, row))
+                size_bytes += row.size_bytes
+            self._next = None
+        return batch, False
+
+    def _note(self, row: Row) -> Note:
+        """The id is the same until the row gets a line, so a worker finds what an earlier delivery left."""
+        assert row.key is not None
+        earlier = self._plan.entry(row.key)
+        name = "\n".join([self._journal.run_id, row.fingerprint, earlier.task_id if earlier else "", row.key])
+        task_id = str(uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16]))
+        return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow)
+
+    def _send(self, batch: list[tuple[Note, Row]]) -> None:
+        """If an outage cuts this short, the audit finds out which tasks arrived."""
+        self._journal.add([note for note, _ in batch])
+        # A live worker may have finished a task after Redis lost its message.
+        ended = self._remote.results([note.task_id for note, _ in batch])
+        for note, row in batch:
+            if note.task_id not in ended:
+                try:
+                    self._remote.send(note.task_id, row)
+                    self._queued += 1
+                except InvalidRequest as error:
+                    self._collector.finish([(note, error_fields(error.fields.get("kind", "invalid"), str(error)))])

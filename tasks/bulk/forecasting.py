@@ -1,0 +1,144 @@
+"""What the rest of a run will take, from the estimators and the pacer. It makes no call and writes no file."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenpace import tasks
+from tokenpace.limiter.pacer import PacerControl
+from tokenpace.limiter.pacer.control import PacerView
+from tokenpace.tasks.application import App
+from tokenpace.tasks.bulk.job import Job
+from tokenpace.tasks.bulk.output import Output
+from tokenpace.tasks.bulk.plan import Plan, Problem
+from tokenpace.tasks.bulk.runner import file_errors
+from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.spending import price_usd, require_price, size_row
+
+# A longer input is sampled evenly, and scaled by its size in bytes.
+_SAMPLE_ROWS = 20_000
+# The share of a quota that the pacer uses.
+_PACE = 0.985
+_OWN_ANSWERS = 20
+
+
+class _Range(NamedTuple):
+    low: float
+    likely: float
+    high: float
+
+
+# Tokens in an answer, before any has been seen.
+_GUESS = _Range(50, 500, 5000)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Tokens, time and money are for the rows that are `left`. The costs are None if the model has no known price."""
+
+    model: str
+    rows: int
+    bad: int
+    left: int
+    spent_usd: float
+    input_tokens: int
+    # With thinking.
+    output_tokens: int
+    duration_s: float
+    # "tpm", "rpm", "rpd", "spend_per_10m" or "threads".
+    bound_by: str
+    cost_usd: float | None
+    cost_low_usd: float | None
+    cost_high_usd: float | None
+    # False where a figure is a guess, since no call like these has been seen.
+    input_known: bool
+    output_known: bool
+
+
+def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem], object] = lambda _: None) -> Forecast:
+    app = app or tasks.app
+    with file_errors():
+        source = Source(job, app.settings)
+        if job.max_cost is not None:
+            require_price(app.limiter, source.model)
+        output = Output(job.output_path, has_journal=job.journal_path.exists())
+        with closing(Plan(job, source, output)) as plan:
+            for problem in plan.problems():
+                on_problem(problem)
+            return _forecast(app, job, source.model, plan)
+
+
+def _forecast(app: App, job: Job, model: str, plan: Plan) -> Forecast:
+    limiter = app.limiter
+    view = PacerControl(limiter.store, app.settings).view(model)
+    rows = filter(None, plan.rows_to_send(every=math.ceil(plan.left / _SAMPLE_ROWS) or 1))
+    sample = [(size_row(limiter, model, row), row.size_bytes) for row in rows]
+    sizes = [size for size, _ in sample]
+    by_bytes = plan.left_bytes / (sum(size_bytes for _, size_bytes in sample) or 1)
+    by_rows = plan.left / (len(sample) or 1)
+    input_tokens = by_bytes * sum(size.tokens for size in sizes)
+    answer = _answer_tokens(app, job, model, plan, view, input_tokens / (plan.left or 1))
+    # Each row's input and output, at the low end, as is likely, and at the high end.
+    cases = [
+        [
+            (
+                max(size.tokens + side * (size.cautious - size.tokens), 0) * by_bytes / by_rows,
+                tokens if size.output_max is None else min(tokens, size.output_max),
+            )
+            for size in sizes
+        ]
+        for side, tokens in zip((-1, 0, 1), answer or _GUESS, strict=True)
+    ]
+    low, cost, high = (by_rows * sum(price_usd(limiter, model, *call) or 0 for call in case) for case in cases)
+    is_priced = price_usd(limiter, model, 1, 1) is not None
+    output_tokens = by_rows * sum(tokens for _, tokens in cases[1])
+    weighed = app.settings.weights(model).weigh(round(input_tokens), 0, round(output_tokens), 0)
+    threads = sum(worker.threads for worker in app.flows.census().workers) or app.settings.worker.concurrency
+    durations = _durations_s(view, plan.left, weighed, cost, threads)
+    bound_by = max(durations, key=lambda name: durations[name])
+    return Forecast(
+        model=model,
+        rows=plan.rows,
+        bad=plan.bad,
+        left=plan.left,
+        spent_usd=plan.cost_usd,
+        input_tokens=round(input_tokens),
+        output_tokens=round(output_tokens),
+        duration_s=durations[bound_by] + (view.mean_latency_s or 0) if plan.left else 0.0,
+        bound_by=bound_by,
+        cost_usd=cost if is_priced else None,
+        cost_low_usd=low if is_priced else None,
+        cost_high_usd=high if is_priced else None,
+        input_known=sum(size.tokens for size in sizes if size.known) >= 0.9 * sum(size.tokens for size in sizes),
+        output_known=answer is not None,
+    )
+
+
+def _answer_tokens(app: App, job: Job, model: str, plan: Plan, view: PacerView, mean_input: float) -> _Range | None:
+    """The run's own answers say most; failing those, the model's recent ones."""
+    answers, own_mean, _ = plan.generated()
+    mean = own_mean if answers >= _OWN_ANSWERS else view.mean_output
+    if mean is None:
+        return None
+    context = {"model": model, "input": round(mean_input)}
+    ends = [app.limiter.estimate(job.customer, job.entitlement, context=context, quantile=q) for q in (0.1, 0.9)]
+    low, high = (end.value - mean_input if end else mean * share for end, share in zip(ends, (0.5, 2), strict=True))
+    return _Range(max(min(low, 0.9 * mean), 0), mean, max(high, 1.1 * mean))
+
+
+def _durations_s(view: PacerView, calls: int, tokens: int, cost_usd: float, threads: int) -> dict[str, float]:
+    """How long each limit alone would make the run take."""
+    durations = {
+        "tpm": tokens / view.tpm * view.window_s / _PACE,
+        "threads": (math.ceil(calls / threads) - 1) * (view.mean_latency_s or 0),
+    }
+    if view.rpm:
+        durations["rpm"] = calls / view.rpm * view.window_s / _PACE
+    if view.spend_per_10m:
+        durations["spend_per_10m"] = cost_usd / view.spend_per_10m * 600 / _PACE
+    if view.rpd:
+        # Whole days of waiting, though the first may be shorter.
+        durations["rpd"] = (math.ceil((calls + view.calls_today) / view.rpd) - 1) * 86400
+    return durations

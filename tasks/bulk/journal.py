@@ -1,0 +1,69 @@
+"""The file beside the output that says which tasks may be in Redis. It is also the lock on the output.
+
+A task is noted here before it is sent, and struck out only when Redis has nothing of it left.
+"""
+
+import sqlite3
+import uuid
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenpace.tasks.bulk.job import BulkError
+
+
+class Note(NamedTuple):
+    task_id: str
+    key: str
+    fingerprint: str
+    line: int
+    size_bytes: int
+    # The broker's list that it went to.
+    flow: str
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._db = sqlite3.connect(path, timeout=0)
+        except sqlite3.Error:
+            raise BulkError(f"cannot write in {path.parent}; check that it exists and is yours to write") from None
+        try:
+            # The lock is then kept until the connection closes or the process dies.
+            self._db.executescript("""
+                PRAGMA locking_mode = EXCLUSIVE;
+                BEGIN EXCLUSIVE;
+                CREATE TABLE IF NOT EXISTS run (id);
+                CREATE TABLE IF NOT EXISTS notes (task_id PRIMARY KEY, key, fingerprint, line, size_bytes, flow);
+                COMMIT;
+            """)
+        except sqlite3.DatabaseError as error:
+            self._db.close()
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise BulkError(f"another run is writing {path.with_suffix('')}; stop it, or wait for it") from None
+            raise BulkError(f"{path}: {error}; move it away, and only rows in flight are sent again") from None
+        with self._db:
+            self._db.execute("INSERT INTO run SELECT ? WHERE NOT EXISTS (SELECT 1 FROM run)", [uuid.uuid4().hex])
+        self.run_id: str = self._db.execute("SELECT id FROM run").fetchone()[0]
+        # In the order of sending.
+        self.notes = {row[0]: Note(*row) for row in self._db.execute("SELECT * FROM notes ORDER BY rowid")}
+        self.keys = {note.key for note in self.notes.values()}
+        self.size_bytes = sum(note.size_bytes for note in self.notes.values())
+
+    def add(self, notes: Collection[Note]) -> None:
+        with self._db:
+            self._db.executemany("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?)", notes)
+        for note in notes:
+            self.notes[note.task_id] = note
+            self.keys.add(note.key)
+            self.size_bytes += note.size_bytes
+
+    def strike(self, task_ids: Collection[str]) -> None:
+        with self._db:
+            self._db.executemany("DELETE FROM notes WHERE task_id = ?", ([task_id] for task_id in task_ids))
+        for note in map(self.notes.pop, task_ids):
+            self.keys.remove(note.key)
+            self.size_bytes -= note.size_bytes
+
+    def close(self) -> None:
+        self._db.close()

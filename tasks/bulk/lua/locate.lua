@@ -1,0 +1,32 @@
+-- Which of a run's messages Redis holds, at one instant: queued, with a worker, or waiting out a retry. Changes nothing.
+-- Keys:      queue:<flow>, queue-leases, queue-delayed, queue-out:<lease> (see broker/lua/lib/queue.lua)
+-- Arguments: flows {name: true}, ids (also read every message, for its task id)
+-- Reply:     {count, ids}, or {} if the fleet holds more messages than one script should walk
+local MOST = 200000
+-- A retry is never further off, while other users' countdowns may be many.
+local RETRY_US = 120e6
+local count, ids = 0, {}
+
+local function note(message)
+  local _, last = message:find('"correlation_id": "', 1, true)
+  ids[#ids + 1] = message:match('^[^"]*', last + 1)
+end
+
+for set, latest in pairs({['queue-leases'] = '+inf', ['queue-delayed'] = NOW_US + RETRY_US}) do
+  local leases = redis.call('ZRANGEBYSCORE', P .. set, '-inf', latest, 'LIMIT', 0, MOST)
+  if #leases == MOST then return {} end
+  for _, lease in ipairs(leases) do
+    if A.flows[lease:match('^%S+ (.*)')] then
+      count = count + 1
+      local message = A.ids and redis.call('LINDEX', P .. 'queue-out:' .. lease, 0)
+      if message then note(message) end
+    end
+  end
+end
+for flow in pairs(A.flows) do
+  count = count + redis.call('LLEN', P .. 'queue:' .. flow)
+  if A.ids then
+    for _, message in ipairs(redis.call('LRANGE', P .. 'queue:' .. flow, 0, MOST)) do note(message) end
+  end
+end
+return {count = count, ids = ids}

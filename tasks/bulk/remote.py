@@ -1,0 +1,71 @@
+"""A run's tasks in Redis. Every method raises `RedisUnavailable` in an outage, and is safe to repeat but `send`."""
+
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from kombu.exceptions import OperationalError
+
+from tokenpace.limiter.store import Script, Step, ignore, unavailable
+from tokenpace.tasks.application import App
+from tokenpace.tasks.bulk.source import Row
+from tokenpace.tasks.request import SHARE_HEADER, Request
+from tokenpace.tasks.task import TASK_NAME
+
+_LOCATE, _RECALL = Script(__file__, "locate"), Script(__file__, "recall")
+_FINAL = {"SUCCESS", "FAILURE", "REVOKED"}
+
+
+class Remote:
+    def __init__(self, app: App, request: Request, run_id: str) -> None:
+        self._app, self._store, self._run_id = app, app.limiter.store, run_id
+        self._keywords = {name: getattr(request, name) for name in ("model", "customer", "entitlement", "lane")}
+        self.flow = request.flow(app.settings.prefix, run_id).name
+
+    def send(self, task_id: str, row: Row) -> None:
+        try:
+            with self._store.reachable():
+                self._app.send_task(
+                    TASK_NAME,
+                    [row.contents],
+                    self._keywords | {"config": row.config or None},
+                    task_id=task_id,
+                    # The option keeps this process from subscribing to the result; the header has it stored anyway.
+                    ignore_result=True,
+                    headers={SHARE_HEADER: self._run_id, "ignore_result": False},
+                    retry=False,
+                )
+        except OperationalError as error:
+            raise unavailable(self._app.settings, error) from None
+
+    def queued(self) -> int:
+        with self._store.reachable():
+            return int(self._store.redis.llen(self._store.key("queue", self.flow)))
+
+    def results(self, task_ids: Collection[str]) -> dict[str, dict[str, Any]]:
+        """Celery's own records, for the tasks that have ended."""
+        with self._store.reachable():
+            stored = self._store.redis.mget(self._result_keys(task_ids))
+        found = {task_id: json.loads(text) for task_id, text in zip(task_ids, stored, strict=True) if text}
+        return {task_id: meta for task_id, meta in found.items() if meta["status"] in _FINAL}
+
+    def forget(self, task_ids: Collection[str]) -> None:
+        if task_ids:
+            with self._store.reachable():
+                self._store.redis.unlink(*self._result_keys(task_ids))
+
+    def count(self, flows: Iterable[str]) -> int | None:
+        """How many messages of these flows Redis holds. None if it cannot tell just now."""
+        return self._store.run(Step(_LOCATE, {"flows": dict.fromkeys(flows, True)}, lambda reply: reply.get("count")))
+
+    def task_ids(self, flows: Iterable[str]) -> set[str] | None:
+        """As `count`, but it reads every message."""
+        reply = self._store.run(Step(_LOCATE, {"flows": dict.fromkeys(flows, True), "ids": True}, dict))
+        return set(reply["ids"]) if reply else None
+
+    def recall(self, flows: Iterable[str]) -> None:
+        for flow in flows:
+            self._store.run(Step(_RECALL, {"flow": flow}, ignore))
+
+    def _result_keys(self, task_ids: Iterable[str]) -> list[bytes]:
+        return [self._app.backend.get_key_for_task(task_id) for task_id in task_ids]

@@ -1,0 +1,61 @@
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from bench.servers import wait_for
+
+DOC = (Path(__file__).parents[2] / "docs" / "bulk.md").read_text(encoding="utf-8")
+
+
+def test_with_no_file_it_starts_its_own_stack_and_survives_kill_9(files):
+    prompts = files.write(files.prompts(80, "word " * 100 + "[[latency=0.3]]"))
+    # A socket's path must be short.
+    with tempfile.TemporaryDirectory() as state:
+        env = os.environ | {"TOKENPACE_STATE_DIR": state, "GOOGLE_GEMINI_BASE_URL": files.standin.url}
+        options = ("--model", "gemini-2.5-flash", "--tpm", "300000")
+        process = files.start(env, *options)
+        wait_for(files.count)
+        process.kill()
+        process.communicate()
+        assert files.count() < 80
+        process = files.start(env, *options)
+        out, err = process.communicate()
+        wait_for(lambda: not Path(state, "redis.sock").exists())
+    assert process.returncode == 0 and "80 of 80 rows succeeded; cost $" in out
+    assert re.search(r"\d+/80 rows, [\d,]+/300,000 tokens/min", err) and "No worker" not in err
+    files.assert_answered(prompts)
+
+
+def test_with_a_fleet_it_says_that_no_worker_listens_and_names_bad_rows(fleet, files):
+    files.write({"[red]a": "", "b": "fine"})
+    config = files.folder / "tokenpace.toml"
+    config.write_text(fleet.config.read_text().replace(fleet.settings.prefix, "nobody"))
+    process = files.start(fleet.env | {"TOKENPACE_CONFIG": str(config), "FORCE_COLOR": "1", "TERM": "xterm"})
+    assert "line 1, key '[red]a': nothing in 'prompt'" in process.stderr.readline()
+    assert "No worker is listening" in process.stderr.readline()
+    process.terminate()
+    assert "1/2 rows" in process.communicate()[1] and process.returncode == 130
+    process = files.start(fleet.env)
+    assert "1 of 2 rows succeeded, 1 bad" in process.communicate()[0] and process.returncode == 1
+
+
+@pytest.mark.timeout(300)
+def test_the_walk_through_runs(fleet, files):
+    config = files.folder / "tokenpace.toml"
+    config.write_text(fleet.config.read_text())
+    env = fleet.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    codes = []
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", DOC, flags=re.DOTALL):
+        command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+        done = subprocess.run(command, cwd=files.folder, env=env, capture_output=True, text=True, check=False)
+        codes.append((done.returncode, done.stderr if done.returncode not in (0, 3) else ""))
+    # The trial stops at its maximum cost.
+    assert codes == [(0, ""), (0, ""), (3, ""), (0, ""), (0, "")]
+    files.output = files.folder / "labels.jsonl"
+    assert [line["parsed"] for line in files.lines().values()] == [{"topic": "billing"}] * 100
+    assert len(files.calls()) == 200

@@ -1,0 +1,121 @@
+import json
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bench.fleet import Fleet
+from bench.servers import RedisServer, wait_for
+from tests.bulk.conftest import MODELS, leftovers
+from tokenpace.tasks import bulk
+from tokenpace.tasks.bulk import BulkError, runner
+from tokenpace.tasks.bulk.journal import Journal
+from tokenpace.tasks.bulk.output import Output
+from tokenpace.tasks.bulk.remote import Remote
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "step", "turn"),
+    [(Journal, "add", 1), (Remote, "send", 10), (Output, "append", 1), (Remote, "forget", 1), (Journal, "strike", 1)],
+)
+def test_a_crash_around_any_step_loses_and_repeats_nothing(fleet, files, monkeypatch, owner, step, turn, after):
+    prompts, before = files.write(files.prompts(20)), leftovers(fleet)
+    real, turns = getattr(owner, step), []
+
+    def crashing(self, first, *more):
+        turns.extend([None] * bool(first))
+        if len(turns) < turn or after:
+            result = real(self, first, *more)
+        if len(turns) == turn:
+            # As with kill -9, nothing is taken back on the way out.
+            patch.setattr(runner._Loop, "_recall", lambda _: None)
+            raise Crash
+        return result
+
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(owner, step, crashing)
+        bulk.run(files.job(), app=fleet.app)
+    assert bulk.run(files.job(), app=fleet.app).ok
+    files.assert_answered(prompts)
+    assert leftovers(fleet) == before
+
+
+def test_kill_9_with_rows_inserted_and_reordered_then_ctrl_c(fleet, files):
+    prompts = files.prompts(260, "[[latency=0.2]]")
+    for sent in (signal.SIGKILL, signal.SIGKILL, signal.SIGINT):
+        prompts |= files.prompts(10, start=len(prompts))
+        files.write(dict(random.Random(len(prompts)).sample(list(prompts.items()), len(prompts))))
+        done = files.count()
+        process = files.start(fleet.env)
+        wait_for(lambda done=done: files.count() > done)
+        process.send_signal(sent)
+        out, _ = process.communicate()
+    assert process.returncode == 130 and "Run the same command to resume" in out
+    assert len(files.lines()) == len(files.calls()) < len(prompts) and leftovers(fleet)[1] == 0
+    assert bulk.run(files.job(), app=fleet.app).ok
+    files.assert_answered(prompts)
+
+
+def test_rows_that_were_in_flight_when_they_changed_or_left(fleet, files, monkeypatch):
+    prompts = files.write(files.prompts(3, "[[latency=0.5]]"))
+
+    def crash(_):
+        wait_for(lambda: len(files.calls()) == 3)
+        raise Crash
+
+    with pytest.raises(Crash):
+        bulk.run(files.job(), app=fleet.app, on_progress=crash)
+    files.write({"k0": prompts["k0"], "k1": "edited"})
+    summary = bulk.run(files.job(), app=fleet.app)
+    assert (summary.ok, summary.extra, len(files.calls())) == (True, 1, 4)
+    files.assert_answered(prompts | {"k1": "edited"}, once=False)
+    assert files.lines()["k1"]["earlier_cost_usd"] > 0
+
+
+@pytest.mark.parametrize(("cut", "tail", "calls"), [(40, b"", 4), (40, b"\0\0", 4), (1, b"", 3), (0, b'{"ke', 3)])
+def test_a_torn_last_line(fleet, files, cut, tail, calls):
+    prompts = files.write(files.prompts(2))
+    bulk.run(files.job(), app=fleet.app)
+    data = files.output.read_bytes()
+    files.output.write_bytes(data[: len(data) - cut] + tail)
+    prompts = files.write(prompts | files.prompts(1, start=2))
+    assert bulk.run(files.job(), app=fleet.app).ok and len(files.calls()) == calls
+    files.assert_answered(prompts, once=False)
+
+
+def test_a_replaced_line_goes_after_a_crash_and_a_damaged_one_is_named(fleet, files):
+    prompts = files.write(files.prompts(2))
+    bulk.run(files.job(), app=fleet.app)
+    data = files.output.read_text()
+    files.output.write_text(json.dumps(files.lines()["k0"] | {"text": "old"}) + "\n" + data)
+    assert bulk.run(files.job(), app=fleet.app).ok
+    files.assert_answered(prompts)
+    files.output.write_text(data + '{"key": "k\n' + data)
+    with pytest.raises(BulkError, match="line 3: not a result"):
+        bulk.run(files.job(), app=fleet.app)
+
+
+def test_redis_restarts_and_then_loses_the_queue(files, tmp_path_factory):
+    prompts, folder, notices = files.write(files.prompts(100, "[[latency=0.2]]")), tmp_path_factory.mktemp("own"), []
+    with (
+        ThreadPoolExecutor() as pool,
+        RedisServer(folder) as server,
+        Fleet(folder, server.url, files.standin, models=MODELS, worker={"recover_after": 3}) as fleet,
+    ):
+        fleet.control.pause("m")
+        run = pool.submit(bulk.run, files.job(model="m"), app=fleet.app, on_progress=notices.append)
+        wait_for(lambda: fleet.app.flows.census().queued)
+        server.client.flushall()
+        fleet.add_workers(1, "--concurrency", "20")
+        wait_for(files.count)
+        server.stop()
+        wait_for(lambda: notices[-1].waiting_for and "not available" in notices[-1].waiting_for)
+        server.start()
+        assert run.result(timeout=90).ok
+    files.assert_answered(prompts)
