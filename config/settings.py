@@ -4,7 +4,7 @@ import time
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -143,7 +143,7 @@ class Settings(Policy):
     @cached_property
     def redis_address(self) -> str:
         """`redis_url`, or the embedded Redis's socket."""
-        return self.redis_url or f"unix://{embedded_socket()}"
+        return self.redis_url or f"unix://{quote(str(embedded_socket()))}"
 
     def weights(self, model: str) -> Weights:
         """The Developer API counts input alone; Vertex counts output and thinking too."""

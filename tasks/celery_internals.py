@@ -163,6 +163,9 @@ class OwnConnection(Connection):  # type: ignore[misc]
         """As logs and Flower show it."""
         return str(self.transport_options["app"].conf["broker_url"])
 
+    def info(self) -> dict[str, Any]:
+        return {"uri": self.as_uri()}
+
 
 class Backend(RedisBackend):  # type: ignore[misc]
     """Stock results under stock keys, so that any Celery app can read them."""

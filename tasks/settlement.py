@@ -93,6 +93,7 @@ class Settlement:
             "usage_estimated": estimated,
             "cost_usd": None if cost_nano is None else cost_nano / 1e9,
             "waited_s": round(slot.waited_s, 3),
+            "held": self.hold and self.hold.amount,
             "attempts": self.attempts + 1,
         }
         return steps, {"result": result}

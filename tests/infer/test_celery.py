@@ -183,6 +183,7 @@ def test_no_prompt_answer_key_or_password_is_shown(fleet, users_app):
         wait_for(lambda: sent(fleet, "latency"))
         inspect = fleet.app.control.inspect(limit=1, timeout=30)
         inspected = [inspect.active(), inspect.conf(), inspect.stats()]
+        assert all(inspected)
         results = answers(jobs)
         wait_for(lambda: sum(event["type"] in ("task-succeeded", "task-failed") for event in events) >= len(jobs))
         receiver.should_stop = True

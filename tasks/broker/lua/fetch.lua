@@ -14,7 +14,8 @@ local function has_slot()
 end
 
 local function take(flow)
-  local lease = A.batch .. '-' .. #messages .. ' ' .. flow
+  -- The time keeps a repeat of this script from using the same names.
+  local lease = string.format('%s-%d-%d ', A.batch, NOW_US % 1e9, #messages) .. flow
   local message = redis.call('LMOVE', queue_list(flow), P .. 'queue-out:' .. lease, 'RIGHT', 'LEFT')
   if not message then return false end
   redis.call('ZADD', P .. 'queue-leases', NOW_US + A.lease_us, lease)

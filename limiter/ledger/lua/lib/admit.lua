@@ -86,16 +86,17 @@ local function denial(account, gate, reason, needed, blocked)
 end
 
 -- At most one event a minute for each limit, or a client that retries in a loop would push billing events out.
-local function announce_refusal(account, books, gate, needed)
+local function announce_refusal(account, books, gate, needed, model)
   if NOW_US - (gate.book.refused_us or 0) < REFUSAL_EVENT_GAP_US then return end
   gate.book.refused_us = NOW_US
   if books.new then Ledger.rank(account, 0) end
   Ledger.save(books)
   if gate.money then
     Ledger.emit('cap-limit', account, 'reason', gate.reason, 'needed_nano', needed, 'limit_nano', gate.limit,
-      'used_nano', gate.used, 'held_nano', gate.held)
+      'used_nano', gate.used, 'held_nano', gate.held, 'model', model or '')
   else
-    Ledger.emit('meter-limit', account, 'needed', needed, 'limit', gate.limit, 'used', gate.used, 'held', gate.held)
+    Ledger.emit('meter-limit', account, 'needed', needed, 'limit', gate.limit, 'used', gate.used, 'held', gate.held,
+      'model', model or '')
   end
 end
 
@@ -129,7 +130,7 @@ function Ledger.admit(account, ask)
   local gate = spent or first_closed(gates, 'free', amount, nano)
   if gate then
     local needed = gate.money and nano or amount
-    if spent and not ask.dry then announce_refusal(account, books, gate, needed) end
+    if spent and not ask.dry then announce_refusal(account, books, gate, needed, ask.model) end
     local reply = denial(account, gate, gate.reason, needed, not spent)
     reply.overdue = overdue and not spent
     return reply

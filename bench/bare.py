@@ -1,0 +1,43 @@
+"""The baseline for bench/throughput.py: a stock Celery worker whose task only calls the SDK.
+
+Run as `python -m bench.bare REDIS_URL STANDIN_URL`.
+"""
+
+import sys
+from typing import Any
+
+import httpx2
+from celery import Celery
+from google import genai
+
+
+def make_app(redis_url: str) -> Celery:
+    app = Celery("bare", broker=redis_url, backend=redis_url, set_as_current=False)
+    app.conf.update(
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        worker_send_task_events=True,
+        result_backend_thread_safe=True,
+        redis_max_connections=600,
+    )
+    return app
+
+
+def main(redis_url: str, standin_url: str) -> None:
+    app = make_app(redis_url)
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+    client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "client_args": {"limits": limits}})
+    config = genai.types.GenerateContentConfig(
+        automatic_continuation=False, automatic_function_calling={"disable": True}
+    )
+
+    @app.task(name="bare.generate")
+    def generate(model: str, prompt: str) -> dict[str, Any]:
+        response = client.models.generate_content(model=model, contents=prompt, config=config)
+        return {"text": response.text, "total": response.usage_metadata.total_token_count}
+
+    app.worker_main(["worker", "--pool", "threads", "--concurrency", "500", "--without-mingle", "--without-gossip"])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

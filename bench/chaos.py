@@ -1,0 +1,131 @@
+"""20,000 tasks through killed workers, Redis restarts and provider faults, and then an audit.
+
+The seed fixes the faults' order and rates. Two workers run, with `recover_after` and `call_timeout` shortened so that
+the run takes minutes. Every few seconds a worker is killed or stopped warm and replaced, Redis is restarted (after TERM
+or KILL) or drops its connections, or the provider refuses everything for a moment; other faults strike single calls.
+The audit compares results, the ledger's meters, its events and the stand-in's log, task by task. It fails the run.
+"""
+
+import argparse
+import json
+import random
+import time
+from collections import Counter, defaultdict
+from typing import Any
+
+from bench.fleet import MODEL, Fleet, fresh_fleet
+from bench.report import publish, table
+from bench.servers import RedisServer, wait_for
+from tokenpace.standin import answer_for, prompt_hash
+
+CUSTOMERS = [f"customer{number}" for number in range(20)]
+CALL_FAULTS = {"internal": 0.003, "unavailable": 0.003, "bare": 0.002, "drop": 0.002, "silent": 0.001, "empty": 0.001}
+SETTINGS = {
+    "models": {MODEL: {"tpm": 10**8}},
+    "worker": {"recover_after": "9s"},
+    "call_timeout": "5s",
+    "credits": {"token": {"price": 0.00001}},
+    "plans": {"paid": {"default": True, "entitlements": {"chat": {"limit": {"credit": "token", "value": 10**9}}}}},
+}
+
+
+def strike(kind: str, fleet: Fleet, redis: RedisServer, rng: random.Random) -> None:
+    if kind in ("worker killed", "worker stopped"):
+        worker = rng.choice([worker for worker in fleet.workers if worker.poll() is None])
+        worker.kill() if kind == "worker killed" else worker.terminate()
+        worker.wait(60)
+        fleet.add_workers()
+    elif kind in ("Redis killed", "Redis stopped"):
+        redis.stop(kill=kind == "Redis killed")
+        time.sleep(rng.uniform(0.5, 4))
+        redis.start()
+    elif kind == "connections dropped":
+        redis.client.client_kill_filter(_type="normal", skipme=True)
+    else:
+        fleet.standin.fault(rng.choice(["bad_key", "per_minute", "prepay_empty"]), quota_value=10**8, times=5)
+
+
+def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]]) -> list[list[object]]:
+    arrivals, charges = defaultdict(list), defaultdict(list)
+    for call in fleet.standin.log():
+        if call.verb != "count":
+            arrivals[call.prompt_hash].append(call)
+    events = read_events(fleet)
+    for event in events:
+        if event.type == "charge-estimated":
+            charges[event.data["task_id"]].append(event.data["amount"])
+    evented = sum(event.data["amount"] for event in events if event.type == "meter-changed")
+    answered, repeats, unbooked, overbooked, expected = 0, 0, 0, 0, Counter[str]()
+    for task_id, (customer, prompt) in tasks.items():
+        meta = json.loads(redis.client.get(f"celery-task-meta-{task_id}") or "{}")
+        if meta.get("status") != "SUCCESS" or meta["result"]["text"] != answer_for(prompt):
+            print("unanswered:", task_id, meta)
+            continue
+        answered += 1
+        *earlier, last = [call for call in arrivals[prompt_hash(prompt)] if call.status == 200]
+        expected[customer] += last.billed_tokens + sum(charges[task_id])
+        repeats += len(earlier)
+        unbooked += max(len(earlier) - len(charges[task_id]), 0)
+        overbooked += max(len(charges[task_id]) - len(earlier), 0)
+    meters = {customer: fleet.limiter.value(customer) for customer in CUSTOMERS}
+    failures = {
+        "Tasks without their right answer": len(tasks) - answered,
+        "Holds left open": fleet.limiter.ledger.totals().holds,
+        "Customers whose meter is not the stand-in's count of their answers plus their estimates": sum(
+            meters[customer] != expected[customer] for customer in CUSTOMERS
+        ),
+        "Tokens between the events' sum and the meters": abs(evented - sum(meters.values())),
+        "Repeated calls not booked as outcome unknown": unbooked,
+    }
+    if any(failures.values()):
+        raise SystemExit(f"the audit failed: {failures}")
+    billed = sum(call.billed_tokens for calls in arrivals.values() for call in calls)
+    return [
+        *map(list, failures.items()),
+        ["Calls repeated / booked as outcome unknown", f"{repeats} / {sum(map(len, charges.values()))}"],
+        ["Of those booked, never reached the provider", overbooked],
+        ["Tokens in the ledger / billed by the stand-in", f"{sum(meters.values()):,} / {billed:,}"],
+    ]
+
+
+def read_events(fleet: Fleet) -> list[Any]:
+    consumer, events = fleet.limiter.events.consumer("audit"), []
+    while batch := consumer.read(1000):
+        events += batch
+        consumer.ack(batch[-1])
+    return events
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    rng, strikes = random.Random(args.seed), Counter[str]()
+    kinds = ["worker killed", "worker stopped", "Redis killed", "Redis stopped", "connections dropped", "provider down"]
+    with fresh_fleet({"latency_s": 0.2}, **SETTINGS) as (fleet, redis):
+        fleet.limiter.events.consumer("audit")
+        for kind, rate in CALL_FAULTS.items():
+            fleet.standin.fault(kind, rate=rate, seed=args.seed)
+        work = [(rng.choice(CUSTOMERS), f"task {n} {'word ' * rng.randint(5, 300)}") for n in range(args.tasks)]
+        tasks = {fleet.infer.delay(prompt, customer=customer).id: (customer, prompt) for customer, prompt in work}
+        fleet.add_workers(2)
+        began = time.monotonic()
+        while fleet.app.flows.census().queued:
+            time.sleep(rng.uniform(2, 6))
+            # Every kind strikes once before any strikes again.
+            kind = rng.choice([kind for kind in kinds if strikes[kind] == min(strikes[each] for each in kinds)])
+            strike(kind, fleet, redis, rng)
+            strikes[kind] += 1
+        wait_for(fleet.settled, 600, "the last tasks")
+        rows = [
+            ["Tasks, seed, duration", f"{args.tasks:,}, {args.seed}, {time.monotonic() - began:.0f} s"],
+            ["Strikes", ", ".join(f"{kind} {strikes[kind]}" for kind in kinds)],
+            ["Workers that died unasked", 2 - sum(worker.poll() is None for worker in fleet.workers)],
+            *audit(fleet, redis, tasks),
+        ]
+    publish("chaos", table(["Measure", "Result"], rows))
+
+
+if __name__ == "__main__":
+    main()
