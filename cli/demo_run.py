@@ -13,7 +13,15 @@ from rich.live import Live
 from tokenpace.cli.demo_view import LOG_SIZE, Meter, budgets, live_view, plain_line, summary_text
 from tokenpace.cli.demo_workload import MODEL, TPM, Workload, demo_settings
 from tokenpace.cli.embedded_redis import MAX_SOCKET_BYTES, redis_for
-from tokenpace.cli.processes import Process, check_running, child_process, claim_port, is_listening, page_address
+from tokenpace.cli.processes import (
+    Process,
+    check_running,
+    child_process,
+    claim_port,
+    flower_command,
+    is_listening,
+    page_address,
+)
 from tokenpace.cli.signals import StopSignal
 from tokenpace.cli.worker import have_joined
 from tokenpace.config import Settings, TokenpaceError
@@ -36,7 +44,7 @@ def run_demo(seconds: float, stop: StopSignal) -> None:
         app = App(demo_settings(standin.url))
         stack.enter_context(redis_for(app.settings))
         port = claim_port(0)
-        children = {f"Worker {n + 1}": ["worker"] for n in range(_WORKERS)} | {"Flower": ["flower", f"--port={port}"]}
+        children = {f"Worker {n + 1}": ["worker"] for n in range(_WORKERS)} | {"Flower": flower_command(port)}
         processes = {name: _start(stack, app.settings, words, folder / name) for name, words in children.items()}
 
         def goes_on(after_s: float) -> bool:

@@ -62,8 +62,8 @@ class Meter:
     def summary(self, limit_s: float) -> Summary:
         if self._began_at is None:
             return summarize([], TPM)
-        ended_at = self._began_at + min(self.elapsed_s, limit_s)
-        return summarize(self._calls, TPM, max(ended_at - self._calls[0].arrived_at, 0.0), bin_s=BIN_S)
+        forgotten_s = self._calls[0].arrived_at - self._began_at
+        return summarize(self._calls, TPM, min(self.elapsed_s, limit_s) - forgotten_s, bin_s=BIN_S)
 
     def _bin(self, end_s: int) -> Bin:
         ended_at = (self._began_at or 0.0) + end_s
@@ -101,6 +101,8 @@ def summary_text(summary: Summary) -> str:
         f"  Quota used       {summary.used:.1%} of {TPM:,} tokens a minute",
         f"  Refused (429)    {summary.refused}",
     ]
+    if summary.span_s >= 60:
+        lines.append(f"  Fullest minute   {summary.fullest_window:.1%} (the quota counts minutes, not {BIN_S} s steps)")
     if len(summary.bins) > 1:
         lines.append(f"  Variation        {summary.variation:.3f} (standard deviation over mean, per {BIN_S} s)")
     return "\n".join(lines)

@@ -60,11 +60,16 @@ def worker_process(settings: Settings, *, log: Path | None = None) -> Iterator[P
 def flower_process(settings: Settings, port: int, *, log: Path | None = None) -> Iterator[str]:
     """Flower, once it listens. Yields the quota page's address."""
     port = claim_port(port)
-    with child_process(settings, "flower", "--port", str(port), log=log) as process:
+    with child_process(settings, *flower_command(port), log=log) as process:
         while not is_listening(port):
             check_running(process, "Flower", log)
             time.sleep(0.05)
         yield page_address(port)
+
+
+def flower_command(port: int) -> list[str]:
+    # Whatever FLOWER_ADDRESS says, since this is where the parent looks for it.
+    return ["flower", "--address", "127.0.0.1", "--port", str(port)]
 
 
 def check_running(process: Process, name: str, log: Path | None) -> None:

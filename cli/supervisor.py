@@ -1,10 +1,19 @@
 """Keeps the processes of `tokenpace up` running."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from tokenpace.cli.embedded_redis import ensure_keeper, redis_for
-from tokenpace.cli.processes import ask_to_stop, check_running, child_process, claim_port, is_listening, page_address
+from tokenpace.cli.processes import (
+    ask_to_stop,
+    check_running,
+    child_process,
+    claim_port,
+    flower_command,
+    is_listening,
+    page_address,
+)
 from tokenpace.cli.signals import StopSignal
 from tokenpace.cli.worker import have_joined
 from tokenpace.config import Settings, TokenpaceError
@@ -57,9 +66,12 @@ class Service:
 def supervise(settings: Settings, worker_count: int, port: int) -> None:
     stop, port = StopSignal(can_force=True), claim_port(port)
     with redis_for(settings), ExitStack() as stack:
-        workers = [stack.enter_context(closing(Service("A worker", settings, "worker"))) for _ in range(worker_count)]
-        services = [*workers, stack.enter_context(closing(Service("Flower", settings, "flower", "--port", str(port))))]
-        if _wait_until_ready(settings, workers, services, port, stop):
+        services = [stack.enter_context(closing(Service("A worker", settings, "worker"))) for _ in range(worker_count)]
+        pids, flows = [worker.process.pid for worker in services], Flows(Store(settings), settings.prefix)
+        # Flower asks about the workers as it starts, and warns if there are none.
+        if _wait_until(lambda: have_joined(flows.census(), pids), services, stop):
+            services.append(stack.enter_context(closing(Service("Flower", settings, *flower_command(port)))))
+        if _wait_until(lambda: is_listening(port), services, stop):
             _say(f"Ready. The quota page is at {page_address(port)}")
         _keep_alive(settings, services, stop)
         try:
@@ -73,21 +85,18 @@ def supervise(settings: Settings, worker_count: int, port: int) -> None:
                 service.process.kill()
 
 
-def _wait_until_ready(
-    settings: Settings, workers: list[Service], services: list[Service], port: int, stop: StopSignal
-) -> bool:
+def _wait_until(is_ready: Callable[[], bool], services: list[Service], stop: StopSignal) -> bool:
     """What fails at the first start is a mistake in the set-up, which a restart would not mend."""
-    flows, was_away = Flows(Store(settings), settings.prefix), False
-    while not stop.wait(0.2):
+    while not stop.wait(0.1):
         for service in services:
+            if service.process.poll() == 2:
+                # It has already said why.
+                raise SystemExit(2)
             check_running(service.process, service.name, None)
-        try:
-            if have_joined(flows.census(), [worker.process.pid for worker in workers]) and is_listening(port):
+        # The workers say so when Redis is away, and wait for it.
+        with suppress(RedisUnavailable):
+            if is_ready():
                 return True
-        except RedisUnavailable as error:
-            if not was_away:
-                _say(f"{error} Waiting for it.")
-            was_away = True
     return False
 
 

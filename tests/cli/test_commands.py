@@ -75,7 +75,7 @@ def test_a_worker_that_cannot_start_says_why_in_one_line(machine):
     machine.configure(modles={})
     assert re.fullmatch(r"tokenpace: .*did you mean 'models'\?\n", machine.run(TOKENPACE, "worker", code=2))
     machine.configure()
-    output = machine.run(TOKENPACE, "worker", code=2, env={"GEMINI_API_KEY": ""})
+    output = machine.run(TOKENPACE, "up", "--port", "0", code=2, env={"GEMINI_API_KEY": ""})
     assert output == "tokenpace: no API key: set GEMINI_API_KEY\n"
 
 

@@ -4,10 +4,11 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from bench.servers import free_port
 from tests.cli.conftest import ROOT, finish, needs_proc, wait_for_output
@@ -31,6 +32,22 @@ def run(*command, cwd=None):
 def files_in(root):
     paths = (path for folder in FOLDERS for path in (root / folder).rglob("*"))
     return {path.relative_to(root) for path in paths if path.is_file() and "__pycache__" not in path.parts}
+
+
+def link_dependencies(packages):
+    """Only what the installed tokenpace requires, so that no development tool can hide a missing dependency."""
+    todo, seen = [(*metadata.distributions(name="tokenpace", path=[str(packages)]), "")], set()
+    while todo:
+        parent, extra = todo.pop()
+        for need in map(Requirement, parent.requires or ()):
+            if need in seen or (need.marker and not need.marker.evaluate({"extra": extra})):
+                continue
+            seen.add(need)
+            found = metadata.distribution(need.name)
+            todo += [(found, extra) for extra in need.extras or [""]]
+            for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+                if not (packages / top).exists():
+                    (packages / top).symlink_to(found.locate_file(top))
 
 
 @pytest.fixture
@@ -58,8 +75,7 @@ def programs(request, repository, tmp_path):
     (packages,) = home.glob("lib/*/site-packages")
     assert files_in(packages / "tokenpace") == files_in(repository), "pyproject.toml leaves out a package or a file"
     shutil.rmtree(repository)
-    # Python reads no .pth file in a folder that is added this way, so the editable install stays out of sight.
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    link_dependencies(packages)
     return home / "bin"
 
 
