@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from kombu import Exchange, Queue, pools
+from kombu.exceptions import OperationalError
 
 from tokenpace.config import Settings, load_settings
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.store import unavailable
 from tokenpace.tasks.broker import Flow, Flows, Inbox
 from tokenpace.tasks.celery_internals import FLOW_HEADER, Consumer, InferRequest, Loader, OwnRedisApp
 from tokenpace.tasks.record import PUBLICATION_HEADER
@@ -65,7 +67,14 @@ class App(OwnRedisApp):
             args, kwargs = self._prepare(args, dict(kwargs or {}), options)
         # Celery copies the start of the arguments into events and logs, and a later task's are often an answer.
         options |= {"argsrepr": "(hidden)", "kwargsrepr": self.describe(kwargs or {})}
-        return super().send_task(name, args, kwargs, *more, **options)
+        try:
+            return super().send_task(name, args, kwargs, *more, **options)
+        except OperationalError as error:
+            raise unavailable(self.settings, error) from None
+
+    def on_configure(self) -> None:
+        """A bad file must fail before Celery counts itself configured, or it would keep its stock settings."""
+        _ = self.settings
 
     def describe(self, kwargs: dict[str, Any]) -> str:
         """What Flower and the logs show of a call's arguments."""

@@ -47,15 +47,11 @@ class Call:
         self._books = Settlement(limiter, request, self._prompt, record, self._stream)
 
     def run(self) -> dict[str, Any]:
-        """The result; else the task's error, `ComeBackLater` or `Unwanted`."""
+        """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
         try:
             slot, size = self._pass_gates()
         except _Ended as ended:
             return unpack(json.loads(ended.args[0]))
-        except RedisUnavailable:
-            # The hold may have expired meanwhile, so the task starts afresh.
-            self._back_out()
-            raise ComeBackLater from None
         except BaseException:
             self._back_out()
             raise
@@ -211,9 +207,9 @@ class Call:
             self._pacer.cancel_step(Slot(self._model, self._id, 0, self._pacer)),
             self._record.conclude_step(self._id, self._books.attempts, self._books.waits),
         ]
-        # A worker that is stopping leaves the hold to whoever takes the task over.
+        # Given up on, the hold is left to whoever takes the task over, or to expire.
         with suppress(RedisUnavailable):
-            outlast(lambda: self._store.chain(*steps), until=self._seat.closing)
+            outlast(lambda: self._store.chain(*steps), until=self._seat.impatient)
 
 
 def _answer(paced: list[Any]) -> Answer:

@@ -170,6 +170,13 @@ class OwnConnection(Connection):  # type: ignore[misc]
 class Backend(RedisBackend):  # type: ignore[misc]
     """Stock results under stock keys, so that any Celery app can read them."""
 
+    def on_task_call(self, producer: Any, task_id: str) -> None:
+        """Subscribe to the result. With Redis away, the stock method would retry for 20 s and then advise a restart."""
+        if self.app.inbox is None:
+            with self.app.limiter.store.reachable():
+                self.client.ping()
+            super().on_task_call(producer, task_id)
+
     def _get_pool(self, **_params: Any) -> redis.ConnectionPool:
         # The stock pool raises when it is full.
         return redis.BlockingConnectionPool.from_url(

@@ -22,11 +22,11 @@ class Unwanted(Exception):
 class Seat:
     """Outside a worker, as with `infer(...)` or `infer.apply(...)`."""
 
-    # Set when the process is stopping.
-    closing: threading.Event | None = None
-
     def __init__(self) -> None:
         self.owner = uuid.uuid4().hex
+        # While this is set, a call that has sent nothing does not wait for Redis to come back.
+        self.impatient = threading.Event()
+        self.impatient.set()
 
     def check(self) -> None:
         """Raise if the call should stop waiting."""
@@ -50,7 +50,7 @@ class WorkerSeat(Seat):
         self._inbox = inbox
         self._delivery = delivery
         self._shown_waiting = False
-        self.closing = inbox.closing
+        self.impatient = inbox.closing
         delivery.begun = True
 
     def check(self) -> None:

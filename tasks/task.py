@@ -2,11 +2,13 @@
 
 import time
 import uuid
+from contextlib import suppress
 from typing import Any
 
 from celery import Task
 from celery.exceptions import Ignore
 
+from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
 from tokenpace.tasks.record import PUBLICATION_HEADER, Record
 from tokenpace.tasks.request import SHARE_HEADER, Request, plain_arguments
@@ -37,6 +39,10 @@ class InferTask(Task):  # type: ignore[misc]
             inbox.hand_back(delivery, delay_s=later.delay_s, snooze_s=later.snooze_s)
             delivery.send_event("task-queued")
             raise Ignore from None
+        except RedisUnavailable:
+            # Its hold may have expired meanwhile, so the task starts afresh.
+            inbox.hand_back(delivery)
+            raise Ignore from None
         except Unwanted:
             delivery.announce_cancelled()
             raise Ignore from None
@@ -62,7 +68,8 @@ class InferTask(Task):  # type: ignore[misc]
                 except ComeBackLater as later:
                     time.sleep(later.delay_s or later.snooze_s or 1.0)
         finally:
-            self.app.limiter.store.run(record.close_step())
+            with suppress(RedisUnavailable):
+                self.app.limiter.store.run(record.close_step())
 
     def _try(self, request: Request, record: Record, seat: Seat) -> dict[str, Any]:
         # Only a process that makes calls loads the SDK.

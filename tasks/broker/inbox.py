@@ -22,6 +22,8 @@ from tokenpace.tasks.outage import outlast
 _FETCH, _ACK, _HAND_BACK, _HEARTBEAT = (Script(__file__, name) for name in ("fetch", "ack", "hand_back", "heartbeat"))
 _RING = Script(__file__, "ring")
 _FLOW_LIMIT = 32
+# A waiting request is in memory several times over.
+_FLOW_BYTES = 8_000_000
 _BATCH = 64
 _REPORT_S = 6
 
@@ -34,6 +36,7 @@ class Delivery:
 
     lease: str
     flow: Flow | None
+    size: int
     stage: Stage = "other"
     begun: bool = False
     # Set once Celery has made a request of the message.
@@ -62,6 +65,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._deliveries: dict[str, Delivery] = {}
         self._waiting: Counter[Flow] = Counter()
+        self._waiting_bytes: Counter[Flow] = Counter()
         self._blocked: set[Flow] = set()
         # A flow that met its budget starts again with one task, and earns one more with each that passes.
         self._allowance: dict[Flow, int] = {}
@@ -86,7 +90,7 @@ class Inbox:
             "plain": [name for queue in queues for name in plain_lists(queue)],
         }
         messages = self._store.run(Step(_FETCH, args, lambda reply: list(reply["messages"])))
-        fetched = [(Delivery(lease, Flow.parse(lease.partition(" ")[2])), message) for lease, message in messages]
+        fetched = [(Delivery(lease, Flow.parse(lease.partition(" ")[2]), len(text)), text) for lease, text in messages]
         with self._lock:
             for delivery, _ in fetched:
                 self._deliveries[delivery.tag] = delivery
@@ -189,10 +193,12 @@ class Inbox:
         flow, before, delivery.stage = delivery.flow, delivery.stage, stage
         if flow is None:
             return False
-        self._waiting[flow] += (stage == "waiting") - (before == "waiting")
+        change = (stage == "waiting") - (before == "waiting")
+        self._waiting[flow] += change
+        self._waiting_bytes[flow] += change * delivery.size
         waiting = self._waiting[flow]
         if not waiting:
-            del self._waiting[flow]
+            del self._waiting[flow], self._waiting_bytes[flow]
         if stage == "blocked":
             self._blocked.add(flow)
         elif before == "blocked":
@@ -213,10 +219,8 @@ class Inbox:
         # Waiting tasks share a third of the threads, with a share kept for a newcomer.
         group_limit = max(self._threads // 3 // (len(groups) + 1), 2)
         flow_limit = min(group_limit // 2, _FLOW_LIMIT)
-        flow_room = {
-            flow.name: min(self._allowance.get(flow, flow_limit), flow_limit) - self._waiting[flow]
-            for flow in (*self._waiting, *self._allowance)
-        } | {flow.name: 0 for flow in self._blocked}
+        flows = (*self._waiting, *self._allowance, *self._blocked)
+        flow_room = {flow.name: self._flow_room(flow, flow_limit) for flow in flows}
         return {
             "group_limit": group_limit,
             "flow_limit": flow_limit,
@@ -225,10 +229,15 @@ class Inbox:
             "crowded": sum(room <= 0 for room in flow_room.values()),
         }
 
+    def _flow_room(self, flow: Flow, flow_limit: int) -> int:
+        if flow in self._blocked or self._waiting_bytes[flow] > _FLOW_BYTES:
+            return 0
+        return min(self._allowance.get(flow, flow_limit), flow_limit) - self._waiting[flow]
+
     def _watch_crowded(self, flow_limit: int, group_limit: int) -> None:
         groups = self._groups()
         self._wake_at = {
             flow: count // 2
             for flow, count in self._waiting.items()
-            if count >= min(self._allowance.get(flow, flow_limit), flow_limit) or groups[flow.group] >= group_limit
+            if self._flow_room(flow, flow_limit) <= 0 or groups[flow.group] >= group_limit
         }

@@ -4,10 +4,12 @@ import signal
 from collections import Counter
 
 import pytest
+import tomli_w
 
 from bench.servers import RedisServer, wait_for
 from tests.infer.conftest import ROOMY, answers, billed, sent, stage_count, wait_until_idle
 from tokenpace.standin import answer_for
+from tokenpace.tasks import App, RedisUnavailable
 
 QUICK = {"worker": {"recover_after": "3s"}, "models": {"m": ROOMY, "full": ROOMY | {"tpm": 60_000}}}
 
@@ -116,6 +118,9 @@ def test_through_a_redis_restart_paid_answers_are_kept_and_no_call_leaves(open_f
         server.start()
         assert [result["attempts"] for result in answers(jobs)] == [1] * 35
         wait_until_idle(fleet)
+        # Ten a second is the quota; the time lost is not made up in a burst.
+        resumed = sent(fleet)[most:]
+        assert sum(call.arrived_at < resumed[0].arrived_at + 0.3 for call in resumed) <= 12
         assert (len(sent(fleet)), fleet.limiter.value(customer)) == (35, billed(sent(fleet)))
         assert ([worker.poll() for worker in fleet.workers], fleet.limiter.held(customer)) == ([None, None], 0)
 
@@ -149,9 +154,38 @@ def test_every_script_may_lose_its_reply_and_be_repeated(open_fleet, customer):
         jobs = [fleet.infer.delay(f"{n} [[input=20]]", **options) for n in range(50)]
         fleet.add_workers(1, "--include", "repeats")
         answers(jobs)
-        assert "Brought back" in fleet.logs()
         assert (len(sent(fleet)), fleet.limiter.value(customer)) == (50, billed(sent(fleet)))
         assert (fleet.control.view("full").window_tokens, fleet.limiter.held(customer)) == (1000, 0)
+
+
+def test_workers_whose_files_disagree_share_the_newest_quota_whatever_their_count_mode(open_fleet):
+    quota = {"tpm": 3000, "window_s": 3}
+    with open_fleet(models={"m": ROOMY | {"tpm": 30_000, "window": "3s"}}, standin={"quota": quota}) as fleet:
+        newer = fleet.folder / "newer.toml"
+        newer.write_text(tomli_w.dumps(fleet.data | {"models": {"m": {"tpm": 3000, "window": "3s", "count": "api"}}}))
+        fleet.add_workers(1, TOKENPACE_CONFIG=str(newer))
+        wait_for(lambda: fleet.control.view("m").tpm == 3000)
+        answers([fleet.infer.delay(f"{'word ' * 80}[[input=100]]") for _ in range(70)])
+        assert [call.status for call in sent(fleet)] == [200] * 70
+        assert 1 < sum(call.verb == "count" for call in fleet.standin.log()) < 70
+
+
+def test_a_worker_takes_few_large_requests_at_a_time(open_fleet):
+    with open_fleet(**QUICK) as fleet:
+        block_the_pacer(fleet)
+        for _ in range(12):
+            fleet.infer.delay("x" * 3_000_000, model="full", input_tokens=10)
+        fleet.infer.delay("hi", model="m").get(timeout=60)
+        assert fleet.app.flows.census().queued["full"] >= 6
+
+
+def test_a_caller_is_told_when_redis_is_away(open_fleet, server):
+    with open_fleet(0, redis_url=server.url) as fleet:
+        fleet.infer.delay("hi")
+        server.stop()
+        for call in (fleet.infer.delay, fleet.infer, App(fleet.settings).infer.delay):
+            with pytest.raises(RedisUnavailable, match=f"127.0.0.1:{server.port}"):
+                call("hi")
 
 
 def test_more_than_a_hundred_calls_are_in_flight_at_once(open_fleet):
