@@ -5,9 +5,8 @@ kills     The command runs with its own worker and embedded Redis. It gets SIGKI
           prompts, and calls are counted in the stand-in's log.
 quota     One cold, uninterrupted run with slow calls on a fleet. The share of the quota is the stand-in's count from
           the first call to the last.
-forecast  A fleet is warmed with the 300 calls that follow the run's in the trace.
-          The forecast is then set against the run: tokens from the stand-in's
-          log, and the command's whole time on the clock.
+forecast  A fleet is warmed with the 300 calls that follow the run's in the trace. The forecast is then set
+          against the run: tokens from the stand-in's log, and the command's whole time on the clock.
 memory    The command's peak resident memory (Linux's VmHWM) and Redis's peak, on a fleet. The input is whole and real.
           So that a million rows take minutes, the output starts with made-up lines of real size for all but --live
           rows, spread evenly, which run for real. --complete starts from nothing and sends every row. A last case has

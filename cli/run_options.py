@@ -23,11 +23,13 @@ def settings_for(model: str | None, tpm: int | None) -> Settings:
     settings = load_settings()
     if tpm is None:
         return settings
-    if settings.redis_url is not None:
-        raise ConfigError(f"a fleet takes its quota from {settings.path} or `tokenpace quota`; leave out --tpm")
-    data = settings.model_dump(exclude_none=True)
-    data["models"].setdefault(model or default_model(settings), {})["tpm"] = tpm
-    return parse_settings(data, source="--tpm")
+    model = model or default_model(settings)
+    if not settings.models and settings.redis_url is None:
+        return parse_settings(settings.model_dump(exclude_none=True) | {"models": {model: {"tpm": tpm}}}, "--tpm")
+    if model not in settings.models or settings.models[model].tpm != tpm:
+        # Other workers may share the queue, and the quota would outlast this run.
+        raise ConfigError(f"--tpm stands in for a file, but {settings.path} sets the quotas; set {model}'s tpm there")
+    return settings
 
 
 def text_or_file(option: str, text: str | None, file: Path | None) -> str | None:

@@ -61,7 +61,9 @@ class _Session:
 
     def report(self, progress: bulk.Progress) -> None:
         if self.stop.is_set():
-            self._view.notice("Stopping: queued rows are taken back, and calls in flight finish. Ctrl-C leaves now.")
+            self._view.notice(
+                "Stopping: queued rows are taken back, and calls in flight finish. Ctrl-C skips the wait."
+            )
         elif self._worker:
             check_running(self._worker, "the worker", self._log)
         self._view.progress(progress, has_own_worker=self._worker is not None)

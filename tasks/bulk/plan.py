@@ -33,6 +33,9 @@ _REPEATS = """
     FROM repeats WHERE repeats.line = rows.line;
 """
 _REPLACE = "REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)"
+_NEXT = """
+    SELECT line, key, fingerprint FROM rows WHERE line > ? AND todo AND problem ISNULL ORDER BY line LIMIT 1 OFFSET ?
+"""
 _ANSWERED = "FROM rows JOIN lines USING (key) WHERE problem ISNULL"
 _MARK = """
     UPDATE rows SET todo = 1 WHERE key NOTNULL AND NOT EXISTS (
@@ -116,8 +119,7 @@ class Plan:
     def rows_to_send(self, every: int = 1) -> Iterator[Row | None]:
         """One pass over the input. It gives None now and then while skipping, so that the caller is not held up."""
         records, line = iter(self._source.records()), 0
-        query = "SELECT line, key, fingerprint FROM rows WHERE line > ? AND todo AND problem ISNULL LIMIT 1 OFFSET ?"
-        while found := self._one(query, line, every - 1):
+        while found := self._one(_NEXT, line, every - 1):
             line, key, fingerprint = found
             for skipped, record in enumerate(records, 1):
                 if record.line >= line:

@@ -77,6 +77,7 @@ class Table:
         csv.field_size_limit(max(csv.field_size_limit(), longest))
         self._header = self._find_header(wanted)
         names = _folded(self._header.cells)
+        self._wanted = wanted
         self._columns = {name: names.index(name.casefold()) for name in (*wanted, *KEY_FIELDS) if _has(names, name)}
         for name in self._columns:
             if names.count(name.casefold()) > 1:
@@ -85,11 +86,13 @@ class Table:
     def __iter__(self) -> Iterator[Record]:
         header = self._header
         is_spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-        names = _folded(header.cells)
+        names, needed = _folded(header.cells), max(self._columns[name] for name in self._wanted) + 1
         for record in self._rows(header.delimiter, skipinitialspace=is_spaced, after=header.line):
             cells = record.data
             if record.problem:
                 yield record
+            elif len(cells) < needed:
+                yield Record(record.line, None, f"only {len(cells)} of the header's {len(names)} cells")
             elif any(map(str.strip, cells[len(names) :])):
                 fix = f"put quotes around a value that contains {header.delimiter!r}"
                 yield Record(record.line, None, f"{len(cells)} cells, but the header has {len(names)}; {fix}")
@@ -138,6 +141,8 @@ class Table:
             names = _folded(row.cells)
             return sum(_has(names, name) for name in wanted), sum(map(bool, names)) > 1, -row.line
 
+        if not any(any(_folded(row.cells)) for row in seen):
+            raise BulkError(f"{self._path}: no rows")
         best = max(seen, key=likeness)
         for name in wanted:
             if not _has(_folded(best.cells), name):

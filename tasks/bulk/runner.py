@@ -120,7 +120,8 @@ class _Loop:
                 has_more, self._audit_at = False, 0.0
                 time.sleep(_REPORT_S)
             if not has_more:
-                time.sleep(_TICK_S)
+                # Each turn asks after every task in flight, so with thousands of them it turns less often.
+                time.sleep(min(_TICK_S * (1 + len(self._journal.notes) / 2000), _REPORT_S))
 
     def _turn(self) -> bool:
         if self.stopped:

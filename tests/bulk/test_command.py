@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from bench.servers import wait_for
+from tokenpace.cli.run_options import settings_for, text_or_file
+from tokenpace.config import TokenpaceError
 
 DOC = (Path(__file__).parents[2] / "docs" / "bulk.md").read_text(encoding="utf-8")
 
@@ -44,10 +46,22 @@ def test_with_a_fleet_it_says_that_no_worker_listens_and_names_bad_rows(fleet, f
     assert "1 of 2 rows succeeded, 1 bad" in process.communicate()[0] and process.returncode == 1
 
 
-@pytest.mark.timeout(300)
+def test_options_that_would_mislead_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TokenpaceError, match="pass --model and --tpm"):
+        settings_for("m", None)
+    assert settings_for("m", 5).prefix == settings_for("m", 6).prefix != settings_for("other", 5).prefix
+    Path("tokenpace.toml").write_text("max_attempts = 2")
+    settings = settings_for("m", 5)
+    assert (settings.models["m"].tpm, settings.max_attempts) == (5, 2)
+    Path("tokenpace.toml").write_text("models.m.tpm = 9")
+    with pytest.raises(TokenpaceError, match="sets the quotas"):
+        settings_for("m", 5)
+    with pytest.raises(TokenpaceError, match="pass it as --system-file"):
+        text_or_file("--system", "tokenpace.toml", None)
+
+
 def test_the_walk_through_runs(fleet, files):
-    config = files.folder / "tokenpace.toml"
-    config.write_text(fleet.config.read_text())
     env = fleet.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     codes = []
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", DOC, flags=re.DOTALL):

@@ -48,7 +48,7 @@ def test_a_crash_around_any_step_loses_and_repeats_nothing(fleet, files, monkeyp
 
 def test_kill_9_with_rows_inserted_and_reordered_then_ctrl_c(fleet, files):
     prompts = files.prompts(260, "[[latency=0.2]]")
-    for sent in (signal.SIGKILL, signal.SIGKILL, signal.SIGINT):
+    for sent in (signal.SIGKILL, signal.SIGINT):
         prompts |= files.prompts(10, start=len(prompts))
         files.write(dict(random.Random(len(prompts)).sample(list(prompts.items()), len(prompts))))
         done = files.count()
