@@ -63,6 +63,7 @@ class Call:
 
     def _pass_gates(self) -> tuple[Slot, Size]:
         size = self._services.sizer.size(self._request, self._prompt)
+        self._seat.show_size(size.tokens)
         pause_s = 0.05
         while True:
             booking = self._booking(size)

@@ -239,7 +239,7 @@ class InferRequest(StockRequest):  # type: ignore[misc]
         return dict(super().info(safe=True))
 
     def send_event(self, type: str, **fields: Any) -> None:
-        if type == "task-succeeded":
+        if type in ("task-waiting", "task-calling", "task-succeeded"):
             fields["result"] = self._message.delivery.summary
         # The dispatcher is replaced at each reconnection.
         self._eventer = self._app.event_dispatcher

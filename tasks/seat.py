@@ -34,6 +34,9 @@ class Seat:
     def move(self, stage: Stage) -> None:
         """Record what the call is doing."""
 
+    def show_size(self, tokens: int) -> None:
+        """Give Flower the call's input, until its usage is known."""
+
     def show_waiting(self) -> None:
         """Tell Flower that the call has to wait."""
 
@@ -64,6 +67,9 @@ class WorkerSeat(Seat):
             self._inbox.move(self._delivery, stage)
             if stage == "calling":
                 self._delivery.send_event("task-calling")
+
+    def show_size(self, tokens: int) -> None:
+        self._delivery.summary = f"about {tokens:,} input"
 
     def show_waiting(self) -> None:
         if not self._shown_waiting:

@@ -181,9 +181,15 @@ def test_one_episode_cuts_the_rate_once_and_it_climbs_back(rig):
     r = rig()
     for slot in [r.start(10) for _ in range(20)]:
         r.refuse(slot, "overload", "overload")
-    assert (r.view.factor, r.view.slowed_by) == (0.75, "overload")
+    assert (r.view.factor, r.view.slowed_by) == (0.8, "overload")
     r.clock.advance(90)
     assert (r.view.factor, r.view.slowed_by) == (1, None)
+
+
+def test_a_stray_429_is_not_taken_for_a_full_window(rig):
+    r = rig()
+    r.refuse(r.start(1000), "window", "busy")
+    assert r.view.factor == 0.8
 
 
 def test_endless_refusals_reach_a_floor(rig):

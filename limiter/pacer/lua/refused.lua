@@ -25,16 +25,22 @@ local function cut()
   local factor, last = pacer_factor(state), state.cut
   -- One refusal in fifty is background noise, and must not wind the rate down step by step.
   state.strain = math.min(state.strain + 1, 4)
-  if (last or A.counted) and state.strain < 2.5 then return end
-  if last and slot.start_us < last.at_us + state.file.window_us / 6 then return end
-  local share = 0.75
-  if A.action == 'window' then
-    -- What the window holds is what the provider was willing to take.
+  local sustained = state.strain > 2.5
+  if (last or A.counted) and not sustained then return end
+  local window_full = sustained and A.action == 'window'
+  local same_episode = last and slot.start_us < last.at_us + state.file.window_us / 6
+  if same_episode and (last.guard or not window_full) then return end
+  if window_full then
+    -- What the window holds is what the provider was willing to take. It replaces this episode's first guess.
+    if same_episode then factor = last.before end
     local accepted = meter_open(state, 'tpm').sum / (pacer_limit(state, 'tpm') * factor)
-    share = math.max(0.3, 0.95 * math.min(accepted, 1))
+    state.cut = {factor = factor * math.max(0.3, 0.95 * math.min(accepted, 1)), guard = true}
+  else
+    state.cut = {factor = factor * 0.8}
   end
-  state.cut = {factor = math.max(factor * share, FLOOR), at_us = NOW_US, guard = A.action == 'window', reason = A.reason}
-  state.strain = 0
+  state.cut.factor, state.cut.before = math.max(state.cut.factor, FLOOR), factor
+  state.cut.at_us, state.cut.reason = NOW_US, A.reason
+  if sustained then state.strain = 0 end
 end
 
 if A.action == 'daily' then

@@ -1,0 +1,71 @@
+"""The manual's examples run as written, and its links and settings are real. tests/bulk runs docs/bulk.md."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from bench.fleet import Fleet
+from bench.servers import RedisServer
+from tokenpace.config import ModelSettings, Settings, parse_settings
+from tokenpace.config.estimates import EstimateSettings
+from tokenpace.config.settings import GeminiSettings, WorkerSettings
+from tokenpace.standin import StandIn
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/budgets.md"])
+def test_the_examples_run(tmp_path, name):
+    page = ROOT / name
+    settings = {"prefix": "tokenpace", **tomllib.loads(blocks(page, "toml")[0])}
+    commands = [block for block in blocks(page, "sh") if block.startswith("tokenpace customer")]
+    with (
+        RedisServer(tmp_path, persist=False) as redis,
+        StandIn.launch() as standin,
+        Fleet(tmp_path, redis.url, standin, **settings) as fleet,
+    ):
+        program = "\n".join(blocks(page, "python"))
+        if "infer" in program:
+            fleet.add_workers(wait=False)
+        env = fleet.env | {
+            "TOKENPACE_REDIS_URL": redis.url,
+            "PATH": f"{Path(sys.executable).parent}:{fleet.env['PATH']}",
+        }
+        for command in ([sys.executable, "-c", program], ["sh", "-ec", "\n".join(commands)]):
+            subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=100)
+        assert sum(row.calls for row in fleet.limiter.export()) > 0
+
+
+def test_every_toml_example_loads():
+    examples = [block for page in PAGES for block in blocks(page, "toml")]
+    assert len(examples) >= 4
+    assert all(parse_settings(tomllib.loads(example)).models for example in examples)
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs/configuration.md").read_text() + (ROOT / "docs/budgets.md").read_text()
+    sections = (Settings, ModelSettings, GeminiSettings, WorkerSettings, EstimateSettings)
+    assert [key for section in sections for key in section.model_fields if not re.search(rf"`\[?{key}\b", manual)] == []
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)$", page.read_text(), flags=re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, file, anchor))
+    assert broken == []
