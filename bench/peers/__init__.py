@@ -1,0 +1,1 @@
+"""Pacing, against other rate limiters. `__main__` gives the method."""

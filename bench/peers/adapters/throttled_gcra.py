@@ -1,0 +1,16 @@
+"""throttled-py's GCRA, with the smallest burst that admits every call. Its default burst is a whole minute's quota."""
+
+from throttled import RedisStore, Throttled, per_min
+
+from bench.peers.adapters import TIMEOUT_S, Job, Sender, after
+
+
+def connect(job: Job) -> Sender:
+    quota = per_min(job.limit, burst=job.largest_tokens)
+    throttle = Throttled(using="gcra", quota=quota, store=RedisStore(server=job.redis_url))
+
+    def wait(tokens: int) -> None:
+        if throttle.limit(job.model, cost=tokens, timeout=TIMEOUT_S).limited:
+            raise TimeoutError
+
+    return after(wait, job)
