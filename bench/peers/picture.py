@@ -29,7 +29,7 @@ def _panel(axes: Axes, known: list[Score], trace: str, window: Window) -> None:
         tried = select(known, contestant.name, trace, window)
         if clean := best_clean(tried):
             bar = axes.barh(row, clean.used * 100, height=0.72, color=_OURS if contestant.ours else _PEER)
-            axes.bar_label(bar, [f"{clean.used:.1%}"], padding=-36, color="white" if contestant.ours else "black")
+            axes.bar_label(bar, [f"{clean.used:.1%}"], padding=-42, color="white" if contestant.ours else "black")
         else:
             axes.text(1, row, "met a 429 at every limit tried" if tried else "skipped", va="center", color="dimgray")
         for full in (score for score in tried if score.limit == TPM):

@@ -39,7 +39,8 @@ def next_limit(tried: list[Score]) -> int | None:
         margin = 0.002 * 3 ** (len({score.limit for score in tried}) - 1)
         return _rounded(lowest.limit * max(min(1 / lowest.peak, 1) - margin, _DEEPEST_CUT))
     too_high = min((score.limit for score in tried if score.limit > clean.limit), default=clean.limit)
-    limit = _rounded(min(clean.limit / clean.peak, (clean.limit + too_high) / 2))
+    scaled = clean.limit / clean.peak - _STEP
+    limit = _rounded(scaled if scaled < too_high - _STEP else (clean.limit + too_high) / 2)
     return limit if limit > clean.limit + _STEP else None
 
 
