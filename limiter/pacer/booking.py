@@ -23,7 +23,7 @@ class Booking:
 
     model: str
     tokens: int
-    cautious: int
+    cautious: int | None = None
     lane: str = "default"
     # Calls of different flows in one lane share the quota evenly.
     flow: str = ""

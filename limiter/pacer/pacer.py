@@ -52,13 +52,11 @@ class Pacer:
         model: str,
         tokens: int,
         *,
-        cautious: int | None = None,
         lane: str = "default",
-        flow: str = "",
         timeout: float | None = None,
     ) -> Slot:
         """Block until a call of `tokens` input tokens may start."""
-        booking = Booking(check_model(self._settings, model), _whole(tokens), _whole(cautious or tokens), lane, flow)
+        booking = Booking(check_model(self._settings, model), _whole(tokens), lane=lane)
 
         def give_up_if_late(_answer: Answer | None) -> None:
             if timeout is not None and time.monotonic() - booking.since > timeout:
@@ -139,7 +137,7 @@ class Pacer:
             "ttl_ms": round((self._settings.call_timeout + 120) * 1000),
             "midnights_us": self._midnights_us(),
             "tokens": tokens,
-            "cautious": max(round(booking.cautious * weights.input), tokens),
+            "cautious": booking.cautious and max(round(booking.cautious * weights.input), tokens),
             "output_weight": max(weights.output, weights.thinking or 0),
             "output_max": booking.output_max,
             "input_nano": booking.input_nano,
@@ -162,8 +160,13 @@ class Pacer:
         """`usage` is None when the call was sent but its size is unknown. It left `late_s` after its slot."""
         args: dict[str, Any] = {"model": slot.model, "id": slot.id, "late_us": round(late_s * 1e6)}
         if usage is not None:
-            tokens = self._settings.weights(slot.model).weigh(*usage)
-            args |= {"tokens": tokens, "output": usage.output + usage.thinking, "cost_nano": cost_nano}
+            weights = self._settings.weights(slot.model)
+            args |= {
+                "tokens": weights.weigh(*usage),
+                "input": round(usage.input * weights.input),
+                "output": usage.output + usage.thinking,
+                "cost_nano": cost_nano,
+            }
         return Step(_CORRECT, args, ignore)
 
     def cancel_step(self, slot: Slot | Booking) -> Step[None]:

@@ -82,6 +82,14 @@ def test_the_guard_counts_the_cautious_size_until_the_truth_is_known(rig):
     assert r.start(1000).waited_s == 0
 
 
+def test_without_a_cautious_size_the_guard_learns_the_callers_error(rig):
+    r = rig()
+    r.pacer.pace("m", 1000).correct(1100)
+    r.clock.advance(5)
+    r.pacer.pace("m", 1000)
+    assert r.view.window_tokens == 1100 + 1200
+
+
 def test_a_late_request_leaves_the_window_late(rig):
     r = rig()
     slot = r.start(100)

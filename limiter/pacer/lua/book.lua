@@ -1,7 +1,7 @@
 -- Book a start time for one call against every quota at once. Repeated with the same id, it confirms the slot.
 -- Keys:      see lib/
 -- Arguments: model, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us,
---            tokens and cautious (weighted input), output_weight, output_max, input_nano, nano_per_output
+--            tokens and optionally cautious (weighted input), output_weight, output_max, input_nano, nano_per_output
 -- Reply:     {}                               start now
 --            {stop, booked, wait_us}          sleep, then repeat to confirm
 --            {stop, reason, wait_us, parked}  not booked; ask again after wait_us
@@ -58,7 +58,9 @@ local function amounts(tokens, output_tokens)
     spend = pacer_limit(state, 'spend') and math.ceil(spend),
   }
 end
-local expected, counted = amounts(A.tokens, output), amounts(A.cautious, output_cautious)
+-- A caller that names no cautious size gets twice the error that such callers' corrections have shown.
+local cautious = A.cautious or A.tokens * (1 + 2 * (state.means.plain_error or 0))
+local expected, counted = amounts(A.tokens, output), amounts(cautious, output_cautious)
 
 -- A call that the guard turned away claims its room, or a stream of smaller calls would starve it.
 local since_us, claim = NOW_US - A.waited_us, state.claim
@@ -120,7 +122,10 @@ else
   state.pause = nil
 end
 
-slot = {start_us = start_us, probe = probe, day_end_us = state.day_end_us, expected = expected, counted = counted}
+slot = {
+  start_us = start_us, probe = probe, day_end_us = state.day_end_us, expected = expected, counted = counted,
+  plain = not A.cautious and A.tokens or nil,
+}
 redis.call('SET', P .. 'pacer-slot:' .. A.id, cmsgpack.pack(slot), 'PX', A.ttl_ms)
 pacer_save(state)
 if start_us > NOW_US then return {stop = true, booked = true, wait_us = start_us - NOW_US} end

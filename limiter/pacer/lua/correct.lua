@@ -1,7 +1,7 @@
 -- Replace a sent call's estimate with what it used. Takes effect once.
 -- Keys:      see lib/
 -- Arguments: model, id, late_us (how long after its slot the request left),
---            and when the usage is known: tokens (weighted), output, cost_nano
+--            and when the usage is known: tokens and input (both weighted), output, cost_nano
 -- Reply:     {}
 -- Uses: pacer_slot
 local slot = slot_read(A.id)
@@ -16,6 +16,7 @@ if A.tokens then
     means[name] = (means[name] or value) + (value - (means[name] or value)) / math.min(means.calls, 100)
   end
   learn('output_error', math.abs(A.output - (means.output or 0)))
+  if slot.plain then learn('plain_error', math.min(math.abs(A.input - slot.plain) / math.max(slot.plain, 1), 1)) end
   learn('output', A.output)
   learn('tokens', A.tokens)
   learn('latency_us', math.max(NOW_US - slot.start_us, 0))

@@ -1,5 +1,6 @@
 -- A slot is one booked call. Its record makes booking and correcting safe to repeat.
--- Keys: pacer-slot:<id>  MessagePack {start_us, probe, expected = {meter: amount}, counted = {meter: amount}}
+-- Keys: pacer-slot:<id>  MessagePack {start_us, probe, expected = {meter: amount}, counted = {meter: amount},
+--       day_end_us, plain (its input, if it came with no cautious size)}
 -- Uses: pacer_meter
 
 local function slot_read(id)
