@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.ledger import Denial, Hold, Settlement, checks
-from tokenpace.limiter.pacer import Slot
+from tokenpace.limiter.pacer import Answer, Booking, Slot
 from tokenpace.limiter.usage import Usage
 
 if TYPE_CHECKING:
@@ -76,11 +76,8 @@ class Call:
         self.hold = self._reserve()
         self._limiter.renewer.add(self.hold.id)
         try:
-            if request.model is not None and not self._abandoned.is_set():
-                self.slot = pacer.pace(
-                    request.model, request.input_tokens, lane=request.lane, flow=request.customer or "",
-                    timeout=request.timeout_s,
-                )  # fmt: skip
+            if request.model is not None:
+                self.slot = self._pace(request.model)
         except BaseException:
             self._give_back()
             raise
@@ -127,15 +124,32 @@ class Call:
                 raise outcome.error()
             pause_s = min(2 * pause_s, 0.5)
 
+    def _pace(self, model: str) -> Slot:
+        """As `Pacer.pace`, but customers take turns, and a cancelled task leaves the line."""
+        request, pacer, store = self._request, self._limiter.pacer, self._limiter.store
+        booking = Booking(model, request.input_tokens, lane=request.lane, flow=request.customer or "")
+
+        def leave_if_unwanted(_answer: Answer | None) -> None:
+            late = request.timeout_s is not None and time.monotonic() - booking.since > request.timeout_s
+            if late or self._abandoned.is_set():
+                store.run(pacer.cancel_step(booking))
+                raise (
+                    TimeoutError(f"no slot for model {model!r} within {request.timeout_s} s")
+                    if late
+                    else CancelledError
+                )
+
+        return pacer.wait(booking, lambda: store.run(pacer.book_step(booking)), leave_if_unwanted)
+
     def _finish(self, *, failed: bool) -> None:
         limiter, used = self._limiter, self._used
         if used is None and failed and not self._sent:
             limiter.release(self.hold)
-        elif used is None:
+        elif self.settlement is None and used is None:
             # A cold hold can be smaller than the input, which was certainly sent.
             guess = max(self.hold.amount, self._request.input_tokens if self._request.value is None else 0)
             self.settlement = limiter.settle(self.hold, guess, estimated=True)
-        elif self.settlement is None:
+        elif self.settlement is None and used is not None:
             self.settlement = limiter.settle(self.hold, used, overhead=self._overhead, learn=not failed)
         if self.slot is not None:
             usage = used if isinstance(used, Usage) else None

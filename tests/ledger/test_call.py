@@ -6,6 +6,7 @@ import pytest
 
 from bench.servers import RedisServer, wait_for
 from tokenpace.limiter import BudgetExceeded, InvalidRequest, Limiter, RedisUnavailable, Usage
+from tokenpace.limiter.pacer import PacerControl
 
 
 def test_a_call_is_paced_priced_and_learned_from(limiter):
@@ -137,3 +138,22 @@ def test_the_input_estimator_learns_through_the_limiter(limiter):
     for _ in range(10):
         limiter.observe_input("m", text, 600)
     assert limiter.estimate_input("m", text) == pytest.approx(600, rel=0.1)
+
+
+def test_a_call_that_gives_up_on_a_paused_model_holds_nothing(limiter):
+    control = PacerControl(limiter.store, limiter.settings)
+    control.pause("m")
+    with pytest.raises(TimeoutError, match="no slot"), limiter.call("ada", model="m", input_tokens=1, timeout=0):
+        pass
+    assert limiter.held("ada") == 0
+
+    async def main():
+        task = asyncio.create_task(limiter.call("ada", "chat", 900, model="m", input_tokens=1).__aenter__())
+        await asyncio.to_thread(wait_for, lambda: limiter.held("ada"))
+        task.cancel()
+
+    try:
+        asyncio.run(main())
+        wait_for(lambda: limiter.held("ada") == 0, 20)
+    finally:
+        control.resume("m")
