@@ -120,15 +120,17 @@ def cap(
 @app.command()
 def cap_all(
     usd: Annotated[float | None, typer.Argument(help="The most that all calls may cost in a period.")] = None,
-    reset: Annotated[str, typer.Option(help="daily, weekly, monthly:N or never.")] = "monthly:1",
+    reset: Annotated[str | None, typer.Option(help="daily, weekly, monthly:N (default monthly:1) or never.")] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Go back to the configuration's cap.")] = False,
 ) -> None:
     """Show or set the cap on the whole deployment."""
     if clear and usd is not None:
         raise typer.BadParameter("give either an amount of USD or --clear")
+    if reset is not None and usd is None:
+        raise typer.BadParameter("--reset needs an amount of USD")
     limiter = _limiter()
     if clear or usd is not None:
-        limiter.set_deployment_cap(usd, reset=reset)
+        limiter.set_deployment_cap(usd, reset=reset or "monthly:1")
     _print_spend(limiter.spend())
 
 
@@ -151,6 +153,8 @@ def export(
     if output is None:
         write(rows, sys.stdout)
         return
+    if output.exists() and not output.is_file():
+        raise typer.BadParameter(f"{output} is not a regular file; leave out --output to write to standard output")
     # Written beside its place and then moved, so that an export that fails half-way cannot pass for a whole one.
     partial = output.with_name(f"{output.name}.partial")
     try:

@@ -39,6 +39,7 @@ class AsyncLimiter:
         self.set_plan = self._awaitable(limiter.set_plan)
         self.set_limit = self._awaitable(limiter.set_limit)
         self.set_cap = self._awaitable(limiter.set_cap)
+        self.set_deployment_cap = self._awaitable(limiter.set_deployment_cap)
         self.grant = self._awaitable(limiter.grant)
 
     async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

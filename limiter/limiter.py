@@ -254,8 +254,7 @@ class Limiter:
         if not isinstance(model, str):
             return None, None
         # With no count of the input, all of the hold is priced as output, which is the dearer kind.
-        counted = isinstance(input_tokens, int | float) and 0 <= input_tokens <= MAX_AMOUNT
-        return model, self.pricer.line(model, round(input_tokens or 0) if counted else 0)
+        return model, self.pricer.line(model, checks.count_or_zero(input_tokens))
 
 
 def _context(context: Context | None) -> Context:

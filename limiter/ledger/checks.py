@@ -45,6 +45,13 @@ def optional_amount(what: str, value: object) -> int | None:
     return None if value is None else amount(what, value)
 
 
+def count_or_zero(value: Any) -> int:
+    """For a figure that a caller need not give. It may be any kind of number, such as NumPy's."""
+    if type(value) is int and 0 <= value <= MAX_AMOUNT:
+        return value
+    return round(float(value)) if _within(value, MAX_AMOUNT) else 0
+
+
 def usage(counts: Usage) -> Usage:
     """Providers leave out any count that they like, so None is nothing."""
     return Usage._make(0 if count is None else amount("a token count", count) for count in counts)

@@ -46,6 +46,8 @@ class Consumer:
 
     def read(self, count: int = 100) -> list[Event]:
         """The oldest events that are not yet acknowledged. Raises `EventsLost` until `skip_lost` is called."""
+        if type(count) is not int or count < 1:
+            raise InvalidRequest(f"count must be a whole number above zero; got {count!r:.60}")
         seq, _, last_id = self._position()["cursor"].partition(" ")
         with self._store.reachable():
             entries = self._store.redis.xrange(self._store.key("events"), f"({last_id}", "+", count=count)

@@ -54,6 +54,8 @@ def usage_rows(
     """One period at a time, so memory follows the customers of one period and not the length of the history."""
     if by not in _LABELS:
         raise InvalidRequest(f"by must be one of {', '.join(_LABELS)}; got {by!r}")
+    if not (isinstance(since, date | None) and isinstance(until, date | None)):
+        raise InvalidRequest(f"since and until must be datetime.date objects; got {since!r:.60} and {until!r:.60}")
     if since and until and since > until:
         raise InvalidRequest(f"since ({since}) is after until ({until})")
     pattern = "*" if customer is None else re.sub(r"[\\*?\[\]]", r"\\\g<0>", checks.name("customer", customer)) + "\t*"

@@ -7,6 +7,7 @@ from typing import Any
 import msgpack
 
 from tokenpace.config import Settings
+from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.customers import Customers
 from tokenpace.limiter.ledger.events import Events
@@ -138,6 +139,8 @@ class Ledger(Customers):
         return Hold.from_reply(reply) if "hold" in reply else Denial.from_reply(reply, self._settings.timezone)
 
     def _denial(self, reply: Reply) -> Denial | None:
+        if "before" in reply:
+            raise InvalidRequest(f"this key has already recorded {reply['before']:,}; a new charge needs a new key")
         if "lagging" in reply:
             self.events.warn_lagging(*reply["lagging"])
         return Denial.from_reply(reply, self._settings.timezone) if "reason" in reply else None

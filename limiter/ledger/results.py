@@ -65,7 +65,10 @@ class Denial:
     def __str__(self) -> str:
         who = f"{self.customer!r} ({self.entitlement})"
         if self.reason == "unpriced":
-            return f"{who} is under a money cap and the model has no known price; add prices to its [models] table"
+            return (
+                f"{who} is under a money cap and the call has no known price; name a model that has one, "
+                "add prices to its [models] table, or give the entitlement a credit with an overhead_cost"
+            )
         if self.reason == "needs_exact":
             return f"{who} has a strict limit, so the call must state the most that it can use"
         which = {"limit": "its limit", "cap": "its spend cap", "deployment_cap": "the deployment's spend cap"}

@@ -54,6 +54,8 @@ def test_other_mistakes_are_named(limiter):
         (lambda: limiter.grant("ada", "chat", 5, expires_in=-1), "not a duration"),
         (lambda: limiter.grant("ada", "chat", 5, expires_in=1.8e9), "not a date"),
         (lambda: limiter.export(by="year"), "by must be"),
+        (lambda: limiter.export(since="2027-01-01"), "datetime.date"),
+        (lambda: limiter.events.consumer("billing").read(0), "count must be"),
         (lambda: limiter.estimate_input("m", b"text"), "text must be"),
     ):
         with pytest.raises(InvalidRequest, match=message):

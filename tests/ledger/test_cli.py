@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 
 import pytest
 import tomli_w
@@ -45,6 +46,9 @@ def test_changing_a_customer(run):
 
 
 def test_mistakes_change_nothing(run):
+    os.mkfifo("pipe")
+    run("export", "-o", "pipe", code=2)
+    run("cap-all", "--reset", "daily", code=2)
     run("limit", "ada", code=2)
     run("cap", "ada", "5", "--clear", code=2)
     run("consumers", "--remove", "nobody", code=2)

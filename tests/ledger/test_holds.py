@@ -242,3 +242,12 @@ def test_importing_the_limiter_loads_nothing_heavy():
     heavy = "{'sklearn', 'numpy', 'genai_prices', 'google.genai', 'celery'}"
     code = f"import sys, tokenpace.limiter; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("strict", "estimated", "used"), [(True, True, 1000), (True, False, 1300), (False, True, 1300)]
+)
+def test_a_guess_cannot_pass_a_strict_limit(make_limiter, strict, estimated, used):
+    limiter = make_limiter(limit={"strict": strict})
+    limiter.settle(limiter.reserve("ada", "chat", 1000), 1300, estimated=estimated)
+    assert {limiter.value("ada"), *(event.data["amount"] for event in events(limiter))} == {used}

@@ -2,6 +2,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import genai_prices
+import numpy as np
 import pytest
 from genai_prices.data_snapshot import get_snapshot
 
@@ -101,3 +102,9 @@ def test_export_by_period_and_dates(limiter, clock):
     [row] = limiter.export("ada", since=date(2027, 1, 25), until=date(2027, 2, 4), by="total")
     assert (row.calls, row.input_tokens, row.cached_tokens, row.thinking_tokens) == (2, 200, 100, 6)
     assert (row.cost_usd, row.margin_usd) == (Decimal("0.00031"), Decimal("0.00409"))
+
+
+@pytest.mark.parametrize("input_tokens", [800, 800.0, np.int64(800), Decimal(800)])
+def test_any_kind_of_number_is_priced_as_input(limiter, input_tokens):
+    hold = limiter.reserve("ada", "chat", 900, context={"model": "m", "input": input_tokens})
+    assert limiter.settle(hold, 900).cost_nano == 800 * 1000 + 100 * 10_000

@@ -128,6 +128,8 @@ def test_a_key_allows_and_grants_once(limiter, clock):
     assert all(limiter.allow("ada", "chat", 1050, key="order-1") for _ in range(2))
     assert limiter.allow("bo", "chat", 7, key="order-1")
     assert (limiter.value("ada"), limiter.value("bo")) == (1050, 7)
+    with pytest.raises(InvalidRequest, match="already recorded 7"):
+        limiter.allow("bo", "chat", 8, key="order-1")
     clock.advance(400 * DAY)
     assert not limiter.grant("ada", "chat", 50, key="pay-1")
     with pytest.raises(InvalidRequest, match="already granted 50"):

@@ -16,6 +16,8 @@ if account.new and account.plan then redis.call('HSET', books.key, 'plan', accou
 Ledger.share(account)
 SHARED.predicted_hold = hold.predicted and hold.amount or nil
 if state == 'open' then Ledger.count_hold(books, hold, -1) end
+-- A strict hold is the most that its call can use, so a guess above it is wrong.
+if A.estimated and account.rule.strict then A.value = math.min(A.value, hold.amount) end
 local used, cost = Ledger.record(books, account.rule, hold, A)
 
 if A.estimated then
