@@ -52,6 +52,21 @@ def test_inputs_of_one_size_say_little_of_one_100_times_larger(limiter, spread, 
         assert 100_100 <= estimate(limiter, 100_000, customer).value <= 102_000
 
 
+def test_a_steep_slope_among_short_prompts_is_not_carried_to_a_long_one(limiter):
+    for basis, output in [(20, 10), (40, 1500)] * 20:
+        settle(limiter, basis, basis + output)
+    limiter.refit()
+    for customer in ("ada", "new"):
+        assert estimate(limiter, 40, customer).value == 1540
+        assert 8010 <= estimate(limiter, 8000, customer).value <= 14_000
+
+
+def test_a_rate_that_every_call_shows_is_carried_to_a_long_one(limiter):
+    for basis in INPUTS:
+        settle(limiter, basis, 3 * basis + 100)
+    assert estimate(limiter, 100_000).value == 300_100
+
+
 def test_a_falling_output_does_not_put_the_hold_below_the_input(limiter):
     for basis in range(500, 4000, 100):
         settle(limiter, basis, 4000)

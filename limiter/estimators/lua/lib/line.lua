@@ -37,7 +37,7 @@ end
 -- Set the line's fields in `line`. `in_tokens` says that the basis may be part of the amount. A customer's line
 -- keeps the slope of `pooled`, the segment's, until their own calls show another.
 local function fit_line(line, xs, ys, quantile, in_tokens, pooled)
-  local n, sum_x, sum_y, low, high, least = #xs, 0, 0, math.huge, 0, math.huge
+  local n, sum_x, sum_y, low, high, least, ratio = #xs, 0, 0, math.huge, 0, math.huge, math.huge
   for i = 1, n do
     local x, y = xs[i], ys[i]
     sum_x, sum_y = sum_x + x, sum_y + y
@@ -45,6 +45,7 @@ local function fit_line(line, xs, ys, quantile, in_tokens, pooled)
     if x > high then high = x end
     -- A call that used nothing failed, and says nothing of how the amount is made up.
     if y > 0 and y - x < least then least = y - x end
+    if y > 0 and y < ratio * x then ratio = y / x end
   end
   -- An estimated input can exceed the true total now and then, so judge by the sums.
   local includes_basis = in_tokens and sum_y >= 0.9 * sum_x
@@ -60,15 +61,17 @@ local function fit_line(line, xs, ys, quantile, in_tokens, pooled)
   line.fixed = next_quantile(rests, quantile)
   line.samples, line.low, line.high = n, low, high
   line.least_extra = includes_basis and (least < math.huge and least or 0) or nil
+  line.least_ratio = includes_basis and ratio < math.huge and ratio or nil
 end
 
 -- Outside the sizes seen, a slope is not taken at its word: the amount at most keeps in proportion to the basis.
+-- Where the amount includes the basis, no more of it than in the leanest call is sure to grow with the basis.
 local function line_value(line, x)
   local nearest = math.min(math.max(x, line.low), line.high)
   local value = line.fixed + line.slope * nearest
   if x ~= nearest then
     local slope = nearest > 0 and math.min(line.slope, value / nearest) or line.slope
-    if x > nearest and line.least_extra then slope = math.max(slope, 1) end
+    if x > nearest and line.least_extra then slope = math.max(math.min(slope, line.least_ratio or slope), 1) end
     value = value + slope * (x - nearest)
   end
   if line.least_extra then value = math.max(value, x + line.least_extra) end
