@@ -70,6 +70,10 @@ class Sizer:
             raise CountFailed(
                 Failure("rejected", "Vertex's countTokens leaves out cached content", "invalid", "unsent")
             )
+        if prompt.config.continuation_token:
+            raise CountFailed(
+                Failure("rejected", "countTokens leaves out the output that is continued", "invalid", "unsent")
+            )
         if time.monotonic() < self._resting_until.get(model, 0):
             raise CountFailed(_NOT_NOW)
         gap_us = round(61e6 / self._limiter.settings.models[model].count_rpm)

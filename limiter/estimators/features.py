@@ -20,10 +20,14 @@ class Features(NamedTuple):
     # The caller's language with its script, such as "en:latin". Code and mixed scripts go by their kind alone.
     language: str | None
     media_tokens: int
-    has_media: bool
+    hidden: bool
     unsized: bool
     # The name of content that the provider keeps and adds to the request.
     cache: str | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.media_tokens or self.hidden or self.unsized or self.cache)
 
 
 def measure(
@@ -31,11 +35,11 @@ def measure(
     *,
     language: str | None = None,
     media_tokens: int = 0,
-    has_media: bool = False,
+    hidden: bool = False,
     unsized: bool = False,
     cache: str | None = None,
 ) -> Features:
-    """`has_media` says that the provider counts something besides this text; `unsized`, that its size is a guess."""
+    """`hidden` says that the provider counts earlier output too; `unsized`, that `media_tokens` is a guess."""
     size = chars = words = marks = 0
     for text in filter(None, texts):
         data = text.encode(errors="surrogatepass")
@@ -47,5 +51,4 @@ def measure(
     tag = primary_tag(language)
     is_prose = "+" not in kind and kind not in ("code", "json", "numbers")
     key = f"{tag}:{kind.partition('-')[0]}" if tag and is_prose else None
-    has_media = has_media or unsized or media_tokens > 0
-    return Features(size, chars, words, marks, kind, key, media_tokens, has_media, unsized, cache)
+    return Features(size, chars, words, marks, kind, key, media_tokens, hidden, unsized, cache)

@@ -40,7 +40,8 @@ class _Copy:
     def __init__(self, sums: Vector | None) -> None:
         self.sums = sums
         self.stale_at = time.monotonic() + (_FRESH_S if sums else _FRESH_UNSEEN_S)
-        self.fit: Fit | None = None
+        # The last fit, with the prior that it started from.
+        self.fitted: tuple[Vector, Fit] | None = None
 
 
 class _Guess(NamedTuple):
@@ -59,10 +60,7 @@ class InputEstimator:
 
     def estimate(self, model: str, features: Features) -> InputEstimate:
         sizes = regression.row(features)
-        if features.has_media or features.cache:
-            guess = self._with_extras(model, features, sizes)
-        else:
-            guess = self._text(model, features, sizes)
+        guess = self._text(model, features, sizes) if features.is_plain else self._with_extras(model, features, sizes)
         # A line can dip too low for a request unlike any seen.
         tokens = max(regression.dot(guess.coefficients, sizes), regression.dot(NEUTRAL, sizes) / 50, 1)
         return InputEstimate(round(tokens), math.ceil(tokens + _CAUTION * guess.error), guess.known)
@@ -73,7 +71,7 @@ class InputEstimator:
         """Learn from the provider's count. `estimated` is what was expected, for the record of live error."""
         sizes = regression.row(features)
         keys = {"detected": features.kind, "named": features.language}
-        if features.has_media or features.cache:
+        if not features.is_plain:
             keys = {"cached" if features.cache else "detected": _extras_key(features)}
         args = {
             "id": os.urandom(6).hex(),
@@ -116,18 +114,19 @@ class InputEstimator:
         return regression.blend(first, second) if first and second else None
 
     def _with_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
-        """Requests with media or a cache have a regression of their own, which starts from the text's."""
+        """Requests with more than text have a regression of their own, which starts from the text's."""
         text = self._text(model, features, regression.row(features._replace(media_tokens=0)))
         *per_size, _, constant = text.coefficients
         prior = (*per_size, 1.0, constant)
-        if fit := self._fit(model, _extras_key(features), prior, open_ended=bool(features.cache or features.unsized)):
+        open_ended = bool(features.cache or features.unsized or features.hidden)
+        if fit := self._fit(model, _extras_key(features), prior, open_ended=open_ended):
             return _Guess(fit.coefficients, fit.error(sizes), not features.unsized)
         cache_tokens = _UNSEEN_CACHE_TOKENS if features.cache else 0
         media_error = features.media_tokens * (_UNSIZED_ERROR if features.unsized else _MEDIA_ERROR)
         return _Guess(
             (*per_size, 1.0, constant + cache_tokens),
             text.error + media_error + cache_tokens * _UNSIZED_ERROR,
-            text.known and not features.unsized and not features.cache,
+            text.known and not open_ended,
         )
 
     def _fit(self, model: str, key: str, prior: Vector, *, open_ended: bool = False) -> Fit | None:
@@ -138,9 +137,13 @@ class InputEstimator:
                 copy.stale_at = time.monotonic() + _FRESH_UNSEEN_S
             reply = self._store.run(Step(_READ, {"model": model, "key": key}, dict))
             copy = self._keep(model, key, reply.get("sums"))
-        if copy.fit is None and copy.sums:
-            copy.fit = regression.fit(copy.sums, prior, open_ended=open_ended)
-        return copy.fit
+        if not copy.sums:
+            return None
+        fitted = copy.fitted
+        # Requests in different languages can share a key, as they do a cache, but not a prior.
+        if fitted is None or fitted[0] != prior:
+            fitted = copy.fitted = prior, regression.fit(copy.sums, prior, open_ended=open_ended)
+        return fitted[1]
 
     def _keep(self, model: str, key: str, sums: Vector | None) -> _Copy:
         if len(self._copies) >= _MAX_COPIES:
@@ -159,7 +162,9 @@ class InputEstimator:
 
 
 def _extras_key(features: Features) -> str:
-    extras = "file" if features.unsized else "media" if features.has_media else "text"
+    extras = (
+        "file" if features.unsized else "hidden" if features.hidden else "media" if features.media_tokens else "text"
+    )
     if features.cache:
         return f"{hashlib.sha256(features.cache.encode(errors='surrogatepass')).hexdigest()[:16]}/{extras}"
     return f"{features.kind}/{extras}"

@@ -50,7 +50,8 @@ class Fit(NamedTuple):
     def error(self, sizes: Vector) -> float:
         """The standard error of a prediction. It grows for a request unlike those seen."""
         doubt = dot(sizes, [dot(line, sizes) for line in self.covariance])
-        return math.sqrt(self.noise * (_noise_shape(sizes) + max(doubt, 0)))
+        # Near copies of one prompt fit exactly, which says nothing of other prompts.
+        return math.sqrt(self.noise * _noise_shape(sizes) + max(self.noise, _PRIOR_NOISE) * max(doubt, 0))
 
 
 def fit(sums: Vector, prior: Vector, *, open_ended: bool = False) -> Fit:

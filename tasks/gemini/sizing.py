@@ -27,7 +27,7 @@ def request_features(
         request.texts,
         language=language,
         media_tokens=request.media_tokens,
-        has_media=request.has_media,
+        hidden=request.hidden or "continuation_token" in config,
         unsized=request.unsized,
         cache=config.get("cached_content"),
     )
@@ -39,7 +39,7 @@ class _Request:
     resolution: str | None
     texts: list[str] = field(default_factory=list)
     media_tokens: int = 0
-    has_media: bool = False
+    hidden: bool = False
     unsized: bool = False
 
     def add(self, part: dict[str, Any]) -> None:
@@ -55,7 +55,7 @@ class _Request:
             self._add_file(file, part)
         # The provider may count the earlier thinking that a signature stands for, which the text does not show.
         if part.get("thought_signature"):
-            self.has_media = True
+            self.hidden = True
 
     def add_json(self, value: object) -> None:
         if value:
@@ -70,5 +70,5 @@ class _Request:
         resolution = (part.get("media_resolution") or {}).get("level") or self.resolution
         size = media_size(self.model, mime_type, data, resolution, part.get("video_metadata") or {})
         self.media_tokens += size.tokens
-        self.has_media = True
-        self.unsized |= data is None or not size.sized
+        # An offset only bounds the length of a remote video, but an image's size can follow from the rules alone.
+        self.unsized |= not size.sized or (data is None and not mime_type.startswith("image/"))

@@ -125,6 +125,36 @@ def test_a_caches_size_is_known_after_one_reply(limiter):
     assert not limiter.inputs.estimate("m", measure([ENGLISH], cache="caches/b")).known
 
 
+def test_hidden_input_distorts_neither_text_nor_media(limiter):
+    teach_rate(limiter, ENGLISH, 11)
+    others = [measure([ENGLISH * 10]), measure([ENGLISH * 10], media_tokens=1120)]
+    before = [limiter.inputs.estimate("m", features) for features in others]
+    for _ in range(20):
+        teach(limiter, measure([ENGLISH * 10], hidden=True), 110 + 8000)
+    assert [limiter.inputs.estimate("m", features) for features in others] == before
+    longer = limiter.inputs.estimate("m", measure([ENGLISH * 100], hidden=True))
+    assert longer.tokens == pytest.approx(1100 + 8000, rel=0.01)
+
+
+def test_a_cache_serves_each_language_at_its_own_rate(limiter):
+    teach_rate(limiter, ENGLISH, 11)
+    teach_rate(limiter, CHINESE, 20)
+    teach(limiter, measure([ENGLISH], cache="caches/a"), 5011)
+    for text, tokens in ((ENGLISH, 11), (CHINESE, 20)):
+        estimate = limiter.inputs.estimate("m", measure([text * 500], cache="caches/a"))
+        assert estimate.tokens == pytest.approx(5000 + 500 * tokens, rel=0.03)
+
+
+def test_many_copies_of_one_prompt_give_no_confidence_about_another(limiter):
+    other, margins = measure(["An a I to be, or is it so? " * 500]), []
+    for calls in (2, 94):
+        for _ in range(calls):
+            teach(limiter, measure([ENGLISH]), 11)
+        estimate = limiter.inputs.estimate("m", other)
+        margins.append(estimate.cautious - estimate.tokens)
+    assert margins[1] > 0.5 * margins[0]
+
+
 def test_languages_and_caches_are_capped(make_limiter, caplog):
     limiter = make_limiter(max_languages=2)
     for language in ("aa", "bb", "cc", "dd"):

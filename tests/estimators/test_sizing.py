@@ -101,7 +101,17 @@ def test_every_kind_of_text_in_a_request_counts():
         response_json_schema={"type": "string", "description": long},
     )
     assert 7000 < found.chars < 7300
-    assert not found.has_media
+    assert found.is_plain
+
+
+def test_an_image_by_uri_has_a_known_size_where_the_rules_give_one():
+    image = types.Part.from_uri(file_uri="gs://bucket/cat.png", mime_type="image/png")
+    assert [features(image, model=model).unsized for model in (NEW, OLD)] == [False, True]
+
+
+def test_a_signature_or_a_continuation_stands_for_hidden_input():
+    assert features(types.Part(text="Yes", thought_signature=b"signed")).hidden
+    assert features(types.Part(text="Go on"), continuation_token=b"token").hidden
 
 
 def test_a_system_instruction_may_be_a_content_and_a_cache_is_named():

@@ -44,6 +44,11 @@ def test_estimate_and_a_callers_own_count_never_ask(fleet):
     assert verbs(fleet) == ["generate"] * 2
 
 
+def test_a_continuation_is_not_counted_since_its_earlier_output_would_be_missed(fleet):
+    fleet.infer(ENGLISH, model="api", config={"continuation_token": "dG9rZW4="})
+    assert verbs(fleet) == ["generate"]
+
+
 def test_auto_asks_only_where_an_estimate_is_risky(fleet):
     file = {"file_data": {"file_uri": "gs://bucket/a.pdf", "mime_type": "application/pdf"}}
     asked = []
