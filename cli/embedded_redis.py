@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -50,9 +51,7 @@ def ensure_keeper() -> bool:
             # A shared lock is only another command having a look.
             if not can_lock(address.parent / KEEPER, fcntl.LOCK_SH):
                 return False
-        program = shutil.which("redis-server") or shutil.which("valkey-server")
-        if program is None:
-            raise ConfigError("neither redis-server nor valkey-server is on PATH; install one, or set redis_url")
+        program = _server_program()
         with address.with_suffix(".log").open("ab") as log:
             keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenpace.cli.keeper", program, str(address), str(lock.fileno())],
@@ -64,6 +63,18 @@ def ensure_keeper() -> bool:
             )
     threading.Thread(target=keeper.wait, daemon=True).start()
     return True
+
+
+def _server_program() -> str:
+    """An older Redis starts well, and fails only when a worker takes its first task."""
+    problem = "neither redis-server nor valkey-server is on PATH; install one"
+    for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
+        banner = subprocess.run([program, "--version"], capture_output=True, check=False).stdout
+        version = re.search(rb"v=(\d+)\.(\d+)", banner)
+        if version is None or (int(version[1]), int(version[2])) >= (6, 2):
+            return program
+        problem = f"{program} is version {int(version[1])}.{int(version[2])}; install Redis 6.2 or later, or Valkey"
+    raise ConfigError(f"{problem}, or set redis_url")
 
 
 def _prepare_folder(address: Path) -> None:

@@ -126,6 +126,11 @@ def test_what_cannot_work_is_refused_with_the_fix(machine, settings, monkeypatch
         return str(caught.value)
 
     assert "install one, or set redis_url" in refusal(PATH=machine.tmp)
+    old = machine.root / "old" / "redis-server"
+    old.parent.mkdir()
+    old.write_text("#!/bin/sh\necho 'Redis server v=6.0.16 sha=00000000:0 malloc=jemalloc-5.2.1 bits=64'\n")
+    old.chmod(0o755)
+    assert "is version 6.0; install Redis 6.2 or later" in refusal(PATH=old.parent)
     assert "TOKENPACE_STATE_DIR to a shorter one" in refusal(TOKENPACE_STATE_DIR=machine.root / ("x" * 100))
     machine.configure()
     machine.folder.chmod(0o755)
