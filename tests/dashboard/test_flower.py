@@ -157,8 +157,9 @@ def test_a_frozen_redis_is_reported_and_freezes_nothing(stack):
             for _ in range(3):
                 assert stack.http.get("healthcheck").text == "OK"
             assert not broker.done()
-            expect(stack.page.get_by_role("alert")).to_contain_text("not available")
+        # By now no earlier snapshot is still fresh.
         metrics = stack.http.get("metrics").text
+        expect(stack.page.get_by_role("alert")).to_contain_text("not available")
         assert "not available" in broker.result().text and PASSWORD not in broker.result().text
         assert "tokenpace_redis_up 0.0" in metrics and "flower_events" in metrics
     finally:
