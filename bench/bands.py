@@ -27,12 +27,17 @@ class Rates:
     def __init__(self, log: list[Arrival]) -> None:
         calls = [call for call in log if call.verb != "count"]
         self.times = [call.arrived_at for call in calls]
+        self._count_times = [call.arrived_at for call in log if call.verb == "count"]
         self._sums = [0, *accumulate(call.input_tokens for call in calls)]
 
     def share(self, end: float, span_s: float) -> float:
         """The rate over the span before `end`, as a share of the quota."""
         tokens = self._sums[bisect_left(self.times, end)] - self._sums[bisect_left(self.times, end - span_s)]
         return tokens * 60 / span_s / TPM
+
+    def counted(self, start: float, end: float) -> str:
+        counts, calls = (sum(start <= at < end for at in times) for times in (self._count_times, self.times))
+        return f"{counts / calls:.0%}"
 
     def series(self, start: float, end: float, span_s: float) -> tuple[list[float], list[float]]:
         ends = [start + span_s + second for second in range(int(end - start - span_s))]
@@ -97,10 +102,16 @@ def main() -> None:
     rates, edges = record(calls, args.phase_seconds)
     draw(rates, edges)
     rows = [
-        [name, *(band(rates.series(start + SETTLE_S, end, span_s)[1]) for span_s in (5, 60))]
+        [
+            name,
+            *(band(rates.series(start + SETTLE_S, end, span_s)[1]) for span_s in (5, 60)),
+            rates.counted(start + SETTLE_S, end),
+        ]
         for name, start, end in zip(PHASES, edges, edges[1:], strict=False)
     ]
-    publish("bands", table(["Pacing", "Band of the rate over 5 s", "Band of the rate over 60 s"], rows))
+    publish(
+        "bands", table(["Pacing", "Band of the rate over 5 s", "Band of the rate over 60 s", "Calls counted"], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ from tokenpace.tasks.streaming import StreamWriter
 
 # Held beside the input before any answer has been seen. Thinking models often use 10,000.
 _COLD_OUTPUT = 16_384
+# No single request yields more.
+_LONGEST_OUTPUT = 65_536
 # A longer pause is waited out in the broker, where it costs no thread and no hold.
 _LONGEST_PAUSE_S = 3.0
 
@@ -126,12 +128,13 @@ class Call:
 
     def _budget_steps(self, size: Size, booking: Booking) -> list[Step[Any]]:
         request, ledger, output_max = self._request, self._limiter.ledger, self._prompt.output_max
-        most = None if output_max is None else size.tokens + output_max
+        most = None if output_max is None else size.cautious + output_max
+        ceiling = most or size.cautious + _LONGEST_OUTPUT * (self._prompt.config.candidate_count or 1)
         is_bounded = size.counted and not self._prompt.has_server_tools
         return [
             ledger.account_step(request.customer, request.entitlement),
             self._limiter.holds.predict_step(
-                request.customer, request.entitlement, self._books.context(size), floor=size.tokens, ceiling=most
+                request.customer, request.entitlement, self._books.context(size), floor=size.tokens, ceiling=ceiling
             ),
             ledger.reserve_step(
                 request.customer,

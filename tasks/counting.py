@@ -50,7 +50,11 @@ class Sizer:
             return size._replace(tokens=request.input_tokens, cautious=request.input_tokens)
         if table.count == "estimate":
             return size
-        if table.count == "api" or features.unsized or size.cautious > _RISKY_SHARE * table.tpm:
+        if (
+            table.count == "api"
+            or features.unsized
+            or size.cautious > _RISKY_SHARE * self._limiter.pacer.tpm_seen[request.model]
+        ):
             return self._count_or_keep(request, prompt, size)
         if known:
             return size

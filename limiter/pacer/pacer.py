@@ -45,6 +45,8 @@ class Pacer:
         self.store = store
         self._settings = settings
         self._files = {model: file_quota(settings, model) for model in settings.models}
+        # The quota in force when this process last asked.
+        self.tpm_seen = {model: table.tpm for model, table in settings.models.items()}
         self._lines = {model: Line() for model in settings.models}
 
     def pace(
@@ -53,10 +55,11 @@ class Pacer:
         tokens: int,
         *,
         lane: str = "default",
+        flow: str = "",
         timeout: float | None = None,
     ) -> Slot:
         """Block until a call of `tokens` input tokens may start."""
-        booking = Booking(check_model(self._settings, model), _whole(tokens), lane=lane)
+        booking = Booking(check_model(self._settings, model), _whole(tokens), lane=lane, flow=flow)
 
         def give_up_if_late(_answer: Answer | None) -> None:
             if timeout is not None and time.monotonic() - booking.since > timeout:
@@ -122,7 +125,12 @@ class Pacer:
     def fits_step(self, model: str, tokens: int) -> Step[None]:
         weighted = round(tokens * self._settings.weights(model).input)
         args = {"model": model, "file": self._files[model], "tokens": weighted}
-        return Step(_FITS, args, lambda reply: _check_size(reply, model, weighted))
+
+        def parse(reply: Reply) -> None:
+            self.tpm_seen[model] = reply["in_force"]
+            _check_size(reply, model, weighted)
+
+        return Step(_FITS, args, parse)
 
     def book_step(self, booking: Booking) -> Step[Answer]:
         model = booking.model

@@ -66,6 +66,15 @@ def test_auto_asks_only_where_an_estimate_is_risky(fleet):
     assert asked == [True, False, True, False, True, True]
 
 
+def test_auto_judges_a_large_call_by_the_quota_in_force(fleet):
+    fleet.control.set_quota("auto", tpm=3000)
+    fleet.infer(ENGLISH, model="auto")
+    fleet.standin.reset()
+    fleet.infer(ENGLISH, model="auto")
+    fleet.control.reset_quota("auto")
+    assert verbs(fleet) == ["count", "generate"]
+
+
 def test_counts_have_their_own_pace_and_the_estimate_serves_meanwhile(fleet):
     for _ in range(3):
         fleet.infer(ENGLISH, model="seldom")
