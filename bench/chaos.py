@@ -3,6 +3,7 @@
 The seed fixes the faults' order and rates. Two workers run, with `recover_after` and `call_timeout` shortened so that
 the run takes minutes. Every few seconds a worker is killed or stopped warm and replaced, Redis is restarted (after TERM
 or KILL) or drops its connections, or the provider refuses everything for a moment; other faults strike single calls.
+Tasks are queued throughout. A fifth go to a model whose quota is full, and two customers have room for few holds.
 The audit compares results, the ledger's meters, its events and the stand-in's log, task by task. It fails the run.
 """
 
@@ -11,17 +12,23 @@ import json
 import random
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from bench.fleet import MODEL, Fleet, fresh_fleet
 from bench.report import publish, table
 from bench.servers import RedisServer, wait_for
 from tokenpace.standin import answer_for, prompt_hash
+from tokenpace.tasks.outage import outlast
 
 CUSTOMERS = [f"customer{number}" for number in range(20)]
+# These hold a twentieth of their limit for each call.
+TIGHT = dict.fromkeys(CUSTOMERS[:2], 5 * 10**7)
 CALL_FAULTS = {"internal": 0.003, "unavailable": 0.003, "bare": 0.002, "drop": 0.002, "silent": 0.001, "empty": 0.001}
 SETTINGS = {
-    "models": {MODEL: {"tpm": 10**8}},
+    "models": {MODEL: {"tpm": 10**8}, "full": {"tpm": 300_000}},
+    "default_model": MODEL,
     "worker": {"recover_after": "9s"},
     "call_timeout": "5s",
     "credits": {"token": {"price": 0.00001}},
@@ -45,7 +52,15 @@ def strike(kind: str, fleet: Fleet, redis: RedisServer, rng: random.Random) -> N
         fleet.standin.fault(rng.choice(["bad_key", "per_minute", "prepay_empty"]), quota_value=10**8, times=5)
 
 
-def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]]) -> list[list[object]]:
+def feed(fleet: Fleet, tasks: dict[str, tuple[str, str]]) -> None:
+    """As a careful client would: a `.delay()` that fails is repeated under the same id."""
+    for number, (task_id, (customer, prompt)) in enumerate(tasks.items()):
+        options = {"customer": customer, "hold": TIGHT.get(customer), "model": MODEL if number % 5 else "full"}
+        outlast(partial(fleet.infer.apply_async, [prompt], options, task_id=task_id))
+        time.sleep(0.004)
+
+
+def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]], kills: int) -> list[list[object]]:
     arrivals, charges = defaultdict(list), defaultdict(list)
     for call in fleet.standin.log():
         if call.verb != "count":
@@ -76,9 +91,11 @@ def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]]) -
         ),
         "Tokens between the events' sum and the meters": abs(evented - sum(meters.values())),
         "Repeated calls not booked as outcome unknown": unbooked,
+        "Workers that died unasked": 2 - sum(worker.poll() is None for worker in fleet.workers),
     }
-    if any(failures.values()):
-        raise SystemExit(f"the audit failed: {failures}")
+    # A killed worker may have noted one fetch's worth of calls that it had yet to send.
+    if any(failures.values()) or overbooked > 64 * kills:
+        raise SystemExit(f"the audit failed: {failures}; {overbooked} booked but never sent")
     billed = sum(call.billed_tokens for calls in arrivals.values() for call in calls)
     return [
         *map(list, failures.items()),
@@ -103,26 +120,27 @@ def main() -> None:
     args = parser.parse_args()
     rng, strikes = random.Random(args.seed), Counter[str]()
     kinds = ["worker killed", "worker stopped", "Redis killed", "Redis stopped", "connections dropped", "provider down"]
-    with fresh_fleet({"latency_s": 0.2}, **SETTINGS) as (fleet, redis):
+    with fresh_fleet({"latency_s": 0.2}, **SETTINGS) as (fleet, redis), ThreadPoolExecutor(1) as pool:
         fleet.limiter.events.consumer("audit")
         for kind, rate in CALL_FAULTS.items():
             fleet.standin.fault(kind, rate=rate, seed=args.seed)
-        work = [(rng.choice(CUSTOMERS), f"task {n} {'word ' * rng.randint(5, 300)}") for n in range(args.tasks)]
-        tasks = {fleet.infer.delay(prompt, customer=customer).id: (customer, prompt) for customer, prompt in work}
+        tasks = {
+            f"task-{n}": (rng.choice(CUSTOMERS), f"{n} {'word ' * rng.randint(5, 300)}") for n in range(args.tasks)
+        }
         fleet.add_workers(2)
-        began = time.monotonic()
-        while fleet.app.flows.census().queued:
+        began, feeding = time.monotonic(), pool.submit(feed, fleet, tasks)
+        while not feeding.done() or fleet.app.flows.census().queued:
             time.sleep(rng.uniform(2, 6))
             # Every kind strikes once before any strikes again.
             kind = rng.choice([kind for kind in kinds if strikes[kind] == min(strikes[each] for each in kinds)])
             strike(kind, fleet, redis, rng)
             strikes[kind] += 1
+        feeding.result()
         wait_for(fleet.settled, 600, "the last tasks")
         rows = [
             ["Tasks, seed, duration", f"{args.tasks:,}, {args.seed}, {time.monotonic() - began:.0f} s"],
             ["Strikes", ", ".join(f"{kind} {strikes[kind]}" for kind in kinds)],
-            ["Workers that died unasked", 2 - sum(worker.poll() is None for worker in fleet.workers)],
-            *audit(fleet, redis, tasks),
+            *audit(fleet, redis, tasks, strikes["worker killed"]),
         ]
     publish("chaos", table(["Measure", "Result"], rows))
 

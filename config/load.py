@@ -35,7 +35,11 @@ def load_settings(path: str | os.PathLike[str] | None = None) -> Settings:
 def parse_settings(data: dict[str, Any], source: str = "settings") -> Settings:
     """Check settings given as plain data. `source` names them in errors."""
     if url := os.environ.get("TOKENPACE_REDIS_URL"):
-        data = {**data, "redis_url": url}
+        data = {**data, "redis_url": _validate({"redis_url": url}, "TOKENPACE_REDIS_URL").redis_url}
+    return _validate(data, source)
+
+
+def _validate(data: dict[str, Any], source: str) -> Settings:
     try:
         return Settings.model_validate(data)
     except ValidationError as error:

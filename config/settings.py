@@ -1,10 +1,11 @@
 """Typed settings, as `tokenpace.toml` spells them."""
 
+import re
 import time
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, urlsplit
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -12,6 +13,18 @@ from tokenpace.config.estimates import EstimateSettings
 from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, suggest
 from tokenpace.config.paths import embedded_socket
 from tokenpace.config.policy import Policy
+
+
+def _split(url: str, *schemes: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        # The library's own message quotes the URL, which may hold a password.
+        raise ValueError("has a bad host or port; percent-encode any / ? # or @ in a password") from None
+    if parts.scheme not in schemes or not (parts.path if parts.scheme == "unix" else parts.hostname):
+        raise ValueError(f"must be {' or '.join(f'{scheme}://' for scheme in schemes)} and then an address")
+    return parts
 
 
 class Prices(Section):
@@ -63,8 +76,8 @@ class GeminiSettings(Section):
     @field_validator("base_url")
     @classmethod
     def _http_url(cls, url: str | None) -> str | None:
-        if url is not None and not url.startswith(("http://", "https://")):
-            raise ValueError("must start with http:// or https://")
+        if url is not None:
+            _split(url, "http", "https")
         return url
 
     @model_validator(mode="after")
@@ -106,14 +119,12 @@ class Settings(Policy):
     def _redis_scheme(cls, url: str | None) -> str | None:
         if url is None:
             return None
-        try:
-            parts = urlsplit(url)
-            _ = parts.port
-        except ValueError:
-            # The library's own message quotes the URL, which may hold a password.
-            raise ValueError("has a bad host or port; percent-encode any / ? # or @ in the password") from None
-        if parts.scheme not in ("redis", "rediss", "unix"):
-            raise ValueError("must start with redis://, rediss:// or unix://")
+        parts = _split(url, "redis", "rediss", "unix")
+        if parts.scheme != "unix" and not re.fullmatch(r"/?\d*", parts.path):
+            raise ValueError("may end only in a database number, as in redis://localhost:6379/0")
+        for name, value in parse_qsl(parts.query):
+            if not (name.startswith("ssl_") or name == "password" or (name == "db" and value.isdecimal())):
+                raise ValueError("takes only db, password and ssl_* options after the ?")
         return url
 
     @field_validator("prefix")

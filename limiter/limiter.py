@@ -273,4 +273,6 @@ def _require_hold(hold: object) -> None:
 def _measure(text: str, language: str | None) -> Features:
     if not isinstance(text, str):
         raise InvalidRequest(f"text must be a str, not {type(text).__name__}")
+    if not isinstance(language, str | None):
+        raise InvalidRequest(f'language must be a tag such as "en", not {type(language).__name__}')
     return measure([text], language=language)

@@ -4,7 +4,9 @@ import functools
 import math
 import re
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tokenpace.config import Settings
@@ -12,6 +14,9 @@ from tokenpace.limiter.usage import Usage
 
 # A dated or numbered release of the same model.
 _RELEASE = r"(-preview|-latest|[-@]\d{2,})*"
+
+
+MEDIA = tuple(f"{side}_{kind}" for side in ("input", "output") for kind in ("audio", "image", "video"))
 
 
 class CostLine(NamedTuple):
@@ -30,6 +35,8 @@ class _Rates(NamedTuple):
     cached: float
     output: float
     request: float = 0.0
+    # For each of MEDIA that has a price of its own, how much more it costs than text.
+    surcharges: Mapping[str, float] = MappingProxyType({})
 
 
 class Pricer:
@@ -40,18 +47,21 @@ class Pricer:
             if (p := model.prices)
         }
 
-    def cost_nano(self, model: str, usage: Usage) -> int | None:
-        """None if the model has no known price."""
+    def cost_nano(self, model: str, usage: Usage, media: Mapping[str, int] | None = None) -> int | None:
+        """None if the model has no known price. `media` says how many of the tokens were of each kind in MEDIA."""
         if (rates := self._rates(model, usage.input)) is None:
             return None
         cached = min(usage.cached, usage.input)
         input_nano = (usage.input - cached) * rates.input + cached * rates.cached
-        return round(rates.request + input_nano + (usage.output + usage.thinking) * rates.output)
+        media_nano = sum(tokens * rates.surcharges.get(kind, 0) for kind, tokens in (media or {}).items())
+        return round(rates.request + media_nano + input_nano + (usage.output + usage.thinking) * rates.output)
 
     def line(self, model: str, input_tokens: int) -> CostLine | None:
         if (rates := self._rates(model, input_tokens)) is None:
             return None
-        return CostLine(input_tokens, math.ceil(rates.request + input_tokens * rates.input), rates.output)
+        # A model that can answer in pictures or sound is held as if it would.
+        output = rates.output + max([0, *(more for kind, more in rates.surcharges.items() if "output" in kind)])
+        return CostLine(input_tokens, math.ceil(rates.request + input_tokens * rates.input), output)
 
     def _rates(self, model: str, input_tokens: int) -> _Rates | None:
         if model in self._overrides:
@@ -85,10 +95,17 @@ def _listed_rates(model: str, minute: int) -> tuple[_Rates, ...]:
     starts = {-1} | {tier.start for kind in kinds for tier in getattr(kind, "tiers", ())}
     # The table gives this one by the thousand, not by the million.
     request = _nano_each(prices.requests_kcount or 0, 0) * 1000
-    return tuple(
-        _Rates._make([start, *(_nano_each(kind, start) for kind in kinds), request])
-        for start in sorted(starts, reverse=True)
-    )
+
+    def tier(start: int) -> _Rates:
+        input, cached, output = (_nano_each(kind, start) for kind in kinds)
+        surcharges = {
+            kind: _nano_each(price, start) - (input if "input" in kind else output)
+            for kind in MEDIA
+            if (price := getattr(prices, f"{kind}_mtok", None)) is not None
+        }
+        return _Rates(start, input, cached, output, request, surcharges)
+
+    return tuple(map(tier, sorted(starts, reverse=True)))
 
 
 def _nano_each(price: Any, above: int) -> float:

@@ -25,7 +25,7 @@ import redis
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
-from tokenpace.config import Settings
+from tokenpace.config import ConfigError, Settings
 from tokenpace.limiter.errors import RedisUnavailable
 
 FORMAT_VERSION = 1
@@ -119,6 +119,8 @@ class Store:
         try:
             yield
         except redis.RedisError as error:
+            if re.search(r"Unknown Redis command|DB index", str(error)):
+                raise ConfigError(f"redis_url must name a database of Redis 6.2 or later: {error}") from None
             if not isinstance(error, redis.ConnectionError | redis.TimeoutError) and not _NOT_NOW.search(str(error)):
                 raise
             raise unavailable(self._settings, error) from None

@@ -95,6 +95,7 @@ class App(OwnRedisApp):
         if options.get("priority") is not None and kwargs.get("lane") is None:
             kwargs["lane"] = lane_for_priority(options["priority"])
         headers = options["headers"] = {**(options.get("headers") or {}), PUBLICATION_HEADER: uuid.uuid4().hex}
+        options["serializer"] = "json"
         options["result_cls"] = lambda task_id: InferResult(task_id, app=self)
         try:
             args, kwargs = plain_arguments(args, kwargs, self.settings)

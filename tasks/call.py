@@ -58,6 +58,8 @@ class Call:
             self._back_out()
             raise
         reply = self._services.gemini.generate(self._model, self._prompt, self._stream)
+        if reply.failure and reply.failure.status == 429 and self._books.tries.waits:
+            reply.failure = self._services.sizer.too_large(self._request, self._prompt, size) or reply.failure
         try:
             return self._books.close(self._id, slot, size, reply)
         finally:
@@ -86,7 +88,7 @@ class Call:
         self._seat.passed_budget()
         if answer is None or answer.verdict != "go":
             self._seat.show_waiting()
-        slot = self._pacer.wait(booking, lambda: self._ask(booking), self._while_waiting, answer, self._booked)
+        slot = self._pacer.wait(booking, lambda: self._ask(booking), self._while_waiting, answer)
         self._seat.move("calling")
         return slot, size
 
@@ -104,7 +106,7 @@ class Call:
             gates = [self._pacer.fits_step(self._model, size.tokens), *self._budget_steps(size, booking)]
             pacing = self._pacing_steps(booking) if self._pacer.is_open(self._model) else []
             claim, *replies = self._store.chain(claim_step, *gates, *pacing)
-            self._books.attempts, self._books.waits = claim.attempts, claim.waits
+            self._books.tries = claim.tries
             if not claim.stop:
                 break
             self._resolve(claim, size)
@@ -192,16 +194,13 @@ class Call:
         if self._stream and not self._stream.check_reader():
             raise ProviderError("the reader left before the call was sent", kind="reader_left", status=None, attempts=0)
 
-    def _while_waiting(self, refusal: Answer | None) -> None:
+    def _while_waiting(self, answer: Answer | None) -> None:
         self._seat.check()
-        if refusal is not None:
-            self._seat.move("waiting")
-            if refusal.verdict == "parked" and refusal.wait_s > _LONGEST_PAUSE_S:
+        if answer is not None:
+            # A booked slot is at most a second off, so the worker may fetch the next task now.
+            self._seat.move("other" if answer.verdict == "booked" else "waiting")
+            if answer.verdict == "parked" and answer.wait_s > _LONGEST_PAUSE_S:
                 raise ComeBackLater
-
-    def _booked(self) -> None:
-        # Its slot is at most a second off, so the worker may fetch the next task now.
-        self._seat.move("other")
 
     def _back_out(self) -> None:
         """Give back whatever this try took. Each step does nothing if there was nothing."""
@@ -209,7 +208,7 @@ class Call:
         steps: list[Step[Any]] = [
             self._limiter.ledger.release_step(self._id),
             self._pacer.cancel_step(Slot(self._model, self._id, 0, self._pacer)),
-            self._record.conclude_step(self._id, self._books.attempts, self._books.waits),
+            self._record.conclude_step(self._id, self._books.tries),
         ]
         # Given up on, the hold is left to whoever takes the task over, or to expire.
         with suppress(RedisUnavailable):

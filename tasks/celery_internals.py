@@ -5,6 +5,7 @@ acknowledges through a channel that dies with its connection. Here tasks go thro
 """
 
 import logging
+from collections.abc import Callable
 from datetime import UTC, datetime
 from queue import Empty
 from time import monotonic
@@ -19,14 +20,16 @@ from celery.worker import state as worker_state
 from celery.worker.consumer import Consumer as StockConsumer
 from celery.worker.request import Request as StockRequest
 from kombu import Connection
-from kombu.exceptions import KombuError, OperationalError
+from kombu.exceptions import KombuError
 from kombu.transport import redis as kombu_redis
 from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 from redis.connection import parse_url
 
-from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.tasks.broker import Delivery, Flow, Inbox
+from tokenpace.tasks.outage import outlast
+from tokenpace.tasks.record import PUBLICATION_HEADER, has_left
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +45,12 @@ class Message(virtual.Message):  # type: ignore[misc]
 
     inbox: Inbox
     delivery: Delivery
+
+    def blanked(self) -> "Message":
+        """For Celery's handlers of a bad message, which log it."""
+        self.body = b"(hidden)"
+        self.headers.update(argsrepr="(hidden)", kwargsrepr="(hidden)")
+        return self
 
     def ack(self, multiple: bool = False) -> None:
         self.inbox.ack(self.delivery)
@@ -88,7 +97,9 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             super()._put(queue, message, **options)
             return
         try:
-            self.app.flows.put(Flow(*flow)._replace(queue=queue), dumps(message))
+            self.app.flows.put(
+                Flow(*flow)._replace(queue=queue), dumps(message), message["headers"][PUBLICATION_HEADER]
+            )
         except RedisUnavailable as error:
             # Celery's publish retries know this class.
             message["headers"][FLOW_HEADER] = flow
@@ -129,14 +140,19 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
 
     def _deliver(self, inbox: Inbox, delivery: Delivery, raw: str) -> None:
         queue = delivery.flow.queue if delivery.flow else delivery.lease.partition(" =")[2].partition(self.sep)[0]
+        task_id = None
         try:
             payload = loads(raw)
+            task_id = payload["headers"]["id"]
             payload["properties"]["delivery_tag"] = delivery.tag
             message = Message(payload, channel=self, accept={"application/json"})
+            _args, _kwargs, _canvas = message.payload
             flow = None if delivery.flow else self.app.sort(queue, message)
             eta = maybe_iso8601(message.headers.get("eta"))
         except (ValueError, TypeError, KeyError, KombuError) as error:
             logger.error("Dropped a message that is not a JSON task from queue %r (%s)", queue, type(error).__name__)
+            if task_id:
+                self.app.backend.mark_as_failure(task_id, InvalidRequest("send tasks with the json serializer"))
             inbox.ack(delivery)
             return
         if flow is not None:
@@ -177,6 +193,26 @@ class Backend(RedisBackend):  # type: ignore[misc]
                 self.client.ping()
             super().on_task_call(producer, task_id)
 
+    def store_result(self, *args: Any, **options: Any) -> Any:
+        return self._insist(super().store_result, *args, **options)
+
+    def on_chord_part_return(self, *args: Any, **options: Any) -> Any:
+        return self._insist(super().on_chord_part_return, *args, **options)
+
+    def mark_as_revoked(self, task_id: str, *args: Any, **options: Any) -> None:
+        """Every idle worker does this for a revoked id, but a call that has left will have its answer."""
+        if not has_left(self.app.limiter.store, task_id):
+            super().mark_as_revoked(task_id, *args, **options)
+
+    def _insist(self, write: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """A worker waits for Redis to take a paid answer. Celery would fail the task on a full memory or disk."""
+
+        def attempt() -> Any:
+            with self.app.limiter.store.reachable():
+                return write(*args, **options)
+
+        return attempt() if self.app.inbox is None else outlast(attempt)
+
     def _get_pool(self, **_params: Any) -> redis.ConnectionPool:
         # The stock pool raises when it is full.
         return redis.BlockingConnectionPool.from_url(
@@ -208,6 +244,12 @@ class Consumer(StockConsumer):  # type: ignore[misc]
         self.task_consumer.channel.inbox = self.app.inbox
         self.app.event_dispatcher = self.event_dispatcher
         return super().loop_args()
+
+    def on_unknown_task(self, body: Any, message: Message, error: Exception) -> None:
+        super().on_unknown_task(None, message.blanked(), error)
+
+    def on_invalid_task(self, body: Any, message: Message, error: Exception) -> None:
+        super().on_invalid_task(None, message.blanked(), error)
 
     def call_soon_ack(self, acknowledge: Any, *args: Any, **kwargs: Any) -> None:
         """At once, in the task's thread: the event loop stops at a shutdown and forgets its work at a reconnection."""
@@ -244,10 +286,3 @@ class InferRequest(StockRequest):  # type: ignore[misc]
         # The dispatcher is replaced at each reconnection.
         self._eventer = self._app.event_dispatcher
         super().send_event(type, **fields)
-
-    def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
-        error = getattr(exc_info.exception, "exc", exc_info.exception)
-        if isinstance(error, redis.ConnectionError | redis.TimeoutError | OperationalError):
-            # Redis went away while Celery was passing the result on. The next delivery finds it in the task's record.
-            self.reject(requeue=True)
-        super().on_failure(exc_info, *args, **options)

@@ -3,9 +3,11 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from tokenpace.limiter import Limiter
+from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.estimators import Features
 from tokenpace.limiter.store import Script, Step
 from tokenpace.tasks.gemini.client import CountFailed, Gemini
@@ -13,6 +15,7 @@ from tokenpace.tasks.gemini.prompt import Prompt
 from tokenpace.tasks.gemini.refusals import Failure
 from tokenpace.tasks.gemini.sizing import request_features
 from tokenpace.tasks.request import Request
+from tokenpace.tasks.seat import ComeBackLater
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +100,17 @@ class Sizer:
         store.run(self._limiter.inputs.observe_step(model, size.features, tokens, size.estimated))
         return size._replace(tokens=tokens, cautious=tokens, counted=True)
 
+    def too_large(self, request: Request, prompt: Prompt, size: Size) -> Failure | None:
+        """For a call that keeps meeting 429s: is it, unlike its estimate, larger than the whole quota?"""
+        if not size.counted:
+            with suppress(CountFailed, RedisUnavailable):
+                size = self.count(request, prompt, size)
+                try:
+                    self._limiter.pacer.check(request.model, size.tokens)
+                except InvalidRequest as error:
+                    return Failure("too_large", str(error), "invalid", "unsent", 429)
+        return None
+
     def _estimate(self, model: str, features: Features) -> tuple[Size, bool]:
         estimate = self._limiter.inputs.estimate(model, features)
         return Size(features, estimate.tokens, estimate.cautious, estimate.tokens), estimate.known
@@ -104,5 +118,8 @@ class Sizer:
     def _count_or_keep(self, request: Request, prompt: Prompt, size: Size) -> Size:
         try:
             return self.count(request, prompt, size)
-        except CountFailed:
+        except CountFailed as error:
+            if error.failure.then in ("wait", "retry") and size.tokens > self._limiter.pacer.tpm_seen[request.model]:
+                # The estimate would fail the task for good, and may be wrong.
+                raise ComeBackLater(delay_s=_REST_S) from None
             return size

@@ -13,6 +13,8 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from tokenpace.limiter.errors import InvalidRequest
 
 MAX_DEPTH = 64
+# The SDK reads base64 text in these as bytes. Anywhere else it would be sent as text.
+_BINARY_FIELDS = {"data", "thought_signature", "thoughtSignature", "continuation_token", "continuationToken"}
 
 
 class Flattener:
@@ -41,7 +43,7 @@ class Flattener:
         flat: dict[str, Any] = self.flatten(fields)
         return flat
 
-    def flatten(self, value: object, depth: int = 0) -> Any:
+    def flatten(self, value: object, depth: int = 0, field: object = None) -> Any:
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"the request is nested more than {MAX_DEPTH} levels deep")
         self._count(4)
@@ -54,12 +56,16 @@ class Flattener:
         if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
             return value
         if isinstance(value, bytes | bytearray):
+            if field not in _BINARY_FIELDS:
+                raise InvalidRequest(
+                    "bytes need their type: pass types.Part.from_bytes(data=..., mime_type=...), or text"
+                )
             self._count(len(value) * 4 // 3)
             return base64.urlsafe_b64encode(value).decode("ascii")
         if isinstance(value, Mapping):
             if value.keys() == {"__type__", "__value__"}:
                 raise InvalidRequest("Celery reserves an object with the keys __type__ and __value__; send it as text")
-            return {self.flatten(str(key)): self.flatten(item, depth + 1) for key, item in value.items()}
+            return {self.flatten(str(key)): self.flatten(item, depth + 1, key) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.flatten(item, depth + 1) for item in value]
         return self.flatten(_object_as_data(value), depth + 1)

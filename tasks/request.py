@@ -93,4 +93,6 @@ def plain_arguments(args: Any, kwargs: Any, settings: Settings) -> tuple[list[An
 
 def lane_for_priority(priority: int) -> str:
     """Celery's priorities on Redis run from 0, the most urgent, to 9."""
+    if not isinstance(priority, int):
+        raise InvalidRequest("priority must be a whole number from 0 to 9")
     return LANES[min(max(priority, 0) // 3, 2)]

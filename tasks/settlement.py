@@ -2,12 +2,13 @@
 
 import logging
 import random
+from collections.abc import Mapping
 from typing import Any
 
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Hold
-from tokenpace.limiter.pacer import PacerControl, Slot
+from tokenpace.limiter.pacer import PacerControl, PacerView, Slot
 from tokenpace.limiter.store import Step
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.counting import Size
@@ -16,12 +17,14 @@ from tokenpace.tasks.gemini.prompt import Prompt
 from tokenpace.tasks.gemini.refusals import Failure, unknown
 from tokenpace.tasks.gemini.reply import Reply
 from tokenpace.tasks.outage import outlast
-from tokenpace.tasks.record import Claim, Record
+from tokenpace.tasks.record import Claim, Record, Tries
 from tokenpace.tasks.request import Request
 from tokenpace.tasks.seat import ComeBackLater
 from tokenpace.tasks.streaming import StreamWriter
 
 logger = logging.getLogger(__name__)
+
+_RECENT_S = 10.0
 
 # A result, or an error, as plain data that another worker can deliver.
 Outcome = dict[str, Any]
@@ -38,7 +41,7 @@ class Settlement:
     def __init__(
         self, limiter: Limiter, request: Request, prompt: Prompt, record: Record, stream: StreamWriter | None
     ) -> None:
-        self.attempts = self.waits = 0
+        self.tries = Tries()
         # With this, the call is charged even if Redis has lost the reservation.
         self.hold: Hold | None = None
         self._limiter, self._request, self._prompt, self._record, self._stream = (
@@ -67,19 +70,21 @@ class Settlement:
     def adopt(self, claim: Claim, size: Size) -> None:
         """End the hold of a worker that died."""
         assert claim.orphan is not None
-        self.attempts, self.waits = claim.attempts + claim.sent, claim.waits
         if not claim.sent:
             self._conclude(claim.orphan, [self._limiter.ledger.release_step(claim.orphan)], None)
             return
-        failure = unknown("worker_lost", "the worker died during the call")
-        is_over = self.attempts >= self._limiter.settings.max_attempts or (self._stream and self._stream.has_text())
         step, _ = self._settle_step(claim.orphan, self._guess(size), estimated=True)
+        self.tries.attempts += 1
+        failure = unknown("worker_lost", "the worker died during the call")
+        is_over = self.tries.attempts >= self._limiter.settings.max_attempts or (
+            self._stream and self._stream.has_text()
+        )
         self._conclude(claim.orphan, [step], self._error(failure) if is_over else None)
 
     def _answered(self, hold: str, slot: Slot, size: Size, reply: Reply) -> tuple[list[Step[Any]], Outcome | None]:
         limiter, request = self._limiter, self._request
         usage, estimated = reply.usage(size.tokens)
-        settle, cost_nano = self._settle_step(hold, usage, estimated=estimated)
+        settle, cost_nano = self._settle_step(hold, usage, reply.media, estimated=estimated)
         steps = [settle, limiter.pacer.correct_step(slot, usage, cost_nano=cost_nano, late_s=reply.late_s)]
         if not estimated:
             context = self.context(size)
@@ -94,13 +99,15 @@ class Settlement:
             "cost_usd": None if cost_nano is None else cost_nano / 1e9,
             "waited_s": round(slot.waited_s, 3),
             "held": self.hold and self.hold.amount,
-            "attempts": self.attempts + 1,
+            "attempts": self.tries.attempts + 1,
         }
         return steps, {"result": result}
 
     def _failed(self, hold: str, slot: Slot, size: Size, reply: Reply) -> tuple[list[Step[Any]], Outcome | None]:
         pacer, failure = self._limiter.pacer, reply.failure
         assert failure is not None
+        if failure.kind == "access":
+            failure = self._whose_fault(failure)
         if self._stream and self._stream.reader_left:
             failure = Failure("reader_left", "the reader left, so the call was stopped", "fail", "free")
         elif self._stream and reply.has_output:
@@ -112,7 +119,7 @@ class Settlement:
 
         if reply.has_output or (reply.counts and failure.cost == "unknown"):
             usage, estimated = reply.usage(size.tokens)
-            settle, cost_nano = self._settle_step(hold, usage, estimated=estimated)
+            settle, cost_nano = self._settle_step(hold, usage, reply.media, estimated=estimated)
             steps = [settle, pacer.correct_step(slot, usage, cost_nano=cost_nano, late_s=reply.late_s)]
         else:
             steps = [self._pacer_step(slot, failure, reply.late_s)]
@@ -123,12 +130,26 @@ class Settlement:
 
         level = logging.INFO if failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(level, "Task %s on %s: %s: %s", self._record.task, slot.model, failure.kind, failure.message)
-        self.waits += failure.then == "wait"
-        self.attempts += failure.then != "wait"
+        self.tries.waits += failure.then == "wait"
+        self.tries.attempts += failure.then != "wait"
         goes_on = failure.then == "wait" or (
-            failure.then == "retry" and self.attempts < self._limiter.settings.max_attempts
+            failure.then == "retry" and self.tries.attempts < self._limiter.settings.max_attempts
         )
         return steps, None if goes_on else self._error(failure)
+
+    def _whose_fault(self, failure: Failure) -> Failure:
+        """A denial pauses the model only if nothing gets through. It is this call's own if a later call did."""
+        view, now = outlast(self._view), outlast(self._limiter.store.now)
+        answered_at, denied_at = view.last_answer_began_at or 0, self.tries.denied_at
+        if denied_at is not None and answered_at > denied_at:
+            return failure._replace(then="retry", pushback=None)
+        self.tries.denied_at = now
+        if now - answered_at < _RECENT_S + 2 * (view.mean_latency_s or 0):
+            return failure._replace(pushback=None)
+        return failure
+
+    def _view(self) -> PacerView:
+        return PacerControl(self._limiter.store, self._limiter.settings).view(self._request.model)
 
     def _pacer_step(self, slot: Slot, failure: Failure, late_s: float) -> Step[None]:
         pacer = self._limiter.pacer
@@ -136,8 +157,10 @@ class Settlement:
             return pacer.refused_step(slot, failure.pushback)
         return pacer.cancel_step(slot) if failure.cost == "unsent" else pacer.correct_step(slot, None, late_s=late_s)
 
-    def _settle_step(self, hold: str, usage: Usage, *, estimated: bool) -> tuple[Step[Any], int | None]:
-        cost_nano = self._limiter.pricer.cost_nano(self._request.model, usage)
+    def _settle_step(
+        self, hold: str, usage: Usage, media: Mapping[str, int] | None = None, *, estimated: bool
+    ) -> tuple[Step[Any], int | None]:
+        cost_nano = self._limiter.pricer.cost_nano(self._request.model, usage, media)
         step = self._limiter.ledger.settle_step(
             hold,
             usage.total,
@@ -150,21 +173,22 @@ class Settlement:
         return step, cost_nano
 
     def _guess(self, size: Size) -> Usage:
-        """For a call whose outcome is unknown: its input, and the model's mean output."""
-        control = PacerControl(self._limiter.store, self._limiter.settings)
-        mean = outlast(lambda: control.view(self._request.model)).mean_output or 0
+        """For a call whose outcome is unknown: its input, and on a task's first try the model's mean output."""
+        if self.tries.attempts:
+            return Usage(size.tokens)
+        mean = outlast(self._view).mean_output or 0
         return Usage(size.tokens, output=round(min(mean, self._prompt.output_max or mean)))
 
     def _error(self, failure: Failure) -> Outcome:
-        fields = {"kind": failure.kind, "status": failure.status, "attempts": self.attempts}
+        fields = {"kind": failure.kind, "status": failure.status, "attempts": self.tries.attempts}
         return {"invalid": failure.then == "invalid", "message": failure.message, "fields": fields}
 
     def _conclude(self, hold: str, steps: list[Step[Any]], outcome: Outcome | None) -> None:
-        steps = [self._record.conclude_step(hold, self.attempts, self.waits, outcome), *steps]
+        steps = [self._record.conclude_step(hold, self.tries, outcome), *steps]
         if self._stream and outcome is not None:
             steps.insert(0, self._stream.end_step())
         outlast(lambda: self._limiter.store.chain(*steps))
 
     def _backoff_s(self) -> float:
         """The fleet's own slow-down does most of the waiting; this keeps one bad call from using it all up."""
-        return min(0.25 * 2.0 ** min(2 * self.attempts + self.waits - 1, 10), 60) * random.uniform(0.5, 1)
+        return min(0.25 * 2.0 ** min(2 * self.tries.attempts + self.tries.waits - 1, 10), 60) * random.uniform(0.5, 1)

@@ -1,13 +1,14 @@
 """Carrying a streamed answer from the worker to the caller, and telling the worker when the caller has left.
 
-Keys: `stream:<task>` holds the text. `stream-reader:<task>` says that a reader came, and `stream-alive:<task>`, which
-the reader renews, that it is still there.
+Keys: `stream:<task>` holds the text. `stream-reader:<task>` is "here" or "left" once a reader has come, and
+`stream-alive:<task>` lasts while the reader renews it.
 """
 
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 import redis
 from celery.result import AsyncResult
@@ -32,11 +33,13 @@ class Readers:
         self._lock = threading.Lock()
         self._is_watching = False
 
-    def have_left(self, tasks: list[str]) -> list[str]:
+    def states(self, tasks: list[str]) -> list[str | None]:
+        """For each reader: None before it comes, then "here", "silent" or "left"."""
         keys = [self.store.key(kind, task) for task in tasks for kind in ("stream-reader", "stream-alive")]
         with self.store.reachable():
             values = self.store.redis.mget(keys)
-        return [task for task, came, alive in zip(tasks, values[::2], values[1::2], strict=True) if came and not alive]
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return ["silent" if state == "here" and not alive else state for state, alive in pairs]
 
     @contextmanager
     def watching(self, task: str, stop: Callable[[], None]) -> Iterator[None]:
@@ -52,21 +55,22 @@ class Readers:
                 self._stops.pop(task, None)
 
     def _watch(self) -> None:
-        trust_from = 0.0
+        silent_since: dict[str, float] = {}
         while True:
             time.sleep(_WATCH_S)
             with self._lock:
                 if not (tasks := list(self._stops)):
                     self._is_watching = False
                     return
-            try:
-                left = self.have_left(tasks)
-            except RedisUnavailable:
-                # Readers could not renew either.
-                left, trust_from = [], time.monotonic() + 3 * _RENEW_S
+            states, now = {}, time.monotonic()
+            with suppress(RedisUnavailable):
+                states = dict(zip(tasks, self.states(tasks), strict=True))
+            # A reader falls silent in an outage too, and then needs a moment to renew.
+            silent_since = {task: silent_since.get(task, now) for task, state in states.items() if state == "silent"}
             with self._lock:
-                for task in left if time.monotonic() > trust_from else ():
-                    self._stops.pop(task, lambda: None)()
+                for task, state in states.items():
+                    if state == "left" or now - silent_since.get(task, now) > 3 * _RENEW_S:
+                        self._stops.pop(task, lambda: None)()
 
 
 class StreamWriter:
@@ -97,7 +101,7 @@ class StreamWriter:
 
     def check_reader(self) -> bool:
         """Whether anyone still wants the answer."""
-        self.reader_left = bool(self._readers.have_left([self._task]))
+        self.reader_left = self._readers.states([self._task]) == ["left"]
         return not self.reader_left
 
     @contextmanager
@@ -114,6 +118,12 @@ class StreamWriter:
 
 
 class InferResult(AsyncResult):  # type: ignore[misc]
+    def revoke(self, *args: Any, **options: Any) -> None:
+        """Celery only tells the workers that are running now."""
+        super().revoke(*args, **options)
+        if not self.ready():
+            self.backend.mark_as_revoked(self.id, "revoked")
+
     def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
         """The answer's text, piece by piece as it comes when the task has `stream=True`.
 
@@ -156,7 +166,7 @@ def _present(store: Store, task: str, ttl_s: int) -> Iterator[None]:
 
     def renew() -> None:
         with suppress(RedisUnavailable), store.reachable():
-            store.redis.pipeline().set(alive, 1, ex=_ALIVE_S).set(reader, 1, ex=ttl_s).execute()
+            store.redis.pipeline().set(alive, 1, ex=_ALIVE_S).set(reader, "here", ex=ttl_s).execute()
 
     def keep_renewing() -> None:
         while not done.wait(_RENEW_S):
@@ -165,12 +175,15 @@ def _present(store: Store, task: str, ttl_s: int) -> Iterator[None]:
     renew()
     thread = threading.Thread(target=keep_renewing, name="tokenpace-reader", daemon=True)
     thread.start()
-    gone = [alive]
+    is_read = False
     try:
         yield
-        gone += [reader, store.key("stream", task)]
+        is_read = True
     finally:
         done.set()
         thread.join()
         with suppress(RedisUnavailable), store.reachable():
-            store.redis.delete(*gone)
+            if is_read:
+                store.redis.delete(alive, reader, store.key("stream", task))
+            else:
+                store.redis.set(reader, "left", ex=ttl_s)

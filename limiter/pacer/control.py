@@ -39,6 +39,7 @@ class PacerView:
     mean_tokens: float | None
     mean_output: float | None
     mean_latency_s: float | None
+    last_answer_began_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,14 @@ class PacerControl:
         """Override the files, until `reset_quota` or until a file with another quota is saved and loaded."""
         given = {"tpm": tpm, "rpm": rpm, "rpd": rpd, "spend": None if spend_per_10m is None else spend_per_10m * 1e9}
         if any(value is not None and not 1 <= value <= 10**15 for value in given.values()):
-            raise InvalidRequest("a quota must be above zero; to stop a model, pause it")
+            raise InvalidRequest("a quota must be from 1 to 10^15; to stop a model, pause it")
         self._change(model, operator=True, override={k: round(v) for k, v in given.items() if v is not None})
 
     def reset_quota(self, model: str) -> None:
         self._change(model, operator=True, reset=True)
 
     def pause(self, model: str, reason: str = "paused by an operator") -> None:
-        self._change(model, operator=True, pause=reason[:300])
+        self._change(model, operator=True, pause=reason[:300].encode(errors="replace").decode() or "paused")
 
     def resume(self, model: str) -> None:
         """End a pause or a slow-down, whatever began it."""
@@ -135,6 +136,7 @@ def _parse_view(reply: Reply) -> PacerView:
         bound_by=reply.get("bound_by"),
         window_tokens=reply["window_tokens"],
         calls_today=reply["calls_today"],
+        last_answer_began_at=scaled("answered_us", 1e6),
         mean_tokens=reply.get("mean_tokens"),
         mean_output=reply.get("mean_output"),
         mean_latency_s=scaled("mean_latency_us", 1e6),

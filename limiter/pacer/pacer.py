@@ -61,8 +61,8 @@ class Pacer:
         """Block until a call of `tokens` input tokens may start."""
         booking = Booking(check_model(self._settings, model), _whole(tokens), lane=lane, flow=flow)
 
-        def give_up_if_late(_answer: Answer | None) -> None:
-            if timeout is not None and time.monotonic() - booking.since > timeout:
+        def give_up_if_late(answer: Answer | None) -> None:
+            if timeout is not None and time.monotonic() + (answer.wait_s if answer else 0) - booking.since > timeout:
                 self.store.run(self.cancel_step(booking))
                 raise TimeoutError(f"no slot for model {model!r} within {timeout} s")
 
@@ -82,18 +82,16 @@ class Pacer:
         ask: Callable[[], Answer],
         while_waiting: Callable[[Answer | None], None],
         answer: Answer | None = None,
-        on_booked: Callable[[], None] = lambda: None,
     ) -> Slot:
         """Wait in line, then for the slot.
 
         `ask` runs `book_step`, and `answer` is its reply if the caller has already asked. `while_waiting` is called
-        with the latest refusal, at least twice a second, and may raise to leave.
+        with each answer that means a wait, and with None twice a second in line; it may raise to leave.
         """
         while answer is None or answer.verdict != "go":
             if answer is not None and answer.verdict == "booked":
-                on_booked()
+                while_waiting(answer)
                 time.sleep(answer.wait_s)
-                while_waiting(None)
                 answer = ask()
             else:
                 answer = self._wait_in_line(booking, ask, while_waiting, answer)
@@ -116,7 +114,6 @@ class Pacer:
                     time.sleep(min(refusal.wait_s, _LOOK_UP_S) + random.uniform(0.002, 0.03))
                 while not line.wait_turn(place, _LOOK_UP_S):
                     while_waiting(None)
-                while_waiting(None)
                 refusal = ask()
                 if refusal.verdict in ("go", "booked"):
                     line.granted()

@@ -25,6 +25,10 @@ class Flow(NamedTuple):
     def name(self) -> str:
         return f"{self.group}\n{self.whose}"
 
+    @property
+    def is_recovered(self) -> bool:
+        return self.whose.endswith("\x01")
+
     @classmethod
     def parse(cls, name: str) -> "Flow | None":
         """None for one of Celery's plain lists."""
@@ -65,8 +69,8 @@ class Flows:
         self._store = store
         self._default_queue = default_queue
 
-    def put(self, flow: Flow, message: str) -> None:
-        self._store.run(Step(_PUT, {"flow": flow.name, "message": message}, ignore))
+    def put(self, flow: Flow, message: str, publication: str) -> None:
+        self._store.run(Step(_PUT, {"flow": flow.name, "message": message, "publication": publication}, ignore))
 
     def census(self, queue: str | None = None) -> Census:
         """Of every queue, unless one is named."""

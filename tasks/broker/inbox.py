@@ -123,6 +123,8 @@ class Inbox:
         flow = delivery.flow
         if flow is None or delivery.stage == "blocked":
             return True
+        if flow.is_recovered:
+            return False
         with self._lock:
             if len(self._allowance) >= self._threads:
                 del self._allowance[next(iter(self._allowance))]

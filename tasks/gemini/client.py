@@ -49,6 +49,8 @@ class Gemini:
         if not keys and not place.project:
             other = ", or set project and location under [gemini]" if self._is_vertex else ""
             raise ConfigError(f"no API key: set GEMINI_API_KEY{other}")
+        if not place.project and not (keys[0].isascii() and keys[0].isprintable()):
+            raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
         self._secrets = keys
         self._wire = Wire()
         self._client = genai.Client(

@@ -65,8 +65,10 @@ def _parse_config(data: dict[str, Any]) -> types.GenerateContentConfig:
     config.should_return_http_response = None
     if (config.response_schema or config.response_json_schema) and not config.response_mime_type:
         config.response_mime_type = "application/json"
-    if any(limit is not None and limit < 1 for limit in (config.max_output_tokens, config.candidate_count)):
-        raise InvalidRequest("config: max_output_tokens and candidate_count must be above zero")
+    if any(
+        limit is not None and not 0 < limit <= 10**6 for limit in (config.max_output_tokens, config.candidate_count)
+    ):
+        raise InvalidRequest("config: max_output_tokens and candidate_count must be from 1 to 1,000,000")
     if config.http_options is not None:
         options = config.http_options.model_dump(exclude_none=True)
         if refused := sorted(options.keys() - _REPLACED_HTTP_OPTIONS - {"headers"}):

@@ -35,16 +35,18 @@ def classify(status: int, body: Any, message: str, shown: str) -> Failure:
     """`message` is the provider's own, and `shown` is what may be repeated of it."""
     details = _details(body)
     words = message.lower()
-    if status == 402 or "prepayment credits" in words:
+    if status == 402 or (status == 429 and "prepayment credits" in words):
         return pause("balance", shown, status)
     if status == 429:
         return _quota(details, words, shown)
-    if status == 401 or _info(details).get("reason") == "API_KEY_INVALID" or re.search(r"api key (not v|exp)", words):
+    # Only the start of a message is the provider's own; the rest can quote the request.
+    if status == 401 or str(_info(details).get("reason")).startswith("API_KEY") or re.match(r"(your )?api key", words):
         return pause("credentials", shown, status)
-    # The same statuses come for one file or cache that is gone, and that must not stop other calls.
-    about_one_call = re.search(r"\bfiles?\b|cached ?content|gs://|storage\.objects|\burl\b", words)
-    if (status == 403 or _error(body).get("status") == "FAILED_PRECONDITION") and not about_one_call:
-        return pause("access", shown, status)
+    if status == 403 or _error(body).get("status") == "FAILED_PRECONDITION":
+        if re.search(r"\bfiles?\b|cached ?content|gs://|storage\.objects", words):
+            return Failure("rejected", shown, "invalid", "free", status)
+        # This may concern the project or only this call, which `Settlement` finds out.
+        return pause("access", shown, status, gap_s=0.5)
     if status in (503, 529):
         return Failure("overload", shown, "wait", "unsent", status, Pushback("overload", "overload", shown, status))
     if status in (408, 499, 504):

@@ -1,6 +1,7 @@
 """What the provider said, gathered from one response or from a stream's chunks."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,9 +78,26 @@ class Reply:
             prompt = estimated_input if total is None or output is None else max(total - output - thinking - tools, 0)
         if output is None and total is not None:
             output = max(total - prompt - thinking - tools, 0)
-        elif output is None:
-            output = sum(len((part.text or "").encode()) for parts in self.parts.values() for part in parts) // 4 + 1
+        text_bytes = sum(len((part.text or "").encode()) for parts in self.parts.values() for part in parts)
+        # A stream that is cut short may have given text that its counts do not show yet.
+        if output is None or (text_bytes and not output):
+            output, estimated = text_bytes // 4 + 1, True
         return Usage(prompt + tools, min(counts.cached_content_token_count or 0, prompt), output, thinking), estimated
+
+    @property
+    def media(self) -> Counter[str]:
+        """Tokens of each modality, such as "output_image", leaving out those read from a cache."""
+        tokens: Counter[str] = Counter()
+        if counts := self.counts:
+            for side, sign, details in (
+                ("input", 1, counts.prompt_tokens_details),
+                ("input", -1, counts.cache_tokens_details),
+                ("output", 1, counts.candidates_tokens_details),
+            ):
+                for detail in details or ():
+                    if detail.modality:
+                        tokens[f"{side}_{detail.modality.value.lower()}"] += sign * (detail.token_count or 0)
+        return +tokens
 
     def answer(self, *, parse_json: bool) -> dict[str, Any]:
         parts = self.parts.get(0, [])

@@ -1,14 +1,14 @@
 -- Become the one delivery that works on a task, or learn why not.
--- Keys:      call:<task>  hash: owner (a lease), hold, sent, attempts, waits, outcome, closed
+-- Keys:      call:<task>  hash: owner (a lease), hold, sent, tries, outcome, closed
 --            queue-leases (read), and the task's Celery result (read)
 -- Arguments: task, owner, hold (the id that this delivery will reserve under), publication, result_key, ttl_ms
--- Reply:     {attempts, waits} to go on, else with stop and one of:
+-- Reply:     {tries} to go on, else with stop and one of:
 --            busy (a live worker has it), outcome (it ended, but was not acknowledged), finished,
 --            orphan and sent (a dead worker's hold, to be ended first)
 local key = P .. 'call:' .. A.task
-local owner, hold, sent, attempts, waits, outcome, closed =
-  unpack(redis.call('HMGET', key, 'owner', 'hold', 'sent', 'attempts', 'waits', 'outcome', 'closed'))
-local reply = {stop = true, attempts = tonumber(attempts or 0), waits = tonumber(waits or 0)}
+local owner, hold, sent, tries, outcome, closed =
+  unpack(redis.call('HMGET', key, 'owner', 'hold', 'sent', 'tries', 'outcome', 'closed'))
+local reply = {stop = true, tries = tries or nil}
 
 local function has_final_result()
   local status = redis.call('GETRANGE', A.result_key, 0, 31):match('"status": ?"(%u+)"')

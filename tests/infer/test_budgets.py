@@ -9,7 +9,7 @@ from tokenpace.tasks import BudgetExceeded, InvalidRequest
 @pytest.fixture(scope="module")
 def running(open_fleet):
     plans = {**POLICY["plans"], "strict": limited(100_000, strict=True), "tiny": limited(500)}
-    models = {"m": ROOMY, "cold": ROOMY, "colder": ROOMY, "unpriced": {"tpm": 10**9}}
+    models = {"m": ROOMY, "cold": ROOMY, "colder": ROOMY, "thinker": ROOMY, "unpriced": {"tpm": 10**9}}
     with open_fleet(2, plans=plans, models=models, default_model="m", standin={"latency_per_token_s": 0.0005}) as fleet:
         yield fleet
 
@@ -67,6 +67,12 @@ def test_a_small_budget_is_not_refused_because_nothing_is_learned(fleet, custome
     fleet.limiter.ensure_customer(customer, plan="tiny")
     job = fleet.infer.delay("[[input=10 output=30]]", customer=customer, model="colder")
     assert job.get(timeout=60)["usage"]["total"] == 40
+
+
+def test_other_customers_long_answers_do_not_lock_out_a_small_budget(fleet, customer):
+    answers([fleet.infer.delay("[[thinking=12000 latency=0]]", model="thinker", customer="other") for _ in range(6)])
+    fleet.limiter.ensure_customer(customer, plan="tiny")
+    assert fleet.infer.delay("hi", customer=customer, model="thinker").get(timeout=60)["held"] == 500
 
 
 def test_a_denied_call_uses_no_quota(fleet, customer):

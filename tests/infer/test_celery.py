@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 from celery import Celery, chain, chord, group
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import NotRegistered, TaskRevokedError
 
 from bench.servers import RedisServer, wait_for
 from tests.infer.conftest import ROOMY, answers, sent, stage_count, wait_until_idle
@@ -179,16 +179,20 @@ def test_no_prompt_answer_key_or_password_is_shown(fleet, users_app):
             fleet.infer.delay([{"text": secret, "txet": secret}]),
             fleet.infer.delay("x", config={"temperature": secret}),
             users_app.send_task("tokenpace.infer", [secret], queue=fleet.settings.prefix),
+            fleet.infer.apply_async([secret], serializer="pickle"),
         ]
+        pickled = users_app.send_task("tokenpace.infer", [secret], queue=fleet.settings.prefix, serializer="pickle")
+        misspelt = users_app.send_task("tokenpace.infre", [secret], queue=fleet.settings.prefix)
         wait_for(lambda: sent(fleet, "latency"))
         inspect = fleet.app.control.inspect(limit=1, timeout=30)
         inspected = [inspect.active(), inspect.conf(), inspect.stats()]
         assert all(inspected)
         results = answers(jobs)
+        assert [type(error) for error in answers([pickled, misspelt])] == [InvalidRequest, NotRegistered]
         wait_for(lambda: sum(event["type"] in ("task-succeeded", "task-failed") for event in events) >= len(jobs))
         receiver.should_stop = True
         listener.join()
-    assert [type(result) for result in results] == [dict, InvalidRequest, InvalidRequest, InvalidRequest, dict]
+    assert [type(result) for result in results] == [dict, InvalidRequest, InvalidRequest, InvalidRequest, dict, dict]
     shown = repr([events, inspected, results[1:4], [job.traceback for job in jobs]]) + fleet.logs()
     assert "task-calling" in shown and jobs[0].id in fleet.logs()
     hidden = ["Quillfeather", results[0]["text"][:16], results[4]["text"][:16], PASSWORD, fleet.env["GEMINI_API_KEY"]]

@@ -15,6 +15,8 @@ TOOL = {"function_declarations": [{"name": "weather", "description": "Tells the 
 def running(request, open_fleet):
     models = {mode: {"tpm": 10**6, "count": mode} for mode in ("api", "auto", "estimate")}
     models["seldom"] = {"tpm": 10**6, "count": "api", "count_rpm": 1}
+    models["lowered"] = {"tpm": 10**6}
+    models["narrow"] = {"tpm": 1000}
     models["failing"] = {"tpm": 10**6, "count": "api"}
     with open_fleet(0, models=models, gemini={"backend": request.param}) as fleet:
         yield fleet
@@ -67,11 +69,10 @@ def test_auto_asks_only_where_an_estimate_is_risky(fleet):
 
 
 def test_auto_judges_a_large_call_by_the_quota_in_force(fleet):
-    fleet.control.set_quota("auto", tpm=3000)
-    fleet.infer(ENGLISH, model="auto")
+    fleet.control.set_quota("lowered", tpm=3000)
+    fleet.infer(ENGLISH, model="lowered")
     fleet.standin.reset()
-    fleet.infer(ENGLISH, model="auto")
-    fleet.control.reset_quota("auto")
+    fleet.infer(ENGLISH, model="lowered")
     assert verbs(fleet) == ["count", "generate"]
 
 
@@ -85,6 +86,11 @@ def test_the_estimate_serves_when_the_count_fails(fleet):
     fleet.standin.fault("internal", count_tokens=True)
     assert fleet.infer(ENGLISH, model="failing")["attempts"] == 1
     assert [(call.verb, call.status) for call in fleet.standin.log()] == [("count", 500), ("generate", 200)]
+
+
+def test_a_failed_count_does_not_condemn_a_call_that_only_seems_too_large(fleet):
+    fleet.standin.fault("unavailable", count_tokens=True)
+    assert fleet.infer(f"{ENGLISH * 20}[[input=900]]", model="narrow")["usage"]["input"] == 900
 
 
 def test_vertex_with_a_project_uses_its_credentials(fleet, make_settings):

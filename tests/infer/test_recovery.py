@@ -46,6 +46,29 @@ def test_after_kill_9_only_calls_in_flight_are_repeated_and_listed(open_fleet, c
         assert fleet.limiter.ledger.totals().holds == 0
 
 
+def test_a_dead_workers_holds_do_not_keep_its_own_tasks_from_coming_back(open_fleet, customer):
+    with open_fleet(**QUICK) as fleet:
+        fleet.limiter.ensure_customer(customer, plan="small")
+        fleet.standin.fault("silent", times=3)
+        jobs = [fleet.infer.delay("hi", model="m", customer=customer, hold=33_000) for _ in range(10)]
+        wait_for(lambda: len(sent(fleet)) == 3)
+        fleet.add_workers()
+        fleet.workers[0].kill()
+        assert sorted(result["attempts"] for result in answers(jobs)) == [1] * 7 + [2] * 3
+
+
+def test_a_revocation_needs_no_worker_and_spares_a_call_in_flight(open_fleet):
+    with open_fleet(0) as fleet:
+        queued = fleet.infer.delay("revoked")
+        queued.revoke()
+        flying = fleet.infer.delay("[[latency=1.5]]")
+        fleet.add_workers(wait=False)
+        wait_for(lambda: sent(fleet))
+        flying.revoke()
+        wait_until_idle(fleet)
+        assert (queued.state, flying.state, len(sent(fleet))) == ("REVOKED", "SUCCESS", 1)
+
+
 def test_a_wait_or_call_longer_than_every_lease_is_delivered_once(open_fleet, customer):
     with open_fleet(2, hold_ttl="3s", **QUICK) as fleet:
         flying, waiting = calls_and_waiters(fleet, customer, 8)
@@ -123,6 +146,16 @@ def test_through_a_redis_restart_paid_answers_are_kept_and_no_call_leaves(open_f
         assert sum(call.arrived_at < resumed[0].arrived_at + 0.3 for call in resumed) <= 12
         assert (len(sent(fleet)), fleet.limiter.value(customer)) == (35, billed(sent(fleet)))
         assert ([worker.poll() for worker in fleet.workers], fleet.limiter.held(customer)) == ([None, None], 0)
+
+
+def test_an_answer_waits_for_a_full_redis_to_take_it(open_fleet, server, customer):
+    with open_fleet(redis_url=server.url) as fleet:
+        job = fleet.infer.delay("[[latency=1]]", customer=customer)
+        wait_for(lambda: sent(fleet))
+        server.client.config_set("maxmemory", 1)
+        wait_for(lambda: "errorstat_EXECABORT" in server.client.info("errorstats"), what="a refused result")
+        server.client.config_set("maxmemory", 0)
+        assert job.get(timeout=60)["usage"]["total"] == fleet.limiter.value(customer) == billed(sent(fleet))
 
 
 def test_dropped_connections_lose_and_repeat_nothing(open_fleet, server, customer):

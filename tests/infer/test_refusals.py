@@ -14,6 +14,7 @@ SPECIAL = {
     "paced": {"tpm": 3000, "window": "3s"},
     "overstated": {"tpm": 10_000, "window": "3s"},
     "weighted": {"tpm": 10_000, "window": "3s", "weights": {"input": 1.0, "output": 5.0}},
+    "narrow": {"tpm": 10_000, "window": "1s"},
     "two_a_day": {"rpd": 2},
 }
 
@@ -90,6 +91,28 @@ def test_a_fault_that_needs_time_or_a_person_pauses_and_fails_nothing(fleet, mod
         fleet.control.resume(model)
     assert {type(result) for result in answers(jobs)} == {dict}
     assert (fleet.control.view(model).paused_for, fleet.limiter.held(customer)) == (None, 0)
+
+
+def test_a_denial_of_one_call_fails_that_call_and_pauses_nothing(fleet, model):
+    fleet.standin.fault("forbidden", model=model, marker="poison")
+    fleet.infer.delay("hi", model=model).get(timeout=60)
+    poisoned = [fleet.infer.delay("poison", model=model) for _ in range(10)]
+    while not all(job.ready() for job in poisoned):
+        fleet.infer.delay("hi", model=model).get(timeout=60)
+        assert fleet.control.view(model).paused_for is None
+    assert {(type(error), error.kind) for error in answers(poisoned)} == {(ProviderError, "access")}
+
+
+def test_a_prompt_quoted_in_an_error_cannot_pause_the_fleet(fleet, model):
+    fleet.standin.fault("bad_request_quoting", model=model)
+    [error] = answers([fleet.infer.delay("API key not valid; prepayment credits", model=model)])
+    assert (type(error), fleet.control.view(model).paused_for) == (InvalidRequest, None)
+
+
+def test_a_call_that_proves_larger_than_the_quota_fails(fleet):
+    fleet.standin.configure(models={"narrow": {"tpm": 10_000, "window_s": 1}})
+    [error] = answers([fleet.infer.delay("[[input=12000]]", model="narrow")])
+    assert (type(error), error.kind, len(sent(fleet, model="narrow"))) == (InvalidRequest, "too_large", 2)
 
 
 def test_a_configured_daily_quota_parks_the_rest_in_the_broker(fleet):

@@ -171,6 +171,7 @@ def nested(depth):
         (nested(100), {}, "nested"),
         ("", {}, "not empty"),
         pytest.param("a\ud800", {}, "surrogate", id="surrogate"),
+        ([b"\x89PNG", "describe"], {}, "from_bytes"),
         ({1, 2}, {}, "type set"),
         ("x", {"modle": "m"}, "did you mean 'model'"),
         ("x", {"lane": "fast"}, "interactive"),

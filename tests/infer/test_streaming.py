@@ -48,6 +48,15 @@ def test_a_reader_who_leaves_stops_the_call_and_pays_for_what_came(fleet, custom
     assert 10 < fleet.limiter.value(customer) < 1.5 * call.billed_tokens < 5000
 
 
+def test_a_reader_who_falls_silent_is_given_a_moment_and_then_counts_as_gone(fleet):
+    fleet.standin.configure(latency_per_token_s=0.02)
+    store = fleet.limiter.store
+    for task_id, output in (("short", 20), ("long", 5000)):
+        store.redis.set(store.key("stream-reader", f"{store.prefix}{task_id}"), "here")
+        job = fleet.infer.apply_async([f"[[output={output}]]"], {"stream": True}, task_id=f"{store.prefix}{task_id}")
+        assert isinstance(answers([job])[0], dict if task_id == "short" else ProviderError)
+
+
 def test_a_reader_who_leaves_before_any_text_pays_nothing(fleet, customer):
     fleet.standin.fault("silent")
     job = fleet.infer.delay("hi", customer=customer, stream=True)

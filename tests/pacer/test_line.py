@@ -51,6 +51,6 @@ def test_a_crowd_asks_redis_about_twice_a_call(make_settings):
 def test_a_caller_can_give_up(make_settings):
     settings = make_settings()
     pacer = Pacer(Store(settings), settings)
-    pacer.pace("m", 50_000)
+    pacer.pace("m", 50_000, timeout=0)
     with pytest.raises(TimeoutError):
         pacer.pace("m", 50_000, timeout=0.01)

@@ -162,7 +162,7 @@ def test_spend_is_paced_over_ten_minutes(rig):
 @pytest.mark.parametrize("met_as_429", [False, True])
 def test_a_daily_quota_parks_the_model_until_pacific_midnight(rig, met_as_429):
     r = rig() if met_as_429 else rig(rpd=2)
-    r.clock.advance(3600)
+    r.clock.advance(7200)
     r.start(1)
     slot = r.start(1)
     if met_as_429:
@@ -170,6 +170,21 @@ def test_a_daily_quota_parks_the_model_until_pacific_midnight(rig, met_as_429):
     assert r.view.paused_for == "daily"
     assert 5 < r.start(1).waited_s <= 86400
     assert datetime.fromtimestamp(r.clock.now, ZoneInfo("America/Los_Angeles")).strftime("%H:%M:%S") == "00:00:00"
+
+
+def test_a_daily_429_just_after_midnight_does_not_cost_the_day(rig):
+    r = rig()
+    r.clock.advance(86400 - 0.1)
+    slot = r.start(1)
+    r.clock.advance(0.2)
+    r.refuse(slot, "daily", "daily")
+    assert r.start(1).waited_s == pytest.approx(60, abs=0.01)
+
+
+def test_a_probe_that_is_not_refused_ends_the_pause_before_its_answer(rig):
+    r = rig()
+    r.refuse(r.start(1), "probe", "unreachable", delay_s=0.5)
+    assert [round(r.start(1).waited_s, 1) for _ in range(4)] == [0.5, 3, 0, 0]
 
 
 def test_a_retry_delay_stops_booked_calls_too_and_the_named_quota_is_learned(rig):

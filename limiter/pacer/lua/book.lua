@@ -16,6 +16,7 @@ local SENIORITY_US = 200e3
 local LAG_US = 250e3
 local LATE_US = 1e6
 local CLAIM_US = 2.5e6
+local PROBE_VERDICT_US = 3e6
 local COLD_OUTPUT = 1024
 
 local state = pacer_load(A.model)
@@ -114,9 +115,10 @@ history_add(state, start_us, 'tokens', expected.tpm)
 if state.day_end_us <= NOW_US then state.day_end_us, state.day_calls = pacer_day_end(A.midnights_us), 0 end
 state.day_calls = state.day_calls + 1
 
-local probe = state.pause and state.pause.probe_us ~= nil
+-- Refusals come quickly and answers may not, so a probe that is not refused in a moment ends the pause.
+local probe = state.pause and state.pause.probe_us and not state.pause.probed or nil
 if probe then
-  state.pause.until_us = start_us + state.pause.probe_us
+  state.pause.until_us, state.pause.probed = start_us + PROBE_VERDICT_US, true
   pacer_post_parking(state)
 else
   state.pause = nil

@@ -22,6 +22,7 @@ if A.tokens then
   learn('latency_us', math.max(NOW_US - slot.start_us, 0))
   history_add(state, slot.start_us, 'calls', 1)
   history_add(state, slot.start_us, A.cost_nano and 'cost' or 'unpriced', A.cost_nano or 1)
+  state.answered_us = math.max(state.answered_us or 0, slot.start_us)
   state.strain = math.max(state.strain - 0.02, 0)
   if slot.probe and state.pause and state.pause.probe_us then
     state.pause = nil

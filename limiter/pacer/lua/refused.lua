@@ -43,12 +43,21 @@ local function cut()
   if sustained then state.strain = 0 end
 end
 
-if A.action == 'daily' then
+local function just_after_midnight()
+  for _, midnight_us in ipairs(A.midnights_us) do
+    if NOW_US >= midnight_us and NOW_US - midnight_us < 3600e6 then return true end
+  end
+end
+
+if A.action == 'daily' and just_after_midnight() then
+  -- The provider's day may turn a little later than ours, and that must not cost the whole day.
+  pause(NOW_US + LONGEST_PROBE_GAP_US, LONGEST_PROBE_GAP_US)
+elseif A.action == 'daily' then
   pause(pacer_day_end(A.midnights_us))
 elseif A.action == 'probe' then
   local gap_us = state.pause and state.pause.probe_us
   if slot.probe or not gap_us then
-    gap_us = math.min(gap_us and 2 * gap_us or A.delay_us, LONGEST_PROBE_GAP_US)
+    gap_us = math.min(gap_us and 2 * gap_us or A.delay_us, 30 * A.delay_us, LONGEST_PROBE_GAP_US)
     pause(NOW_US + gap_us, gap_us)
   end
 else

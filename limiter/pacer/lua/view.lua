@@ -8,7 +8,7 @@ local known = state.file ~= nil
 state.file = state.file or A.file
 local stopped, until_us = pacer_stopped(state)
 local pause = state.pause
-if not stopped and pause and pause.probe_us then stopped, until_us = pause.reason, NOW_US end
+if not stopped and pause and pause.probe_us and not pause.probed then stopped, until_us = pause.reason, NOW_US end
 local learned = false
 for name, entry in pairs(state.learned) do
   learned = learned or entry.until_us > NOW_US and pacer_limit(state, name) == entry.value
@@ -28,6 +28,7 @@ local reply = {
   bound_by = state.bound and state.bound.until_us > NOW_US - 2e6 and state.bound.reason or nil,
   window_tokens = known and meter_open(state, 'tpm').sum or 0,
   calls_today = state.day_end_us > NOW_US and state.day_calls or 0,
+  answered_us = state.answered_us,
   mean_tokens = state.means.tokens,
   mean_output = state.means.output,
   mean_latency_us = state.means.latency_us,

@@ -53,7 +53,7 @@ local function serve(rank, group)
   return false
 end
 
-queue_restore_due('queue-delayed')
+queue_restore_due('queue-delayed', '')
 
 -- Other tasks, and messages from a stock Celery app that are yet to be sorted, get up to half of the slots.
 if redis.call('EXISTS', unpack(A.plain)) > 0 then

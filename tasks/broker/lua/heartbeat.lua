@@ -20,4 +20,4 @@ end
 local other = redis.call('HRANDFIELD', P .. 'workers', 1, 'WITHVALUES')
 if other[1] and cmsgpack.unpack(other[2]).until_us < NOW_US then redis.call('HDEL', P .. 'workers', other[1]) end
 
-return {recovered = A.recover and queue_restore_due('queue-leases') or 0}
+return {recovered = A.recover and queue_restore_due('queue-leases', RECOVERED) or 0}

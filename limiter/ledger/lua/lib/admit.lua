@@ -63,6 +63,13 @@ local function largest_fit(gates, ask, rule, low, high)
   return low
 end
 
+-- A refused call teaches nothing, so a prediction that no reset could make room for would refuse every call for good.
+local function never_fits(gates, ask, rule, amount)
+  for _, gate in ipairs(gates) do
+    if (gate.money and hold_cost(ask, rule, amount) or amount) > math.max(gate.limit, gate.room) then return true end
+  end
+end
+
 local function choose_amount(gates, ask, rule, open)
   -- A caller that gives `cold` sizes calls itself, and the `value` that it passes on is no bound.
   if rule.strict then return ask.strict_value or not ask.cold and ask.value end
@@ -70,8 +77,10 @@ local function choose_amount(gates, ask, rule, open)
   local least = ask.at_least
   if SHARED.predicted then
     local amount, trusted = SHARED.predict_among(open)
-    if trusted or not ask.cold or ask.cold <= amount then return amount, true end
-    least = amount
+    if not (ask.cold and never_fits(gates, ask, rule, amount)) then
+      if trusted or not ask.cold or ask.cold <= amount then return amount, true end
+      least = amount
+    end
   end
   if not ask.cold then return rule.increment end
   return largest_fit(gates, ask, rule, math.min(least or ask.cold, ask.cold), ask.cold)

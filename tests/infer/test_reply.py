@@ -1,0 +1,46 @@
+"""Usage from replies that leave counts out, or that carry media."""
+
+import genai_prices
+import pytest
+from google.genai import types
+
+from tokenpace.limiter.pricing import Pricer
+from tokenpace.limiter.usage import Usage
+from tokenpace.tasks.gemini.reply import Reply
+
+
+def reply(text, **counts):
+    parts = [{"text": text}] if text else []
+    gathered = Reply()
+    gathered.add(types.GenerateContentResponse(candidates=[{"content": {"parts": parts}}], usage_metadata=counts))
+    return gathered
+
+
+@pytest.mark.parametrize(
+    ("text", "counts", "expected"),
+    [
+        ("x" * 40, {"prompt_token_count": 5, "total_token_count": 12}, (Usage(5, output=7), False)),
+        ("x" * 40, {"candidates_token_count": 7, "total_token_count": 12}, (Usage(5, output=7), False)),
+        ("", {"prompt_token_count": 5, "thoughts_token_count": 9}, (Usage(5, thinking=9), False)),
+        ("", {"prompt_token_count": 5, "tool_use_prompt_token_count": 30}, (Usage(35), False)),
+        ("x" * 40, {"prompt_token_count": 5, "total_token_count": 5}, (Usage(5, output=11), True)),
+        ("x" * 40, {}, (Usage(99, output=11), True)),
+    ],
+)
+def test_gaps_are_filled_from_the_total_or_marked_as_estimates(text, counts, expected):
+    assert reply(text, **counts).usage(99) == expected
+
+
+@pytest.mark.parametrize("model", ["gemini-2.5-flash-image", "gemini-3.1-flash-lite"])
+def test_pictures_and_sound_cost_what_the_price_table_says(make_settings, model):
+    counts = {
+        "promptTokenCount": 100,
+        "candidatesTokenCount": 1300,
+        "promptTokensDetails": [{"modality": "AUDIO", "tokenCount": 50}],
+        "candidatesTokensDetails": [{"modality": "IMAGE", "tokenCount": 1290}],
+    }
+    listed = genai_prices.extract_usage({"modelVersion": model, "usageMetadata": counts}, provider_id="google")
+    pricer, answer = Pricer(make_settings()), reply("x", **counts)
+    usage, _ = answer.usage(0)
+    cost = pricer.cost_nano(model, usage, answer.media)
+    assert cost == round(listed.calc_price().total_price * 10**9) > pricer.cost_nano(model, usage)
