@@ -1,12 +1,14 @@
 """The broker's side of a Celery queue: one list for each lane, model and customer. See `lua/lib/queue.lua`."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
 
 _PUT, _CENSUS, _PURGE = (Script(__file__, name) for name in ("put", "census", "purge"))
+_LENGTH, _LOCATE, _RECALL = (Script(__file__, name) for name in ("length", "locate", "recall"))
 
 
 class Flow(NamedTuple):
@@ -93,6 +95,24 @@ class Flows:
             reply = self._store.run(Step(_PURGE, {"queue": queue, "cursor": reply["cursor"]}, dict))
             dropped += reply["dropped"]
         return dropped
+
+    def length(self, flow: str) -> int:
+        """How many messages wait for a worker. Here and below, a flow's name also covers its recovered messages."""
+        return self._store.run(Step(_LENGTH, {"flow": flow}, lambda reply: int(reply["length"])))
+
+    def count(self, flows: Collection[str]) -> int | None:
+        """How many messages are queued, with a worker or waiting out a retry. None if Redis cannot tell just now."""
+        return self._store.run(Step(_LOCATE, {"flows": dict.fromkeys(flows, True)}, lambda reply: reply.get("count")))
+
+    def task_ids(self, flows: Collection[str]) -> set[str] | None:
+        """As `count`, but it reads every message."""
+        reply = self._store.run(Step(_LOCATE, {"flows": dict.fromkeys(flows, True), "ids": True}, dict))
+        return set(reply["ids"]) if reply else None
+
+    def recall(self, flows: Collection[str]) -> None:
+        """Drop the messages that wait for a worker."""
+        if flows:
+            self._store.run(Step(_RECALL, {"flows": list(flows)}, ignore))
 
 
 def _report(data: dict[str, Any]) -> WorkerReport:

@@ -67,12 +67,11 @@ class Collector:
 
     def audit(self) -> None:
         """Strike out the tasks of which Redis has neither a message nor a result, so that their rows are sent again."""
-        notes = self._journal.notes
-        flows = {note.flow for note in notes.values()}
+        notes, flows, broker = self._journal.notes, self._journal.flows, self._remote.broker
         # A worker stores the result before it drops the message, so looking in this order misses nothing.
-        count = self._remote.count(flows)
+        count = broker.count(flows)
         self.collect()
-        if count is None or count >= len(notes) or (present := self._remote.task_ids(flows)) is None:
+        if count is None or count >= len(notes) or (present := broker.task_ids(flows)) is None:
             return
         self.collect()
         lost = notes.keys() - present

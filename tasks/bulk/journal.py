@@ -50,6 +50,10 @@ class Journal:
         self.keys = {note.key for note in self.notes.values()}
         self.size_bytes = sum(note.size_bytes for note in self.notes.values())
 
+    @property
+    def flows(self) -> set[str]:
+        return {note.flow for note in self.notes.values()}
+
     def add(self, notes: Collection[Note]) -> None:
         with self._db:
             self._db.executemany("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?)", notes)

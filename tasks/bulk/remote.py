@@ -6,13 +6,12 @@ from typing import Any
 
 from kombu.exceptions import OperationalError
 
-from tokenpace.limiter.store import Script, Step, ignore, unavailable
+from tokenpace.limiter.store import unavailable
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.source import Row
 from tokenpace.tasks.request import SHARE_HEADER, Request
 from tokenpace.tasks.task import TASK_NAME
 
-_LOCATE, _RECALL = Script(__file__, "locate"), Script(__file__, "recall")
 _FINAL = {"SUCCESS", "FAILURE", "REVOKED"}
 
 
@@ -20,6 +19,7 @@ class Remote:
     def __init__(self, app: App, request: Request, run_id: str) -> None:
         self._app, self._store, self._run_id = app, app.limiter.store, run_id
         self._keywords = {name: getattr(request, name) for name in ("model", "customer", "entitlement", "lane")}
+        self.broker = app.flows
         self.flow = request.flow(app.settings.prefix, run_id).name
 
     def send(self, task_id: str, row: Row) -> None:
@@ -38,10 +38,6 @@ class Remote:
         except OperationalError as error:
             raise unavailable(self._app.settings, error) from None
 
-    def queued(self) -> int:
-        with self._store.reachable():
-            return int(self._store.redis.llen(self._store.key("queue", self.flow)))
-
     def results(self, task_ids: Collection[str]) -> dict[str, dict[str, Any]]:
         """Celery's own records, for the tasks that have ended."""
         with self._store.reachable():
@@ -53,19 +49,6 @@ class Remote:
         if task_ids:
             with self._store.reachable():
                 self._store.redis.unlink(*self._result_keys(task_ids))
-
-    def count(self, flows: Iterable[str]) -> int | None:
-        """How many messages of these flows Redis holds. None if it cannot tell just now."""
-        return self._store.run(Step(_LOCATE, {"flows": dict.fromkeys(flows, True)}, lambda reply: reply.get("count")))
-
-    def task_ids(self, flows: Iterable[str]) -> set[str] | None:
-        """As `count`, but it reads every message."""
-        reply = self._store.run(Step(_LOCATE, {"flows": dict.fromkeys(flows, True), "ids": True}, dict))
-        return set(reply["ids"]) if reply else None
-
-    def recall(self, flows: Iterable[str]) -> None:
-        for flow in flows:
-            self._store.run(Step(_RECALL, {"flow": flow}, ignore))
 
     def _result_keys(self, task_ids: Iterable[str]) -> list[bytes]:
         return [self._app.backend.get_key_for_task(task_id) for task_id in task_ids]

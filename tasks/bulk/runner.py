@@ -129,7 +129,7 @@ class _Loop:
             self._recall()
             self._collector.audit()
             return False
-        queued = self._remote.queued()
+        queued = self._remote.broker.length(self._remote.flow)
         if time.monotonic() >= self._audit_at:
             self._collector.audit()
             self._audit_at = time.monotonic() + _AUDIT_S
@@ -144,4 +144,4 @@ class _Loop:
         return has_more
 
     def _recall(self) -> None:
-        self._remote.recall({note.flow for note in self._journal.notes.values()})
+        self._remote.broker.recall(self._journal.flows)

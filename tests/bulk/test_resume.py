@@ -1,6 +1,7 @@
 import json
 import random
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from bench.fleet import Fleet
 from bench.servers import RedisServer, wait_for
 from tests.bulk.conftest import MODELS, leftovers
-from tokenpace.tasks import bulk
+from tokenpace.tasks import App, bulk
+from tokenpace.tasks.broker import Inbox
 from tokenpace.tasks.bulk import BulkError, runner
 from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.output import Output
@@ -99,6 +101,31 @@ def test_a_replaced_line_goes_after_a_crash_and_a_damaged_one_is_named(fleet, fi
     files.output.write_text(data + '{"key": "k\n' + data)
     with pytest.raises(BulkError, match="line 3: not a result"):
         bulk.run(files.job(), app=fleet.app)
+
+
+@pytest.mark.parametrize("taken_again", [False, True])
+def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings, files, monkeypatch, taken_again):
+    monkeypatch.setattr(runner, "_AUDIT_S", 0)
+    app, stop, in_flight = App(make_settings()), threading.Event(), []
+    dead, live = (Inbox(app.limiter.store, threads=100, lease_s=lease_s) for lease_s in (0, 60))
+    queues, held = [app.settings.prefix], []
+    files.write(files.prompts(5))
+
+    def watch(progress):
+        in_flight.append(progress.in_flight)
+        if len(in_flight) == 1:
+            assert len(taken := dead.fetch(queues)) == live.heartbeat(None, recover=True) == 5
+            assert app.flows.length(taken[0][0].flow.name) == 5
+            held.extend(live.fetch(queues) if taken_again else [])
+        elif len(in_flight) == 2:
+            assert (app.flows.census().queued.get("m", 0), len(held)) == ((0, 5) if taken_again else (5, 0))
+            for delivery, _ in held:
+                live.hand_back(delivery)
+            stop.set()
+
+    summary = bulk.run(files.job(), app=app, on_progress=watch, stop=stop)
+    assert in_flight[:2] == [5, 5]
+    assert (summary.stopped, summary.in_flight, app.flows.census().queued) == ("interrupted", 0, {})
 
 
 def test_redis_restarts_and_then_loses_the_queue(files, tmp_path_factory):

@@ -2,20 +2,13 @@
 -- Keys:      see lib/queue.lua
 -- Arguments: queue, cursor (through the delayed messages; "0" at first)
 -- Reply:     {dropped, cursor, more}
--- Uses: queue
+-- Uses: drop
 local dropped, more = 0, false
 for _, group in ipairs(redis.call('ZRANGE', P .. 'queue-groups', 0, -1)) do
   if group:match('^[^\n]*') == A.queue then
     for rank = 0, 2 do
-      local flows = redis.call('ZPOPMIN', P .. 'queue-flows:' .. rank .. group, 200)
-      for i = 1, #flows, 2 do
-        local length = redis.call('LLEN', queue_list(flows[i]))
-        redis.call('UNLINK', queue_list(flows[i]))
-        dropped, more = dropped + length, true
-        if redis.call('HINCRBY', P .. 'queue-depth', group, -length) <= 0 then
-          redis.call('HDEL', P .. 'queue-depth', group)
-          redis.call('ZREM', P .. 'queue-groups', group)
-        end
+      for _, flow in ipairs(redis.call('ZRANGE', P .. 'queue-flows:' .. rank .. group, 0, 199)) do
+        dropped, more = dropped + queue_drop(flow), true
       end
     end
   end

@@ -1,7 +1,9 @@
--- Which of a run's messages Redis holds, at one instant: queued, with a worker, or waiting out a retry. Changes nothing.
--- Keys:      queue:<flow>, queue-leases, queue-delayed, queue-out:<lease> (see broker/lua/lib/queue.lua)
+-- Which messages of some flows Redis holds, at one instant: queued, recovered, with a worker, or waiting out a retry.
+-- Changes nothing.
+-- Keys:      see lib/queue.lua
 -- Arguments: flows {name: true}, ids (also read every message, for its task id)
 -- Reply:     {count, ids}, or {} if the fleet holds more messages than one script should walk
+-- Uses: queue
 local MOST = 200000
 -- A retry is never further off, while other users' countdowns may be many.
 local RETRY_US = 120e6
@@ -16,7 +18,7 @@ for set, latest in pairs({['queue-leases'] = '+inf', ['queue-delayed'] = NOW_US 
   local leases = redis.call('ZRANGEBYSCORE', P .. set, '-inf', latest, 'LIMIT', 0, MOST)
   if #leases == MOST then return {} end
   for _, lease in ipairs(leases) do
-    if A.flows[lease:match('^%S+ (.*)')] then
+    if A.flows[queue_home(lease)] then
       count = count + 1
       local message = A.ids and redis.call('LINDEX', P .. 'queue-out:' .. lease, 0)
       if message then note(message) end
@@ -24,9 +26,11 @@ for set, latest in pairs({['queue-leases'] = '+inf', ['queue-delayed'] = NOW_US 
   end
 end
 for flow in pairs(A.flows) do
-  count = count + redis.call('LLEN', P .. 'queue:' .. flow)
-  if A.ids then
-    for _, message in ipairs(redis.call('LRANGE', P .. 'queue:' .. flow, 0, MOST)) do note(message) end
+  for _, list in ipairs({queue_list(flow), queue_list(flow .. RECOVERED)}) do
+    count = count + redis.call('LLEN', list)
+    if A.ids then
+      for _, message in ipairs(redis.call('LRANGE', list, 0, MOST)) do note(message) end
+    end
   end
 end
 return {count = count, ids = ids}
