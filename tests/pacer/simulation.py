@@ -31,11 +31,11 @@ class Simulation:
     def used(self, start, end):
         return sum(n for at, n in self.accepted if start <= at < end) / (self.true_tpm * (end - start) / 60)
 
-    def roughness(self, end):
+    def roughness(self, end, start=0):
         bins = Counter()
         for at, n in self.accepted:
             bins[int(at // 5)] += n
-        totals = [bins[i] for i in range(end // 5)]
+        totals = [bins[i] for i in range(start // 5, end // 5)]
         return statistics.pstdev(totals) / statistics.mean(totals)
 
     def _after(self, seconds, action, *args):

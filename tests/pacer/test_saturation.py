@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.pacer.simulation import Simulation
-from tokenpace.limiter.pacer import Pushback
+from tokenpace.limiter.pacer import PacerControl, Pushback
 
 
 def calls(seed, median, spread):
@@ -30,6 +30,17 @@ def test_even_traffic_fills_the_quota_smoothly_with_no_refusal(simulate):
     assert run.refused == []
     assert run.used(0, 180) >= 0.97
     assert run.roughness(180) <= 0.06
+
+
+def test_a_stall_does_not_echo_through_later_minutes(make_settings, clock):
+    settings = make_settings(models={"m": {"tpm": 10**6}})
+    run, source = Simulation(settings, clock, 2 * 10**6), calls(0, 2000, 0.6)
+    control = PacerControl(run.store, settings)
+    control.set_quota("m", tpm=1_150_000)
+    run.run(source, 60)
+    control.reset_quota("m")
+    run.run(source, 240, workers=0)
+    assert run.roughness(240, start=130) <= 0.06
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -84,11 +84,12 @@ end
 local start_us = math.max(turn_us, room_us)
 if reason then state.bound = {reason = reason, until_us = start_us} end
 
--- Time that the guard takes from a waiting call is made up afterwards, up to a tenth of the window.
+-- A large call waits for the window to make room, and then moves the timestamp as well, so it would pay twice. That
+-- much is made up afterwards. Making up a longer stall would overfill the window, and so repeat it every minute.
 local owed = state.owed and state.owed.until_us > NOW_US and state.owed.us or 0
-if room_us > turn_us then
-  owed = math.min(math.max(owed, room_us - state.meters.tpm.next_us), owed + room_us - turn_us, state.file.window_us / 10)
-  if state.cut then owed = 0 end
+if room_us > turn_us and not state.cut then
+  local own_us = meter_duration_ns(state, 'tpm', expected.tpm) / 1000
+  owed = math.min(math.max(owed, math.min(room_us - turn_us, own_us)), state.file.window_us / 10)
   state.owed = {us = owed, until_us = math.min(start_us, NOW_US + 1e6) + CLAIM_US}
 end
 
