@@ -15,21 +15,33 @@ def settings_for(model: str | None, tpm: int | None) -> Settings:
     if not (config_path().exists() or os.environ.get("TOKENPACE_CONFIG")):
         if model is None or tpm is None:
             raise ConfigError("there is no tokenpace.toml here; pass --model and --tpm, or run `tokenpace init`")
-        data: dict[str, Any] = {"models": {model: {"tpm": tpm}}}
-        if not os.environ.get("TOKENPACE_REDIS_URL"):
-            # This run's worker knows one model, so it shares a queue and a quota only with runs on that model.
-            data["prefix"] = f"tokenpace-{digest(model)[:8]}"
-        return parse_settings(data, source="--tpm")
+        return _with_quota({}, model, tpm)
     settings = load_settings()
     if tpm is None:
         return settings
     model = model or default_model(settings)
     if not settings.models and settings.redis_url is None:
-        return parse_settings(settings.model_dump(exclude_none=True) | {"models": {model: {"tpm": tpm}}}, "--tpm")
+        return _with_quota(settings.model_dump(exclude_none=True), model, tpm)
     if model not in settings.models or settings.models[model].tpm != tpm:
         # Other workers may share the queue, and the quota would outlast this run.
         raise ConfigError(f"--tpm stands in for a file, but {settings.path} sets the quotas; set {model}'s tpm there")
     return settings
+
+
+def _with_quota(data: dict[str, Any], model: str, tpm: int) -> Settings:
+    settings = parse_settings(data | {"models": {model: {"tpm": tpm}}}, source="--tpm")
+    # The pacer follows the newest file, and --tpm must not sweep away a running fleet's limits or an operator's.
+    # This dates it before any file, and still after an earlier --tpm.
+    settings._written_at /= 1000
+    return settings
+
+
+def own_queue(settings: Settings) -> str | None:
+    """A worker made from --tpm shares the pacer with all others, but tasks only with its like: it knows one model."""
+    if settings.path is not None or settings.redis_url is not None:
+        return None
+    likeness = settings.model_dump_json(exclude={"models"}) + default_model(settings)
+    return f"{settings.prefix}.run-{digest(likeness)[:8]}"
 
 
 def text_or_file(option: str, text: str | None, file: Path | None) -> str | None:

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tokenpace.cli.embedded import redis_for, worker_process
-from tokenpace.cli.processes import Process, ask_to_stop, check_running
+from tokenpace.cli.processes import Process, ask_to_stop, check_running, child_process
+from tokenpace.cli.run_options import own_queue
 from tokenpace.cli.run_view import View
 from tokenpace.config import Settings
 from tokenpace.tasks import App, bulk
@@ -34,6 +35,7 @@ def execute(job: bulk.Job, settings: Settings) -> int:
         on_problem=view.problem,
         stop=session.stop,
         fleet=session.fleet(),
+        queue=own_queue(settings),
     )
     view.summary(summary)
     return _EXIT_CODES[summary.stopped] if summary.stopped else int(not summary.ok)
@@ -44,6 +46,7 @@ class _Session:
         self._settings, self._view = settings, view
         self._worker: Process | None = None
         self._log: Path | None = None
+        self._left_at_start: int | None = None
         self.stop = threading.Event()
 
     @contextmanager
@@ -53,7 +56,11 @@ class _Session:
             if self._settings.redis_url is None:
                 stack.enter_context(redis_for(self._settings))
                 self._log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenpace-")), "worker.log")
-                self._worker = stack.enter_context(worker_process(self._settings, log=self._log))
+                self._worker = stack.enter_context(
+                    child_process(self._settings, "worker", "--queues", queue, log=self._log)
+                    if (queue := own_queue(self._settings))
+                    else worker_process(self._settings, log=self._log)
+                )
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
             stack.callback(self._view.close)
@@ -64,9 +71,22 @@ class _Session:
             self._view.notice(
                 "Stopping: queued rows are taken back, and calls in flight finish. Ctrl-C skips the wait."
             )
-        elif self._worker:
-            check_running(self._worker, "the worker", self._log)
+        else:
+            if self._worker:
+                check_running(self._worker, "the worker", self._log)
+            self._check_quota(progress)
         self._view.progress(progress, has_own_worker=self._worker is not None)
+
+    def _check_quota(self, progress: bulk.Progress) -> None:
+        """Until a row is answered, Redis may still show the quota of a worker that has gone."""
+        self._left_at_start = self._left_at_start or progress.left
+        if self._settings.path is None and progress.quota_per_minute and progress.left < self._left_at_start:
+            (table,) = self._settings.models.values()
+            if progress.quota_per_minute != table.tpm:
+                self._view.notice(
+                    f"The quota in force is {progress.quota_per_minute:,.0f} tokens a minute, not --tpm {table.tpm}: "
+                    "another command, an operator or the provider has set it."
+                )
 
     def _interrupt(self, *_: object) -> None:
         if self.stop.is_set():

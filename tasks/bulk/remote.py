@@ -16,11 +16,11 @@ _FINAL = {"SUCCESS", "FAILURE", "REVOKED"}
 
 
 class Remote:
-    def __init__(self, app: App, request: Request, run_id: str) -> None:
-        self._app, self._store, self._run_id = app, app.limiter.store, run_id
+    def __init__(self, app: App, request: Request, run_id: str, queue: str) -> None:
+        self._app, self._store, self._run_id, self._queue = app, app.limiter.store, run_id, queue
         self._keywords = {name: getattr(request, name) for name in ("model", "customer", "entitlement", "lane")}
         self.broker = app.flows
-        self.flow = request.flow(app.settings.prefix, run_id).name
+        self.flow = request.flow(queue, run_id).name
 
     def send(self, task_id: str, row: Row) -> None:
         try:
@@ -30,6 +30,7 @@ class Remote:
                     [row.contents],
                     self._keywords | {"config": row.config or None},
                     task_id=task_id,
+                    queue=self._queue,
                     # The option keeps this process from subscribing to the result; the header has it stored anyway.
                     ignore_result=True,
                     headers={SHARE_HEADER: self._run_id, "ignore_result": False},

@@ -33,10 +33,12 @@ def run(
     on_problem: Callable[[Problem], object] = lambda _: None,
     stop: threading.Event | None = None,
     fleet: AbstractContextManager[object] | None = None,
+    queue: str | None = None,
 ) -> Summary:
     """Send the rows that the output does not answer yet, and write their results.
 
     Setting `stop` ends the run cleanly. `fleet` is entered once the files have been checked, if there is work to do.
+    `queue` is the Celery queue that its workers serve, if not the usual one.
     """
     app = app or tasks.app
     with file_errors(), ExitStack() as stack:
@@ -51,7 +53,7 @@ def run(
         for problem in plan.problems():
             on_problem(problem)
         output.mend()
-        remote = Remote(app, source.request, journal.run_id)
+        remote = Remote(app, source.request, journal.run_id, queue or app.settings.prefix)
         collector = Collector(
             plan, output, journal, remote, lambda p: on_problem(p._replace(line=None) if source.is_folder else p)
         )
@@ -131,6 +133,8 @@ class _Loop:
             return False
         queued = self._remote.broker.length(self._remote.flow)
         if time.monotonic() >= self._audit_at:
+            # An earlier run's rows may come back to a queue that no worker serves any more.
+            self._remote.broker.recall(self._journal.flows - {self._remote.flow})
             self._collector.audit()
             self._audit_at = time.monotonic() + _AUDIT_S
         else:

@@ -8,8 +8,11 @@ from pathlib import Path
 import pytest
 
 from bench.servers import wait_for
-from tokenpace.cli.run_options import settings_for, text_or_file
-from tokenpace.config import TokenpaceError
+from tokenpace.cli.embedded import redis_for, worker_process
+from tokenpace.cli.run_options import own_queue, settings_for, text_or_file
+from tokenpace.config import TokenpaceError, load_settings
+from tokenpace.limiter.pacer import PacerControl
+from tokenpace.tasks import App
 
 DOC = (Path(__file__).parents[2] / "docs" / "bulk.md").read_text(encoding="utf-8")
 
@@ -33,6 +36,28 @@ def test_with_no_file_it_starts_its_own_stack_and_survives_kill_9(files):
     files.assert_answered(prompts)
 
 
+def test_with_no_file_it_shares_the_quota_of_a_configured_worker_but_not_its_tasks(files, monkeypatch):
+    prompts, config = files.write(files.prompts(30, "word " * 100)), files.folder / "other.toml"
+    config.write_text("models.m = { tpm = 2000, window = 1, rpd = 500 }\nmodels.n.tpm = 1000")
+    with tempfile.TemporaryDirectory() as state:
+        monkeypatch.setenv("TOKENPACE_STATE_DIR", state)
+        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", files.standin.url)
+        app = App(settings := load_settings(config))
+        control = PacerControl(app.limiter.store, settings)
+        with redis_for(settings):
+            control.offer_file("m")
+            waiting = app.infer.delay("for a worker that knows this model", model="n")
+            process = files.start(os.environ, "--model", "m", "--tpm", "9000000")
+            _, err = process.communicate()
+            assert process.returncode == 0 and "in force is 120,000 tokens a minute, not --tpm 9000000" in err
+            files.assert_answered(prompts)
+            view = control.view("m")
+            assert (view.tpm, view.rpd, view.calls_today) == (2000, 500, 30)
+            with worker_process(settings):
+                assert waiting.get(timeout=60)["model"] == "n"
+            app.close()
+
+
 def test_with_a_fleet_it_says_that_no_worker_listens_and_names_bad_rows(fleet, files):
     files.write({"[red]a": "", "b": "fine"})
     config = files.folder / "tokenpace.toml"
@@ -50,7 +75,7 @@ def test_options_that_would_mislead_are_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(TokenpaceError, match="pass --model and --tpm"):
         settings_for("m", None)
-    assert settings_for("m", 5).prefix == settings_for("m", 6).prefix != settings_for("other", 5).prefix
+    assert own_queue(settings_for("m", 5)) == own_queue(settings_for("m", 6)) != own_queue(settings_for("other", 5))
     Path("tokenpace.toml").write_text("max_attempts = 2")
     settings = settings_for("m", 5)
     assert (settings.models["m"].tpm, settings.max_attempts) == (5, 2)

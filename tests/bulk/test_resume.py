@@ -128,6 +128,29 @@ def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings,
     assert (summary.stopped, summary.in_flight, app.flows.census().queued) == ("interrupted", 0, {})
 
 
+def test_rows_that_come_back_to_a_queue_with_no_worker_are_sent_again(fleet, files):
+    prompts, held = files.write(files.prompts(3)), []
+    leaving, deadline = Inbox(fleet.limiter.store, threads=100, lease_s=60), threading.Event()
+
+    def crash(_):
+        held.extend(leaving.fetch(["own"]))
+        raise Crash
+
+    def hand_back(_):
+        turns.append(None)
+        while held:
+            leaving.hand_back(held.pop()[0])
+        if len(turns) > 40:
+            deadline.set()
+
+    with pytest.raises(Crash):
+        bulk.run(files.job(), app=fleet.app, queue="own", on_progress=crash)
+    assert len(held) == 3
+    turns = []
+    assert bulk.run(files.job(), app=fleet.app, on_progress=hand_back, stop=deadline).ok
+    files.assert_answered(prompts)
+
+
 def test_redis_restarts_and_then_loses_the_queue(files, tmp_path_factory):
     prompts, folder, notices = files.write(files.prompts(100, "[[latency=0.2]]")), tmp_path_factory.mktemp("own"), []
     with (
