@@ -8,7 +8,7 @@ import typer
 
 def flower(
     flower_options: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- --NAME=VALUE...]", help="More of Flower's own options.")
+        list[str] | None, typer.Argument(metavar="--NAME=VALUE", help="More of Flower's own options.")
     ] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="5555 unless given.")] = None,
     address: Annotated[str | None, typer.Option(help="Loopback unless given. Any other needs a login.")] = None,

@@ -1,7 +1,10 @@
 import pytest
 from celery.events.state import State
 from tornado.options import options
+from typer.testing import CliRunner
 
+from tokenpace.cli import embedded
+from tokenpace.cli.main import app
 from tokenpace.config import ConfigError
 from tokenpace.workers.dashboard.flower_internals import configure
 from tokenpace.workers.dashboard.task_list import ListedTask
@@ -44,12 +47,31 @@ def test_another_address_needs_a_login_however_it_is_set(address, way, tmp_path,
 
 
 @pytest.mark.parametrize(
+    "line",
+    [
+        "--max-tasks=5 --address 0.0.0.0",
+        "--address 127.0.0.1 ---address=0.0.0.0",
+        "--address 127.0.0.1 -- --address=::",
+        "--address 0.0.0.0 --basic-auth ops:secret --basic_auth=",
+        "--address 0.0.0.0 --auth=",
+    ],
+)
+def test_flowers_own_options_do_not_get_round_the_login(line, monkeypatch):
+    monkeypatch.setattr(embedded, "redis_for", lambda _settings: pytest.fail("the options were accepted"))
+    with pytest.raises(ConfigError, match="no login"):
+        CliRunner().invoke(app, ["flower", *line.split()], catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
     ("argument", "words"),
     [
         ("--basic-auth=ops:", "USER:PASSWORD"),
         ("--basic-oath=ops:secret", "no option --basic-oath;"),
         ("--max-tasks=many", "many"),
         ("--max-tasks=0", "at least 1"),
+        ("--max-workers=0", "at least 1"),
+        ("50000", "after an equals sign"),
+        ("--format-task=x", "cannot use its options"),
         ("--conf=missing.py", "missing.py"),
     ],
 )

@@ -61,20 +61,22 @@ def configure(arguments: list[str], *, behind_loopback: bool) -> None:
     for name, value in {**_DEFAULTS, "address": "0.0.0.0" if behind_loopback else "127.0.0.1"}.items():
         setattr(options, name, value)
     for argument in arguments:
+        # The value is not repeated, as it may be a password.
+        if not argument.startswith("-"):
+            raise ConfigError("Flower's own options take their value after an equals sign, as in --max-tasks=50000")
         if not (argument.startswith("--") and command.is_flower_option(argument)):
-            name = argument.partition("=")[0] if argument.startswith("-") else "without a name"
-            raise ConfigError(f"Flower has no option {name}; write its options as --NAME=VALUE")
+            raise ConfigError(f"Flower has no option {argument.partition('=')[0]}; write its options as --NAME=VALUE")
     try:
         command.apply_env_options()
         command.apply_options("tokenpace flower", arguments)
-    except (OptionError, OSError, ValueError) as error:
+    except (OptionError, OSError, ValueError, TypeError, AttributeError) as error:
         raise ConfigError(f"Flower cannot use its options or FLOWER_* variables: {error}") from None
     # An empty variable, as a compose file passes on, means no login.
     options.basic_auth = [login for login in options.basic_auth or () if login]
     options.url_prefix = (options.url_prefix or "").strip("/")
     access.check_logins(options.basic_auth)
-    if options.max_tasks < 1:
-        raise ConfigError("--max-tasks must be at least 1, or Flower's memory has no bound")
+    if min(options.max_tasks, options.max_workers) < 1:
+        raise ConfigError("--max-tasks and --max-workers must be at least 1, or Flower's memory has no bound")
     if not (options.basic_auth or options.auth or behind_loopback):
         access.require_loopback(options.address)
 
