@@ -17,12 +17,19 @@ VIEW = PacerView(
 
 
 def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500, load=1.0, refused=(), **view):
+    delayed, unserved_s = view.pop("delayed", 0), view.pop("unserved_s", 0)
     stages = ({"m": waiting}, {"m": blocked}, {"m": calling, "other": other})
     workers = [WorkerReport("w", threads, waiting + blocked + calling + other, *stages)] if threads else []
     calls = round(100 * load)
     history = [HistoryPoint(at, 1000 * calls, calls, 0, calls / 1000, 0) for at in range(0, 3600, 10)]
     return Diagnosis(
-        "m", 3599.9, replace(VIEW, **view), history, Census({"m": queued}, 0, 0, 0, workers), list(refused)
+        "m",
+        3599.9,
+        replace(VIEW, **view),
+        history,
+        Census({"m": queued}, 0, delayed, 0, workers),
+        list(refused),
+        unserved_s,
     )
 
 
@@ -50,7 +57,19 @@ def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500,
         ({"blocked": 1, "calling": 2, "load": 0.02, "bound_by": "tpm"}, "budget_wait", "other holds"),
         ({"waiting": 3, "load": 0, "refused": ["ada"]}, "budget_refused", "“ada”"),
         ({"threads": 0}, "no_worker", "No worker is listening"),
-        ({"load": 0}, "no_worker", "--queues"),
+        ({"load": 0, "unserved_s": 9}, "no_worker", "--queues"),
+        ({"load": 0.1, "calling": 8, "unserved_s": 9}, "no_worker", "--queues"),
+        ({"load": 0}, "arriving", "6,000 queued tasks"),
+        ({"waiting": 30, "bound_by": "rpm", "rpm": 60, "load": 0.1, "mean_tokens": 3000.0}, "request_quota", "60"),
+        ({"queued": 2, "calling": 40, "load": 0.5}, "arriving", "2 queued tasks"),
+        ({"queued": 0, "delayed": 6, "factor": 0.8, "slowed_by": "overload", "load": 0}, "slowed", "tried again"),
+        ({"queued": 0, "delayed": 6, "load": 0}, "empty", "empty"),
+        ({"queued": 0, "paused_for": "balance", "resumes_in_s": 0}, "paused", "the next call will show"),
+        ({"threads": 0, "paused_for": "balance", "resumes_in_s": 0}, "no_worker", "No worker is listening"),
+        ({"calling": 40, "load": 0.5, "refused": ["ada"]}, "slow_workers", "free threads"),
+        ({"threads": 90, "calling": 90, "load": 0.5}, "threads", "90 in all, and about 101"),
+        ({"threads": 200, "calling": 200, "load": 0.5}, "slow_workers", "no free thread"),
+        ({"threads": 4, "calling": 4, "mean_tokens": None, "bound_by": "tpm"}, "threads", "first answer"),
         ({"threads": 20, "calling": 20, "load": 0.25}, "threads", "20 in all, and about 101 would"),
         ({"threads": 20, "calling": 19, "waiting": 1, "load": 0.25, "bound_by": "tpm"}, "threads", "about 101 would"),
         ({"threads": 100, "calling": 20, "other": 80, "load": 0.25}, "threads", "100 in all, and about 181 would"),

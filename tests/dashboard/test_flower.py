@@ -108,8 +108,10 @@ def test_tasks_show_their_stage_and_nothing_private(stack):
     fleet, page = stack.fleet, stack.page
     # The first call takes most of a minute's quota, so the second must wait.
     fleet.infer.delay("word " * 600, model="slow", input_tokens=900).get(timeout=60)
-    job = fleet.infer.delay(PROMPT, model="slow", customer="grace", input_tokens=900)
+    job = fleet.infer.delay(PROMPT, model="slow", customer="grace", input_tokens=900, lane="bulk")
     wait_for(lambda: state_of(stack, job) == "WAITING")
+    page.goto(stack.url.replace("tokenpace", "tasks"))
+    expect(page.locator(f'tr[id="{job.id}"]')).to_contain_text("about 900 input")
     fleet.control.pause("slow")
     wait_for(lambda: state_of(stack, job) == "QUEUED")
     stack.standin.configure(latency_s=1.5)
@@ -122,7 +124,7 @@ def test_tasks_show_their_stage_and_nothing_private(stack):
 
     page.goto(stack.url.replace("tokenpace", "tasks"))
     row = page.locator(f'tr[id="{job.id}"]')
-    expect(row).to_contain_text("slow · grace")
+    expect(row).to_contain_text("slow · grace · bulk lane")
     expect(row).to_contain_text("{input} input · {output} output · cost unknown".format(**result["usage"]))
     paths = ["workers", "broker", "metrics", "tokenpace/live", "api/workers", "api/tasks"]
     for path in [*paths, f"task/{job.id}", f"api/task/result/{job.id}"]:

@@ -70,6 +70,15 @@ def test_refusals_lagging_consumers_and_stray_tasks_are_noticed(make_settings):
     assert b"ada" not in metrics.exposition(snapshot)
 
 
+def test_the_quota_used_is_the_fuller_of_tokens_and_requests(make_settings):
+    settings = make_settings(models={"m": {"tpm": 10**7, "rpm": 60}})
+    store = Limiter(settings).store
+    now = int(store.now()) // 10
+    for step in range(now - 10, now + 10):
+        store.redis.hset(store.key("pacer-history", f"{step // 60}:m"), f"{step}:calls", 9)
+    assert figures.traffic(Monitor(settings).snapshot().models[0])[0][:2] == ("Quota used", "90%")
+
+
 def test_names_cannot_act_on_the_terminal(make_settings):
     settings = make_settings(models={"[/b]\x1b[2J": {"tpm": 1000}})
     Limiter(settings).reserve("[red]:smile:\u202e", value=5)

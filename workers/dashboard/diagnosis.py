@@ -18,6 +18,8 @@ _THREAD_HEADROOM = 1.25
 _BUSY_SHARE = 0.9
 # Uneven calls wait for the pacer now and then even when most of the quota goes unused.
 _UNDERUSED_SHARE = 0.75
+# A worker's report is a second old, so a task queued for less than this says nothing about the workers.
+_PICK_UP_S = 3.0
 _SLOWDOWNS = {"minute_quota": "a 429", "busy": "a 429", "overload": "an overload", "timeout": "timeouts"}
 _PAUSES = {
     "balance": "the prepaid balance is empty",
@@ -40,6 +42,8 @@ class Diagnosis:
     history: list[HistoryPoint]
     census: Census
     refused_customers: list[str]
+    # The longest that one of the queues with this model's tasks has gone without a worker taking any.
+    unserved_s: float
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -53,7 +57,8 @@ class Diagnosis:
 
     @cached_property
     def limit(self) -> Limit:
-        return self._pause() or self._no_worker() or self._threads() or self._quota() or self._budget() or self._rest()
+        found = self._pause() or self._no_worker() or self._threads() or self._slowed() or self._quota()
+        return found or self._budget() or self._rest()
 
     @property
     def threads_to_fill(self) -> int | None:
@@ -77,7 +82,7 @@ class Diagnosis:
         is_stalled = reason in ("paused", "no_worker", "budget_wait", "budget_refused")
         if is_stalled or (view.rpd and backlog > view.rpd - view.calls_today):
             return None
-        if reason in ("token_quota", "request_quota", "spend_rate", "slowed"):
+        if reason in ("token_quota", "request_quota", "spend_rate", "slowed") and (view.bound_by or view.paused_for):
             rate = self._allowed_calls_per_s
         elif reason == "threads":
             rate = view.mean_latency_s and self._own_threads / view.mean_latency_s
@@ -94,12 +99,15 @@ class Diagnosis:
             return Limit("paused", f"Paused until an operator resumes it: {view.pause_detail}")
         if view.paused_for == "daily":
             return Limit("daily_quota", f"The daily quota is used up; calls resume in {wait}, at midnight Pacific.")
+        if not view.resumes_in_s and self.tasks.queued and not self.census.workers:
+            return None
+        trial = f"next trial call in {wait}" if view.resumes_in_s else "the next call will show if that is still so"
         if view.paused_for == "spend_rate":
-            return Limit("spend_rate", f"The provider's limit on the spend rate is reached; next try in {wait}.")
+            return Limit("spend_rate", f"The provider's limit on the spend rate is reached; {trial}.")
         if cause := _SLOWDOWNS.get(view.paused_for):
             return Limit("slowed", f"Slowed after {cause}: the provider asked for a wait, which ends in {wait}.")
         cause = _PAUSES.get(view.paused_for) or view.pause_detail or view.paused_for
-        return Limit("paused", f"Paused: {cause.rstrip('.')}; next trial call in {wait}.")
+        return Limit("paused", f"Paused: {cause.rstrip('.')}; {trial}.")
 
     def _no_worker(self) -> Limit | None:
         # A program that uses the limiter without Celery fills a quota with no worker.
@@ -108,27 +116,30 @@ class Diagnosis:
         return Limit("no_worker", "No worker is listening; start one with “tokenpace worker”.")
 
     def _threads(self) -> Limit | None:
-        threads = sum(worker.threads for worker in self.census.workers)
-        if not self.tasks.queued or sum(worker.busy for worker in self.census.workers) < _BUSY_SHARE * threads:
+        if not (self.tasks.queued and self._are_threads_busy):
             return None
-        needed = self.threads_to_fill
+        threads, own = sum(worker.threads for worker in self.census.workers), self._own_threads
+        needed, is_bound = self.threads_to_fill, self.view.bound_by is not None
+        # With threads enough, it is something else that keeps them busy.
         if needed is None:
             advice = "the first answer will show how many would fill the quota"
+            enough = is_bound and self.tasks.calling < own
         else:
-            advice = f"about {needed + threads - self._own_threads:,} would fill the quota"
-        # With threads enough, it is something else that keeps them busy.
-        enough = self.view.bound_by if needed is None else self._own_threads >= (needed - 1) / _THREAD_HEADROOM
+            advice = f"about {needed + threads - own:,} would fill the quota"
+            enough = own >= ((needed - 1) / _THREAD_HEADROOM if is_bound else needed)
         return None if enough else Limit("threads", f"Too few worker threads: {threads:,} in all, and {advice}.")
 
-    def _quota(self) -> Limit | None:
-        view, tasks = self.view, self.tasks
-        held_back = tasks.waiting or (tasks.queued and not tasks.blocked) or not self.census.workers
-        if not view.bound_by or not held_back:
+    def _slowed(self) -> Limit | None:
+        # Calls that the provider turns away wait for their retry outside the queue, and never reach the pacer's limit.
+        if self.view.factor >= 1 or not (self._is_paced or self.census.delayed):
             return None
-        if view.factor < 1:
-            cause = _SLOWDOWNS.get(view.slowed_by or "", "errors at the provider")
-            return Limit("slowed", f"Slowed to {view.factor:.0%} of the quota after {cause}; it climbs back by itself.")
-        if self._is_underused:
+        cause = _SLOWDOWNS.get(self.view.slowed_by or "", "errors at the provider")
+        outlook = "it climbs back by itself" if self._is_paced else "calls that failed are tried again"
+        return Limit("slowed", f"Slowed to {self.view.factor:.0%} of the quota after {cause}; {outlook}.")
+
+    def _quota(self) -> Limit | None:
+        view = self.view
+        if not self._is_paced or self._is_underused:
             return None
         window = per(view.window_s)
         if view.bound_by == "rpm":
@@ -140,12 +151,12 @@ class Diagnosis:
     def _budget(self) -> Limit | None:
         if self.tasks.blocked:
             return Limit("budget_wait", "A budget is the limit: calls wait for their customer's other holds to end.")
-        if not self.refused_customers:
+        # Refusals end tasks at once, so they do not explain a backlog of calls that get through.
+        if not self.refused_customers or (self.tasks.backlog and self.tasks.calling):
             return None
         who = names(self.refused_customers)
         if self.tasks.backlog:
             return Limit("budget_refused", f"A budget is the limit: calls for {who} are being refused.")
-        # The ledger does not say which model a refused call was for.
         return Limit("budget_refused", f"The queue is empty, and a budget has just refused calls for {who}.")
 
     def _rest(self) -> Limit:
@@ -153,9 +164,34 @@ class Diagnosis:
         if not tasks.queued:
             state = "every call has started" if tasks.calling and not tasks.waiting else "the quota has room for more"
             return Limit("empty", f"The queue is empty: {state}.")
-        if not (tasks.waiting or tasks.calling or any(point.tokens for point in self.history[-2:])):
-            return Limit("no_worker", f"No worker is taking the {count(tasks.queued, 'task')}; check their --queues.")
-        return Limit("slow_workers", "Workers have free threads but cannot keep up; add worker processes or CPU.")
+        queued = count(tasks.queued, "queued task")
+        if self.unserved_s > _PICK_UP_S and not (tasks.waiting or self._are_threads_busy):
+            return Limit("no_worker", f"No worker is taking the {queued}; check their --queues.")
+        if not self._is_behind:
+            return Limit("arriving", f"Workers are taking the {queued}, and no limit shows yet.")
+        state = "have no free thread and" if self._are_threads_busy else "have free threads but"
+        return Limit("slow_workers", f"Workers {state} cannot keep up; add worker processes or CPU.")
+
+    @property
+    def _are_threads_busy(self) -> bool:
+        workers = self.census.workers
+        return sum(worker.busy for worker in workers) >= _BUSY_SHARE * sum(worker.threads for worker in workers)
+
+    @property
+    def _is_paced(self) -> bool:
+        """Calls are waiting for the pacer."""
+        tasks = self.tasks
+        held_back = tasks.waiting or (tasks.queued and not tasks.blocked) or not self.census.workers
+        return bool(self.view.bound_by and held_back)
+
+    @property
+    def _is_behind(self) -> bool:
+        """Workers have been at it for a while, and more is queued than they start in a moment."""
+        steps = self.history[-3:-1]
+        if not all(point.tokens for point in steps) or not (self.tasks.waiting or self.tasks.calling):
+            return False
+        calls_per_s = max(point.tokens for point in steps) / (self.view.mean_tokens or 1) / HISTORY_STEP_S
+        return self.tasks.queued > max(calls_per_s, 1) * _PICK_UP_S
 
     @property
     def _last_minute(self) -> list[HistoryPoint]:
@@ -190,4 +226,6 @@ class Diagnosis:
     def _load(self, points: Sequence[HistoryPoint], span_s: float) -> float:
         """The share of the tightest quota that these steps used. Tokens are counted as a call starts, calls later."""
         calls = sum(point.tokens for point in points) / (self.view.mean_tokens or 1)
+        # A run of small calls fills the request quota with few tokens.
+        calls = max(calls, sum(point.calls for point in points))
         return calls / span_s / self._allowed_calls_per_s if self._allowed_calls_per_s else 1.0

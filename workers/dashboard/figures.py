@@ -12,7 +12,7 @@ UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
 _TONES = {
     **dict.fromkeys(("token_quota", "request_quota"), "good"),
     **dict.fromkeys(("paused", "daily_quota", "no_worker"), "bad"),
-    "empty": "quiet",
+    **dict.fromkeys(("arriving", "empty"), "quiet"),
 }
 _QUOTA_SOURCES = {"file": "", "operator": ", set by an operator", "provider": ", as named in a 429"}
 # A consumer that reads in batches is always a little behind.
@@ -68,11 +68,7 @@ def traffic(model: ModelStatus) -> list[Figure]:
     if model.pacer.rpd:
         in_force += f"; {model.pacer.calls_today:,} of {model.pacer.rpd:,} calls today"
     return [
-        Figure(
-            "Quota used",
-            f"{usage.tokens_per_minute / quota:.0%}",
-            f"{short(usage.tokens_per_minute)} tokens/min",
-        ),
+        _quota_used(model),
         Figure("Rate in force", f"{short(model.allowed_per_minute)}/min", in_force),
         Figure("Backlog", f"{tasks.backlog:,}", _drain(model)),
         Figure("Waiting", f"{tasks.waiting + tasks.blocked:,}", waiting),
@@ -108,6 +104,15 @@ def customer_row(balance: Balance) -> tuple[str, ...]:
 def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:
     when = f"{duration(max(now - call.at, 0))} ago"
     return (when, call.customer, call.model or "–", call.task_id or "–", f"{call.amount:,}")
+
+
+def _quota_used(model: ModelStatus) -> Figure:
+    """Of the token quota or the request quota, whichever is fuller."""
+    usage, pacer = model.usage, model.pacer
+    share, note = usage.tokens_per_minute / model.quota_per_minute, f"{short(usage.tokens_per_minute)} tokens/min"
+    if pacer.rpm and usage.calls_per_minute / (most := pacer.rpm * 60 / pacer.window_s) > share:
+        share, note = usage.calls_per_minute / most, f"{short(usage.calls_per_minute)} calls/min; {note}"
+    return Figure("Quota used", f"{share:.0%}", note)
 
 
 def _drain(model: ModelStatus) -> str:

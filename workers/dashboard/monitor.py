@@ -19,6 +19,8 @@ TIMEOUT_S = 2.0
 _REFUSALS_SPAN_S = 65
 # Refusals are what limits a fleet only when it settles few calls, and then its stream of events is short.
 _REFUSALS_SCAN = 1000
+# As many as a worker's fetch looks at.
+_GROUPS_SCAN = 1000
 
 
 class Monitor:
@@ -35,8 +37,13 @@ class Monitor:
 
     def snapshot(self) -> Snapshot:
         now, census = self._store.now(), self._flows.census()
-        refused = self._refused_customers(now)
-        models = [self._model(name, now, census, refused) for name in self._settings.models]
+        refusals, served_at = self._refusals(now), self._served_at()
+        models = []
+        for name in self._settings.models:
+            refused = [customer for customer, model in refusals if model == name]
+            view, history = self._control.view(name), self._control.history(name)
+            unserved_s = now - served_at.get(name, now)
+            models.append(self._model(Diagnosis(name, now, view, history, census, refused, unserved_s)))
         return Snapshot(
             at=now,
             models=models,
@@ -50,7 +57,7 @@ class Monitor:
             holds=self._ledger.totals(),
             spend=self._ledger.spend(),
             customers=self.customers(""),
-            refused_customers=refused,
+            refused_customers=list(dict.fromkeys(customer for customer, _ in refusals)),
             unknown_outcomes=self._ledger.unknown_outcomes(ROWS),
             unread_events=self._ledger.events.unread(),
             unread_events_limit=self._settings.retention.unread_events,
@@ -63,9 +70,8 @@ class Monitor:
         counts = {queue: self._flows.census(queue) for queue in queues}
         return {queue: sum(census.queued.values()) + census.unsorted for queue, census in counts.items()}
 
-    def _model(self, name: str, now: float, census: Census, refused: list[str]) -> ModelStatus:
-        view, history = self._control.view(name), self._control.history(name)
-        diagnosis = Diagnosis(name, now, view, history, census, refused)
+    def _model(self, diagnosis: Diagnosis) -> ModelStatus:
+        name, view, history = diagnosis.model, diagnosis.view, diagnosis.history
         quota_per_minute = view.tpm * 60 / view.window_s
         return ModelStatus(
             name=name,
@@ -106,9 +112,16 @@ class Monitor:
         # Only a worker can sort messages, end a countdown, or bring back a dead worker's tasks.
         return max(wanted, 1 if census.unsorted or census.delayed or census.leased else 0)
 
-    def _refused_customers(self, now: float) -> list[str]:
+    def _served_at(self) -> dict[str, float]:
+        """For each model with tasks, when its most neglected queue was last taken from, or ceased to be empty."""
+        with self._store.reachable():
+            groups = self._store.redis.zrange(self._store.key("queue-groups"), 0, _GROUPS_SCAN - 1, withscores=True)
+        return {group.partition("\n")[2]: at_us / 1e6 for group, at_us in reversed(groups)}
+
+    def _refusals(self, now: float) -> list[tuple[str, str]]:
+        """Customer and model, latest first. The model is empty if the caller named none."""
         since_ms = round((now - _REFUSALS_SPAN_S) * 1000)
         with self._store.reachable():
             events = self._store.redis.xrevrange(self._store.key("events"), "+", since_ms, count=_REFUSALS_SCAN)
         refusals = (event for _, event in events if event["type"] in ("meter-limit", "cap-limit"))
-        return list(dict.fromkeys(event["customer"] for event in refusals))
+        return list(dict.fromkeys((event["customer"], event["model"]) for event in refusals))

@@ -8,7 +8,7 @@ from tokenpace.limiter.pacer import HistoryPoint, PacerView
 
 Reason = Literal[
     "token_quota", "request_quota", "spend_rate", "daily_quota", "slowed", "paused",
-    "budget_wait", "budget_refused", "no_worker", "threads", "slow_workers", "empty",
+    "budget_wait", "budget_refused", "no_worker", "threads", "slow_workers", "arriving", "empty",
 ]  # fmt: skip
 
 

@@ -31,7 +31,9 @@ def readable(task: Any) -> Any:
     if task.name != TASK_NAME:
         return task
     if task.kwargs:
-        task.kwargs = " · ".join(ast.literal_eval(task.kwargs).values())
+        shown = ast.literal_eval(task.kwargs)
+        # A bare lane would read as a customer.
+        task.kwargs = " · ".join(f"{value} lane" if name == "lane" else value for name, value in shown.items())
     if task.state == states.SUCCESS and task.result:
         summary = ast.literal_eval(task.result)
         counts = [f"{tokens:,} {kind}" for kind, tokens in summary["usage"].items() if tokens and kind != "total"]
