@@ -5,8 +5,9 @@ kills     The command runs with its own worker and embedded Redis. It gets SIGKI
           prompts, and calls are counted in the stand-in's log.
 quota     One cold, uninterrupted run with slow calls on a fleet. The share of the quota is the stand-in's count from
           the first call to the last.
-forecast  A fleet is warmed with the 300 calls that follow the run's in the trace. The forecast is then set
-          against the run: tokens from the stand-in's log, and the command's whole time on the clock.
+forecast  A fleet is warmed in two ways: by another run, of the 300 calls that follow this one's in the trace, and by a
+          trial of this run's own first 300 rows. The forecast is then set against the rest of the run: tokens from the
+          stand-in's log, and the command's whole time on the clock.
 memory    The command's peak resident memory (Linux's VmHWM) and Redis's peak, on a fleet. The input is whole and real.
           So that a million rows take minutes, the output starts with made-up lines of real size for all but --live
           rows, spread evenly, which run for real. --complete starts from nothing and sends every row. A last case has
@@ -151,17 +152,23 @@ def quota(args: argparse.Namespace) -> str:
 
 
 def forecast(args: argparse.Namespace) -> str:
+    rows = [row for by_trial in (False, True) for row in _forecast_case(args, by_trial=by_trial)]
+    return table(["Warmed by", "Figure", "Forecast", "Run", "Error"], rows)
+
+
+def _forecast_case(args: argparse.Namespace, *, by_trial: bool) -> list[list[str]]:
     with fleet_for(args.tpm, args.workers, latency_s=args.latency) as (fleet, _):
         folder, calls = fleet.folder, _paced_calls(args)
         later = itertools.islice(workload.calls(args.trace, args.texts, seed=1), len(calls), len(calls) + WARM_CALLS)
-        _load(fleet, folder / "warm.jsonl", list(later))
-        bulk.run(bulk.Job(folder / "warm.jsonl", folder / "warm-out.jsonl"), app=fleet.app)
+        _load(fleet, folder / "warm.jsonl", calls[:WARM_CALLS] if by_trial else list(later))
+        warm = bulk.Job(folder / "warm.jsonl", folder / ("out.jsonl" if by_trial else "warm-out.jsonl"))
+        bulk.run(warm, app=fleet.app)
         _load(fleet, folder / "in.jsonl", calls)
         said = bulk.forecast(bulk.Job(folder / "in.jsonl", folder / "out.jsonl"), app=fleet.app)
         offset, began = fleet.standin.stats().arrivals, time.monotonic()
         finish(start(folder, fleet.env))
         took_s, billed = time.monotonic() - began, [call for call in fleet.standin.log(offset) if call.billed]
-        cost = sum(line["cost_usd"] for line in read_lines(folder / "out.jsonl"))
+        cost = sum(line["cost_usd"] for line in read_lines(folder / "out.jsonl")) - said.spent_usd
     inputs, outputs = sum(call.input_tokens for call in billed), sum(call.generated_tokens for call in billed)
     pairs = [
         ("Input tokens", said.input_tokens, inputs, 0),
@@ -170,8 +177,8 @@ def forecast(args: argparse.Namespace) -> str:
         ("Seconds", said.duration_s, took_s, 0),
         (f"USD (range {said.cost_low_usd:.2f} to {said.cost_high_usd:.2f})", said.cost_usd, cost, 2),
     ]
-    rows = [[name, f"{a:,.{places}f}", f"{b:,.{places}f}", f"{a / b - 1:+.1%}"] for name, a, b, places in pairs]
-    return table([f"{len(calls):,} rows", "Forecast", "Run", "Error"], rows)
+    case = f"{'A trial' if by_trial else 'Other calls'}, {said.left:,} rows left"
+    return [[case, name, f"{a:,.{places}f}", f"{b:,.{places}f}", f"{a / b - 1:+.1%}"] for name, a, b, places in pairs]
 
 
 def memory(args: argparse.Namespace) -> str:

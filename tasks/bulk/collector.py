@@ -28,7 +28,7 @@ class Collector:
         # Why the ledger denied one of this run's calls.
         self.denial: str | None = None
         self.truncated = 0
-        self.answers, _, self.most_generated = plan.generated()
+        self.answers, self.most_generated = plan.generated()
 
     def write_bad_rows(self) -> None:
         for batch in _batches(self._plan.unwritten_bad_rows()):

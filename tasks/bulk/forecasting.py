@@ -3,35 +3,26 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from tokenpace import tasks
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.pacer.control import PacerView
 from tokenpace.tasks.application import App
+from tokenpace.tasks.bulk.answers import FEWEST, Lengths, ledger_mean
 from tokenpace.tasks.bulk.job import Job
 from tokenpace.tasks.bulk.output import Output
 from tokenpace.tasks.bulk.plan import Plan, Problem
 from tokenpace.tasks.bulk.runner import file_errors
-from tokenpace.tasks.bulk.source import Source
-from tokenpace.tasks.bulk.spending import price_usd, require_price, size_row
+from tokenpace.tasks.bulk.source import Row, Source
+from tokenpace.tasks.bulk.spending import RowSize, price_usd, require_price, size_row
 
 # A longer input is sampled evenly, and scaled by its size in bytes.
 _SAMPLE_ROWS = 20_000
 # The share of a quota that the pacer uses.
 _PACE = 0.985
-_OWN_ANSWERS = 20
-
-
-class _Range(NamedTuple):
-    low: float
-    likely: float
-    high: float
-
-
-# Tokens in an answer, before any has been seen.
-_GUESS = _Range(50, 500, 5000)
+# Tokens in an answer before any has been seen, and how many times fewer or more they may be.
+_GUESS, _GUESS_SPREAD = 500.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -67,42 +58,51 @@ def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem]
         with closing(Plan(job, source, output)) as plan:
             for problem in plan.problems():
                 on_problem(problem)
-            return _forecast(app, job, source.model, plan)
+            app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
+            return _forecast(
+                app, job, source.model, plan, lambda p: on_problem(p._replace(line=None) if source.is_folder else p)
+            )
 
 
-def _forecast(app: App, job: Job, model: str, plan: Plan) -> Forecast:
+def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[Problem], object]) -> Forecast:
     limiter = app.limiter
-    view = PacerControl(limiter.store, app.settings).view(model)
+    workers = app.flows.census().workers
+    view = _quota(app, model, has_workers=bool(workers))
     rows = filter(None, plan.rows_to_send(every=math.ceil(plan.left / _SAMPLE_ROWS) or 1))
-    sample = [(size_row(limiter, model, row), row.size_bytes) for row in rows]
+    sample = [(_size(app, model, view, row, on_problem), row.size_bytes) for row in rows]
     sizes = [size for size, _ in sample]
+    refused = sum(size.problem is not None for size in sizes)
     by_bytes = plan.left_bytes / (sum(size_bytes for _, size_bytes in sample) or 1)
     by_rows = plan.left / (len(sample) or 1)
     input_tokens = by_bytes * sum(size.tokens for size in sizes)
-    answer = _answer_tokens(app, job, model, plan, view, input_tokens / (plan.left or 1))
+    lengths = _lengths(app, job, model, plan, view)
+    outputs = [lengths.after(size.tokens) if lengths else _GUESS for size in sizes]
+    shares = (1 / _GUESS_SPREAD, 1.0, _GUESS_SPREAD)
+    if lengths:
+        shares = _spread(app, job, model, input_tokens / (plan.left or 1), sum(outputs) / (len(outputs) or 1))
     # Each row's input and output, at the low end, as is likely, and at the high end.
     cases = [
         [
             (
                 max(size.tokens + side * (size.cautious - size.tokens), 0) * by_bytes / by_rows,
-                tokens if size.output_max is None else min(tokens, size.output_max),
+                share * output if size.output_max is None else min(share * output, size.output_max),
             )
-            for size in sizes
+            for size, output in zip(sizes, outputs, strict=True)
         ]
-        for side, tokens in zip((-1, 0, 1), answer or _GUESS, strict=True)
+        for side, share in zip((-1, 0, 1), shares, strict=True)
     ]
     low, cost, high = (by_rows * sum(price_usd(limiter, model, *call) or 0 for call in case) for case in cases)
     is_priced = price_usd(limiter, model, 1, 1) is not None
     output_tokens = by_rows * sum(tokens for _, tokens in cases[1])
     weighed = app.settings.weights(model).weigh(round(input_tokens), 0, round(output_tokens), 0)
-    threads = sum(worker.threads for worker in app.flows.census().workers) or app.settings.worker.concurrency
+    threads = sum(worker.threads for worker in workers) or app.settings.worker.concurrency
     durations = _durations_s(view, plan.left, weighed, cost, threads)
     bound_by = max(durations, key=lambda name: durations[name])
     return Forecast(
         model=model,
         rows=plan.rows,
-        bad=plan.bad,
-        left=plan.left,
+        bad=plan.bad + refused,
+        left=plan.left - refused,
         spent_usd=plan.cost_usd,
         input_tokens=round(input_tokens),
         output_tokens=round(output_tokens),
@@ -112,20 +112,47 @@ def _forecast(app: App, job: Job, model: str, plan: Plan) -> Forecast:
         cost_low_usd=low if is_priced else None,
         cost_high_usd=high if is_priced else None,
         input_known=sum(size.tokens for size in sizes if size.known) >= 0.9 * sum(size.tokens for size in sizes),
-        output_known=answer is not None,
+        output_known=lengths is not None,
     )
 
 
-def _answer_tokens(app: App, job: Job, model: str, plan: Plan, view: PacerView, mean_input: float) -> _Range | None:
-    """The run's own answers say most; failing those, the model's recent ones."""
-    answers, own_mean, _ = plan.generated()
-    mean = own_mean if answers >= _OWN_ANSWERS else view.mean_output
-    if mean is None:
-        return None
+def _size(app: App, model: str, view: PacerView, row: Row, on_problem: Callable[[Problem], object]) -> RowSize:
+    size = size_row(app.limiter, model, row)
+    if app.settings.weights(model).weigh(size.tokens, 0, 0, 0) > view.tpm:
+        size = RowSize.refused(f"about {size.tokens:,} tokens can never fit the quota of {view.tpm:,}; split the text")
+    if size.problem:
+        on_problem(Problem(row.line, row.key, size.problem))
+    return size
+
+
+def _quota(app: App, model: str, *, has_workers: bool) -> PacerView:
+    """With no worker, Redis has the last one's quota, and the next will bring that of these settings."""
+    view, table = PacerControl(app.limiter.store, app.settings).view(model), app.settings.models[model]
+    if has_workers or view.source != "file":
+        return view
+    return replace(
+        view, tpm=table.tpm, rpm=table.rpm, rpd=table.rpd, spend_per_10m=table.spend_per_10m, window_s=table.window
+    )
+
+
+def _lengths(app: App, job: Job, model: str, plan: Plan, view: PacerView) -> Lengths | None:
+    """The run's own answers say most; then the ledger's days; then the pacer's last hundred calls."""
+    if len(answers := plan.latest_answers(_SAMPLE_ROWS)) >= FEWEST:
+        return Lengths.of(answers)
+    mean = ledger_mean(app.limiter, model, job.customer)
+    mean = view.mean_output if mean is None else mean
+    return None if mean is None else Lengths([mean])
+
+
+def _spread(app: App, job: Job, model: str, mean_input: float, mean_output: float) -> tuple[float, float, float]:
+    """A short answer, a likely one and a long one, as shares of the likely one."""
     context = {"model": model, "input": round(mean_input)}
     ends = [app.limiter.estimate(job.customer, job.entitlement, context=context, quantile=q) for q in (0.1, 0.9)]
-    low, high = (end.value - mean_input if end else mean * share for end, share in zip(ends, (0.5, 2), strict=True))
-    return _Range(max(min(low, 0.9 * mean), 0), mean, max(high, 1.1 * mean))
+    low, high = (
+        (end.value - mean_input) / mean_output if end and mean_output else share
+        for end, share in zip(ends, (0.5, 2.0), strict=True)
+    )
+    return max(min(low, 0.9), 0), 1.0, max(high, 1.1)
 
 
 def _durations_s(view: PacerView, calls: int, tokens: int, cost_usd: float, threads: int) -> dict[str, float]:

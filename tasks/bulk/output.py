@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     cost_usd: float
     # Output and thinking tokens, if there was an answer.
     generated: int | None
+    input_tokens: int | None
 
     @classmethod
     def of(cls, line: Line, offset: int) -> "Entry":
@@ -40,6 +41,7 @@ class Entry(NamedTuple):
             "error" in line,
             (line.get("cost_usd") or 0.0) + line.get("earlier_cost_usd", 0.0),
             usage["output"] + usage["thinking"] if usage else None,
+            usage["input"] if usage else None,
         )
 
 

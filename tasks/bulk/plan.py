@@ -16,7 +16,9 @@ _TABLES = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -24000;
     CREATE TABLE rows (line INTEGER PRIMARY KEY, key TEXT, fingerprint, size_bytes, keyless, problem, todo DEFAULT 0);
-    CREATE TABLE lines (key TEXT PRIMARY KEY, offset, fingerprint, task_id, failed, cost_usd, generated) WITHOUT ROWID;
+    CREATE TABLE lines (
+        key TEXT PRIMARY KEY, offset, fingerprint, task_id, failed, cost_usd, generated, input_tokens
+    ) WITHOUT ROWID;
 """
 # Equal rows without keys are numbered. Of rows with one key, the one that the output answers keeps it, else the first.
 _REPEATS = """
@@ -32,7 +34,7 @@ _REPEATS = """
         problem = iif(keyless, NULL, 'duplicate key ' || quote(key) || ', also on line ' || first)
     FROM repeats WHERE repeats.line = rows.line;
 """
-_REPLACE = "REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)"
+_REPLACE = "REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _NEXT = """
     SELECT line, key, fingerprint FROM rows WHERE line > ? AND todo AND problem ISNULL ORDER BY line LIMIT 1 OFFSET ?
 """
@@ -158,10 +160,18 @@ class Plan:
                 self.left_bytes += ((not is_done) - todo) * size_bytes
                 self.failed += (is_done and entry.failed) - bool(not todo and earlier and earlier.failed)
 
-    def generated(self) -> tuple[int, float, int]:
-        """How many answers the output holds, and the mean and the most of their output and thinking tokens."""
-        count, mean, most = self._one("SELECT count(generated), avg(generated), max(generated) FROM lines")
-        return count, mean or 0.0, most or 0
+    def generated(self) -> tuple[int, int]:
+        """How many answers the output holds, and the most output and thinking tokens of any."""
+        count, most = self._one("SELECT count(generated), max(generated) FROM lines")
+        return count, most or 0
+
+    def latest_answers(self, most: int) -> list[tuple[int, int]]:
+        """Input and generated tokens. An answer to a request that has since changed says nothing of the new one."""
+        query = f"""
+            SELECT input_tokens, generated {_ANSWERED} AND generated NOTNULL AND rows.fingerprint = lines.fingerprint
+            ORDER BY offset DESC LIMIT ?
+        """
+        return self._db.execute(query, [most]).fetchall()
 
     def offsets_to_keep(self) -> Iterator[int] | None:
         """None if no line of the output has been replaced."""

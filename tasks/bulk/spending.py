@@ -20,6 +20,12 @@ class RowSize(NamedTuple):
     most: int
     known: bool
     output_max: int | None
+    # Why the worker will refuse the row.
+    problem: str | None = None
+
+    @classmethod
+    def refused(cls, problem: str) -> "RowSize":
+        return cls(0, 0, 0, True, 0, problem)
 
 
 def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
@@ -28,9 +34,9 @@ def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
 
     try:
         prompt = Prompt.parse(row.contents, row.config)
-    except InvalidRequest:
+    except InvalidRequest as error:
         # The worker will refuse it too, at no cost.
-        return RowSize(0, 0, 0, True, 0)
+        return RowSize.refused(str(error))
     features = request_features(model, *prompt.as_data(), None)
     estimate = limiter.inputs.estimate(model, features)
     # No token is shorter than a byte.

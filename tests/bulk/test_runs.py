@@ -7,9 +7,12 @@ import pytest
 from bench.servers import wait_for
 from tests.bulk.conftest import Files, leftovers
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pacer import PacerControl
+from tokenpace.limiter.usage import Usage
 from tokenpace.standin import answer_for
 from tokenpace.tasks import App, bulk
 from tokenpace.tasks.bulk import BulkError, feeder
+from tokenpace.tasks.bulk.source import Source
 
 
 def test_every_key_gets_its_answer_and_redis_keeps_nothing(fleet, files):
@@ -182,3 +185,40 @@ def test_a_forecast_sends_and_writes_nothing_and_covers_what_is_left(fleet, file
     assert forecast.input_tokens == pytest.approx(used, rel=0.1) and forecast.output_known
     assert forecast.cost_low_usd < cost < forecast.cost_high_usd
     assert forecast.bound_by == "tpm" and forecast.duration_s >= forecast.input_tokens / 10_000
+
+
+def test_a_forecast_sizes_answers_by_the_ledger_and_then_by_the_runs_own(make_settings, files):
+    app = App(make_settings())
+    for output in [1000] * 100 + [0] * 300:
+        with app.limiter.call(value=2000, model="m", input_tokens=1) as call:
+            call.record(Usage(1, output=output))
+    files.write(files.prompts(60) | files.prompts(40, "word " * 1000, start=60))
+    assert bulk.forecast(files.job(), app=app).output_tokens == 100 * 250
+    # The trial had 30 short rows and 30 long ones, whose answers are a tenth as long.
+    source = Source(files.job(), app.settings)
+    with files.output.open("w") as file:
+        for row in map(source.row, list(source.records())[30:90]):
+            usage = {"input": 5, "output": 100} if row.line <= 60 else {"input": 500, "output": 10}
+            line = {"key": row.key, "usage": usage | {"thinking": 0}, "fingerprint": row.fingerprint, "task_id": "t"}
+            print(json.dumps(line), file=file)
+    assert bulk.forecast(files.job(), app=app).output_tokens == 30 * 100 + 10 * 10
+    assert bulk.forecast(files.job(template="New: {prompt}", changed="redo"), app=app).output_tokens == 100 * 250
+
+
+def test_a_forecast_does_not_go_by_a_stopped_workers_quota(make_settings, files):
+    old = make_settings()
+    PacerControl(App(old).limiter.store, old).offer_file("m")
+    files.write(files.prompts(100))
+    forecast = bulk.forecast(files.job(), app=App(make_settings(prefix=old.prefix, models={"m": {"tpm": 60}})))
+    assert forecast.duration_s == pytest.approx(forecast.input_tokens, rel=0.05)
+
+
+def test_a_forecast_names_what_the_run_would_refuse(fleet, files):
+    rows = [{"prompt": "fine"}, {"prompt": "word " * 20_000}, {"request": {"contents": [5]}}]
+    files.input.write_text("\n".join(map(json.dumps, rows)))
+    problems = []
+    forecast = bulk.forecast(files.job(model="slow"), app=fleet.app, on_problem=problems.append)
+    assert (forecast.left, forecast.bad, [problem.line for problem in problems]) == (1, 2, [2, 3])
+    assert forecast.input_tokens < 100 and "can never fit" in problems[0].message
+    with pytest.raises(InvalidRequest, match="video"):
+        bulk.forecast(files.job(model="unpriced", customer="ada", entitlement="video"), app=fleet.app)

@@ -1,0 +1,57 @@
+"""How long a run's answers will be, from the best record at hand."""
+
+import bisect
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from statistics import fmean
+from typing import NamedTuple
+
+from tokenpace.limiter import Limiter
+from tokenpace.limiter.ledger import UNLIMITED
+
+# Fewer answers than this say too little, and more add little but age.
+FEWEST, _PLENTY = 20, 2000
+_DAYS = 7
+_BAND_ANSWERS, _MOST_BANDS = 30, 10
+
+
+class Lengths(NamedTuple):
+    """Mean output and thinking tokens, for each band of input sizes."""
+
+    means: list[float]
+    # The input tokens at which each band but the first begins.
+    edges: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, answers: list[tuple[int, int]]) -> "Lengths":
+        """From inputs and outputs. The rows that are left may be of other sizes than those that were answered."""
+        inputs = sorted(tokens for tokens, _ in answers)
+        count = min(len(inputs) // _BAND_ANSWERS, _MOST_BANDS)
+        edges = tuple(sorted({inputs[len(inputs) * band // count] for band in range(1, count)} - {inputs[0]}))
+        bands: list[list[int]] = [[] for _ in range(len(edges) + 1)]
+        for tokens, generated in answers:
+            bands[bisect.bisect(edges, tokens)].append(generated)
+        return cls([fmean(band) for band in bands], edges)
+
+    def after(self, input_tokens: int) -> float:
+        return self.means[bisect.bisect(self.edges, input_tokens)]
+
+
+def ledger_mean(limiter: Limiter, model: str, customer: str | None) -> float | None:
+    """Over the model's latest days: of this customer's calls if there are enough, else of everybody's."""
+    since = datetime.fromtimestamp(limiter.store.now(), UTC).date() - timedelta(_DAYS)
+    for whose in (customer or UNLIMITED, None):
+        calls: Counter[str] = Counter()
+        generated: Counter[str] = Counter()
+        for row in limiter.export(whose, since=since, by="day"):
+            # A call that was settled with a plain amount has no counts.
+            if row.model == model and row.input_tokens:
+                calls[row.period] += row.calls
+                generated[row.period] += row.output_tokens + row.thinking_tokens
+        count = total = 0
+        for day in sorted(calls, reverse=True):
+            if count < _PLENTY:
+                count, total = count + calls[day], total + generated[day]
+        if count >= FEWEST:
+            return total / count
+    return None
