@@ -22,7 +22,7 @@ from tokenpace.config import TokenpaceError, load_settings
 def _with_redis(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def joined(**arguments: Any) -> None:
-        from tokenpace.cli.embedded import redis_for
+        from tokenpace.cli.embedded_redis import redis_for
 
         with redis_for(load_settings()):
             command(**arguments)

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,7 +20,7 @@ def child_process(settings: Settings, *arguments: str, log: Path | None = None) 
     """Run `tokenpace ARGUMENTS` with exactly these settings. Leaving waits for a warm shutdown; Ctrl-C then kills."""
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenpace-"))
-        file = _write_settings(settings, Path(folder))
+        file = write_settings(settings, Path(folder))
         output = stack.enter_context(log.open("ab")) if log else None
         process = subprocess.Popen(
             # -P keeps the user's folder off the import path.
@@ -47,24 +46,6 @@ def child_process(settings: Settings, *arguments: str, log: Path | None = None) 
 def ask_to_stop(process: Process) -> None:
     assert process.stdin
     process.stdin.close()
-
-
-@contextmanager
-def worker_process(settings: Settings, *, log: Path | None = None) -> Iterator[Process]:
-    """One worker, which may still be starting."""
-    with child_process(settings, "worker", log=log) as process:
-        yield process
-
-
-@contextmanager
-def flower_process(settings: Settings, port: int, *, log: Path | None = None) -> Iterator[str]:
-    """Flower, once it listens. Yields the quota page's address."""
-    port = claim_port(port)
-    with child_process(settings, *flower_command(port), log=log) as process:
-        while not is_listening(port):
-            check_running(process, "Flower", log)
-            time.sleep(0.05)
-        yield page_address(port)
 
 
 def flower_command(port: int) -> list[str]:
@@ -96,7 +77,7 @@ def page_address(port: int) -> str:
     return f"http://127.0.0.1:{port}/tokenpace"
 
 
-def _write_settings(settings: Settings, folder: Path) -> Path:
+def write_settings(settings: Settings, folder: Path) -> Path:
     """All but `redis_url`, whose password stays off the disk."""
     file = folder / "tokenpace.toml"
     data = settings.model_dump(exclude={"redis_url"}, exclude_none=True)

@@ -32,7 +32,7 @@ def _with_quota(data: dict[str, Any], model: str, tpm: int) -> Settings:
     settings = parse_settings(data | {"models": {model: {"tpm": tpm}}}, source="--tpm")
     # The pacer follows the newest file, and --tpm must not sweep away a running fleet's limits or an operator's.
     # This dates it before any file, and still after an earlier --tpm.
-    settings._written_at /= 1000
+    settings.set_origin(None, settings.written_at / 1000)
     return settings
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tokenpace.cli.embedded import redis_for, worker_process
+from tokenpace.cli.embedded_redis import redis_for
 from tokenpace.cli.processes import Process, ask_to_stop, check_running, child_process
 from tokenpace.cli.run_options import own_queue
 from tokenpace.cli.run_view import View
@@ -56,11 +56,8 @@ class _Session:
             if self._settings.redis_url is None:
                 stack.enter_context(redis_for(self._settings))
                 self._log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenpace-")), "worker.log")
-                self._worker = stack.enter_context(
-                    child_process(self._settings, "worker", "--queues", queue, log=self._log)
-                    if (queue := own_queue(self._settings))
-                    else worker_process(self._settings, log=self._log)
-                )
+                options = ["--queues", queue] if (queue := own_queue(self._settings)) else []
+                self._worker = stack.enter_context(child_process(self._settings, "worker", *options, log=self._log))
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
             stack.callback(self._view.close)

@@ -11,10 +11,9 @@ def up(
 ) -> None:
     """Run a worker, Flower and, with no redis_url, the embedded Redis. Whatever dies is started again."""
     from tokenpace.cli.supervisor import supervise
-    from tokenpace.config import ConfigError, load_settings
+    from tokenpace.config import load_settings
 
     settings = load_settings()
-    if not settings.models:
-        # A worker would refuse too, but would name its own copy of the file.
-        raise ConfigError(f'{settings.path}: models: add one with its quota, as [models."NAME"] and tpm = ...')
+    # A worker would refuse too, but would name its own copy of the file.
+    settings.require_models()
     supervise(settings, workers, port)

@@ -28,7 +28,7 @@ def load_settings(path: str | os.PathLike[str] | None = None) -> Settings:
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise ConfigError(f"{file}: {error}") from None
     settings = parse_settings(data, source=str(file))
-    settings._path, settings._written_at = file, file.stat().st_mtime
+    settings.set_origin(file, file.stat().st_mtime)
     return settings
 
 

@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, parse_qsl, quote, urlsplit
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from tokenpace.config.errors import ConfigError
 from tokenpace.config.estimates import EstimateSettings
 from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, suggest
 from tokenpace.config.paths import embedded_socket
@@ -150,6 +151,14 @@ class Settings(Policy):
     def written_at(self) -> float:
         """When the file was saved. Of files that disagree on a quota, the fleet follows the newest."""
         return self._written_at
+
+    def set_origin(self, path: Path | None, written_at: float) -> None:
+        self._path, self._written_at = path, written_at
+
+    def require_models(self) -> None:
+        """The ledger can do without a model; a worker cannot."""
+        if not self.models:
+            raise ConfigError(f'{self.path}: models: add one with its quota, as [models."NAME"] and tpm = ...')
 
     @cached_property
     def redis_address(self) -> str:

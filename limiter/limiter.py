@@ -83,9 +83,8 @@ class Limiter:
         context = _context(context)
         model, cost = self._pricing(context)
         reserve = self.ledger.reserve_step(
-            customer, entitlement, hold_id=secrets.token_hex(12), model=model, value=value, cost=cost,
-            priced_by_usage=False,
-        )  # fmt: skip
+            hold_id=secrets.token_hex(12), model=model, value=value, cost=cost, priced_by_usage=False
+        )
         outcome: Hold | Denial = self._decide(customer, entitlement, context if value is None else None, reserve)
         if isinstance(outcome, Hold):
             outcome.context.update(context)
@@ -148,7 +147,7 @@ class Limiter:
         ]
         context = hold.context if context is None else _context(context)
         if learn and context and not estimated:
-            steps.append(self.holds.observe_step(hold.customer, hold.entitlement, context, amount))
+            steps.append(self.holds.observe_step(hold.customer, context, amount))
         settlement: Settlement = self.store.chain(*steps)[0]
         return settlement
 
@@ -243,7 +242,7 @@ class Limiter:
     def _decide(self, customer: str | None, entitlement: str | None, predict: Context | None, last: Step[Any]) -> Any:
         steps: list[Step[Any]] = [self.ledger.account_step(customer, entitlement)]
         if predict is not None:
-            steps.append(self.holds.predict_step(customer, entitlement, predict, ceiling=MAX_AMOUNT))
+            steps.append(self.holds.predict_step(customer, predict, ceiling=MAX_AMOUNT))
         outcome = self.ledger.decide(*steps, last)
         if isinstance(outcome, Denial) and outcome.reason == "needs_exact":
             raise InvalidRequest(f"{outcome}; pass it as value")

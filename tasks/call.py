@@ -103,7 +103,7 @@ class Call:
                 if (claim := self._store.run(claim_step)).stop:
                     self._resolve(claim, size)
                 raise
-            gates = [self._pacer.fits_step(self._model, size.tokens), *self._budget_steps(size, booking)]
+            gates = [self._pacer.fits_step(self._model, size.tokens), *self._budget_steps(size)]
             pacing = self._pacing_steps(booking) if self._pacer.is_open(self._model) else []
             claim, *replies = self._store.chain(claim_step, *gates, *pacing)
             self._books.tries = claim.tries
@@ -128,7 +128,7 @@ class Call:
             # The other delivery's worker may yet die, so this copy stays until that one is done.
             raise ComeBackLater(delay_s=2.0)
 
-    def _budget_steps(self, size: Size, booking: Booking) -> list[Step[Any]]:
+    def _budget_steps(self, size: Size) -> list[Step[Any]]:
         request, ledger, output_max = self._request, self._limiter.ledger, self._prompt.output_max
         most = None if output_max is None else size.cautious + output_max
         ceiling = most or size.cautious + _LONGEST_OUTPUT * (self._prompt.config.candidate_count or 1)
@@ -136,11 +136,9 @@ class Call:
         return [
             ledger.account_step(request.customer, request.entitlement),
             self._limiter.holds.predict_step(
-                request.customer, request.entitlement, self._books.context(size), floor=size.tokens, ceiling=ceiling
+                request.customer, self._books.context(size), floor=size.tokens, ceiling=ceiling
             ),
             ledger.reserve_step(
-                request.customer,
-                request.entitlement,
                 hold_id=self._id,
                 model=self._model,
                 value=request.hold,

@@ -88,7 +88,7 @@ class Settlement:
         steps = [settle, limiter.pacer.correct_step(slot, usage, cost_nano=cost_nano, late_s=reply.late_s)]
         if not estimated:
             context = self.context(size)
-            steps.append(limiter.holds.observe_step(request.customer, request.entitlement, context, usage.total))
+            steps.append(limiter.holds.observe_step(request.customer, context, usage.total))
         if reply.prompt_tokens and not size.counted:
             steps.append(limiter.inputs.observe_step(request.model, size.features, reply.prompt_tokens, size.estimated))
         result = {

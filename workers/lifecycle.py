@@ -24,8 +24,7 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         app: App = worker.app
         if not issubclass(worker.pool_cls, TaskPool):
             raise ConfigError("tokenpace workers need the threads pool; leave out --pool")
-        if not app.settings.models:
-            raise ConfigError(f'{app.settings.path}: models: add one with its quota, as [models."NAME"] and tpm = ...')
+        app.settings.require_models()
         # A line for every request would double the log.
         logging.getLogger("httpx2").setLevel(logging.WARNING)
         _raise_file_limit()

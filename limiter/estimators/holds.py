@@ -47,7 +47,6 @@ class HoldEstimator:
     def predict_step(
         self,
         customer: str | None,
-        entitlement: str | None,
         context: Mapping[str, Any],
         *,
         floor: int = 0,
@@ -57,9 +56,7 @@ class HoldEstimator:
         args = {"customer": _own(customer), "context": _fields(context), "floor": floor, "ceiling": ceiling}
         return Step(_PREDICT, args, _value)
 
-    def observe_step(
-        self, customer: str | None, entitlement: str | None, context: Mapping[str, Any], used: int
-    ) -> Step[None]:
+    def observe_step(self, customer: str | None, context: Mapping[str, Any], used: int) -> Step[None]:
         """Chain it after the ledger's settle step."""
         args = {"customer": _own(customer), "context": _fields(context), "used": used, "rules": self._rules}
         return Step(_OBSERVE, args, self._observed)

@@ -34,8 +34,6 @@ class Ledger(Customers):
 
     def reserve_step(
         self,
-        customer: str | None,
-        entitlement: str | None,
         *,
         hold_id: str,
         model: str | None = None,

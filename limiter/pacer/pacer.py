@@ -49,17 +49,9 @@ class Pacer:
         self.tpm_seen = {model: table.tpm for model, table in settings.models.items()}
         self._lines = {model: Line() for model in settings.models}
 
-    def pace(
-        self,
-        model: str,
-        tokens: int,
-        *,
-        lane: str = "default",
-        flow: str = "",
-        timeout: float | None = None,
-    ) -> Slot:
+    def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
         """Block until a call of `tokens` input tokens may start."""
-        booking = Booking(check_model(self._settings, model), _whole(tokens), lane=lane, flow=flow)
+        booking = Booking(check_model(self._settings, model), _whole(tokens), lane=lane)
 
         def give_up_if_late(answer: Answer | None) -> None:
             if timeout is not None and time.monotonic() + (answer.wait_s if answer else 0) - booking.since > timeout:

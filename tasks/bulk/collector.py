@@ -60,7 +60,7 @@ class Collector:
         for note, fields in fresh:
             self.truncated += "truncated" in fields
             if "error" in fields:
-                self._on_problem(Problem(note.line, note.key, fields["error"]["message"]))
+                self._on_problem(self._plan.problem(note.line, note.key, fields["error"]["message"]))
         task_ids = [note.task_id for note, _ in ended]
         self._remote.forget(task_ids)
         self._journal.strike(task_ids)

@@ -59,9 +59,7 @@ def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem]
             for problem in plan.problems():
                 on_problem(problem)
             app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
-            return _forecast(
-                app, job, source.model, plan, lambda p: on_problem(p._replace(line=None) if source.is_folder else p)
-            )
+            return _forecast(app, job, source.model, plan, on_problem)
 
 
 def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[Problem], object]) -> Forecast:
@@ -69,7 +67,7 @@ def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[
     workers = app.flows.census().workers
     view = _quota(app, model, has_workers=bool(workers))
     rows = filter(None, plan.rows_to_send(every=math.ceil(plan.left / _SAMPLE_ROWS) or 1))
-    sample = [(_size(app, model, view, row, on_problem), row.size_bytes) for row in rows]
+    sample = [(_size(app, model, view, plan, row, on_problem), row.size_bytes) for row in rows]
     sizes = [size for size, _ in sample]
     refused = sum(size.problem is not None for size in sizes)
     by_bytes = plan.left_bytes / (sum(size_bytes for _, size_bytes in sample) or 1)
@@ -116,12 +114,14 @@ def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[
     )
 
 
-def _size(app: App, model: str, view: PacerView, row: Row, on_problem: Callable[[Problem], object]) -> RowSize:
+def _size(
+    app: App, model: str, view: PacerView, plan: Plan, row: Row, on_problem: Callable[[Problem], object]
+) -> RowSize:
     size = size_row(app.limiter, model, row)
     if app.settings.weights(model).weigh(size.tokens, 0, 0, 0) > view.tpm:
         size = RowSize.refused(f"about {size.tokens:,} tokens can never fit the quota of {view.tpm:,}; split the text")
     if size.problem:
-        on_problem(Problem(row.line, row.key, size.problem))
+        on_problem(plan.problem(row.line, row.key, size.problem))
     return size
 
 

@@ -108,9 +108,12 @@ class Plan:
     def succeeded(self) -> int:
         return int(self.rows - self.bad - self.failed - self.left)
 
+    def problem(self, line: int, key: str | None, message: str) -> Problem:
+        return Problem(None if self._source.is_folder else line, key, message)
+
     def problems(self) -> Iterator[Problem]:
         for line, key, problem in self._db.execute("SELECT line, key, problem FROM rows WHERE problem NOTNULL"):
-            yield Problem(None if self._source.is_folder else line, key, problem)
+            yield self.problem(line, key, problem)
 
     def unwritten_bad_rows(self) -> Iterator[tuple[Note, str]]:
         """Those that have a key, and no line yet that says what is wrong with them."""

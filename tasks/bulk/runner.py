@@ -54,9 +54,7 @@ def run(
             on_problem(problem)
         output.mend()
         remote = Remote(app, source.request, journal.run_id, queue or app.settings.prefix)
-        collector = Collector(
-            plan, output, journal, remote, lambda p: on_problem(p._replace(line=None) if source.is_folder else p)
-        )
+        collector = Collector(plan, output, journal, remote, on_problem)
         collector.write_bad_rows()
         ceiling = None if job.max_cost is None else Ceiling(app.limiter, source.model, job.max_cost)
         watch = Watch(app, source.model, plan)

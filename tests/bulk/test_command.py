@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from bench.servers import wait_for
-from tokenpace.cli.embedded import redis_for, worker_process
+from tokenpace.cli.embedded_redis import redis_for
+from tokenpace.cli.processes import child_process
 from tokenpace.cli.run_options import own_queue, settings_for, text_or_file
 from tokenpace.config import TokenpaceError, load_settings
 from tokenpace.limiter.pacer import PacerControl
@@ -53,7 +54,7 @@ def test_with_no_file_it_shares_the_quota_of_a_configured_worker_but_not_its_tas
             files.assert_answered(prompts)
             view = control.view("m")
             assert (view.tpm, view.rpd, view.calls_today) == (2000, 500, 30)
-            with worker_process(settings):
+            with child_process(settings, "worker"):
                 assert waiting.get(timeout=60)["model"] == "n"
             app.close()
 

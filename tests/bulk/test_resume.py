@@ -64,7 +64,7 @@ def test_kill_9_with_rows_inserted_and_reordered_then_ctrl_c(fleet, files):
     files.assert_answered(prompts)
 
 
-def test_rows_that_were_in_flight_when_they_changed_or_left(fleet, files, monkeypatch):
+def test_rows_that_were_in_flight_when_they_changed_or_left(fleet, files):
     prompts = files.write(files.prompts(3, "[[latency=0.5]]"))
 
     def crash(_):

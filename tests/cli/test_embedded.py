@@ -12,15 +12,15 @@ import redis
 
 from bench.servers import wait_for
 from tests.cli.conftest import finish, needs_proc, press_ctrl_c, wait_for_output
-from tokenpace.cli.embedded import redis_for
-from tokenpace.cli.processes import _write_settings
+from tokenpace.cli.embedded_redis import redis_for
+from tokenpace.cli.processes import write_settings
 from tokenpace.config import ConfigError, TokenpaceError, load_settings, parse_settings
 
 pytestmark = needs_proc
 
 USER = """
 import sys
-from tokenpace.cli.embedded import redis_for
+from tokenpace.cli.embedded_redis import redis_for
 from tokenpace.config import parse_settings
 with redis_for(parse_settings({})):
     print("joined", flush=True)
@@ -144,7 +144,7 @@ def test_a_child_gets_the_same_settings_and_no_password(tmp_path):
         "plans": {"p": {"default": True, "entitlements": {"chat": {"limit": {"value": 0, "reset": "monthly"}}}}},
     }
     settings = parse_settings(data | {"redis_url": "redis://:secret@127.0.0.1/0"})
-    file = _write_settings(settings, tmp_path)
+    file = write_settings(settings, tmp_path)
     copy = load_settings(file)
     assert "redis_url" not in tomllib.loads(file.read_text())
     assert copy.model_dump() == parse_settings(data).model_dump()

@@ -3,7 +3,7 @@ from celery.events.state import State
 from tornado.options import options
 from typer.testing import CliRunner
 
-from tokenpace.cli import embedded
+from tokenpace.cli import embedded_redis
 from tokenpace.cli.main import app
 from tokenpace.config import ConfigError
 from tokenpace.workers.dashboard.flower_internals import configure
@@ -57,7 +57,7 @@ def test_another_address_needs_a_login_however_it_is_set(address, way, tmp_path,
     ],
 )
 def test_flowers_own_options_do_not_get_round_the_login(line, monkeypatch):
-    monkeypatch.setattr(embedded, "redis_for", lambda _settings: pytest.fail("the options were accepted"))
+    monkeypatch.setattr(embedded_redis, "redis_for", lambda _settings: pytest.fail("the options were accepted"))
     with pytest.raises(ConfigError, match="no login"):
         CliRunner().invoke(app, ["flower", *line.split()], catch_exceptions=False)
 

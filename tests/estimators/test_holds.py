@@ -114,7 +114,7 @@ def test_the_quantile_is_a_setting_and_an_argument(make_limiter):
 
 def test_floor_and_ceiling_bound_the_prediction(limiter):
     def predict(**bounds):
-        step = limiter.holds.predict_step("ada", None, {"model": "m", "input": 800}, **bounds)
+        step = limiter.holds.predict_step("ada", {"model": "m", "input": 800}, **bounds)
         return limiter.store.chain(limiter.ledger.account_step("ada", None), step)[1]
 
     assert predict(floor=800) is None
@@ -156,7 +156,7 @@ def test_windows_are_bounded_follow_a_change_and_expire(make_limiter):
     assert estimate(limiter, 100).value == estimate(limiter, 100, "new").value == 200
     redis = limiter.store.redis
     for kind in ("calls", "line", "segments"):
-        assert all(redis.ttl(key) > 0 for key in redis.keys(limiter.store.key("hold-estimate", f"{kind}:*")))
+        assert min(map(redis.ttl, redis.keys(limiter.store.key("hold-estimate", f"{kind}:*")))) > 0
     lengths = [redis.llen(key) for key in redis.keys(limiter.store.key("hold-estimate", "calls:*"))]
     assert len(lengths) == 2
     assert max(lengths) <= 36

@@ -38,6 +38,13 @@ def open_fleet(tmp_path_factory, redis_server):
 
 
 @pytest.fixture
+def fleet(running):
+    """The module's `running` fleet, with its stand-in reset."""
+    running.standin.reset()
+    return running
+
+
+@pytest.fixture
 def customer():
     return f"c{uuid.uuid4().hex[:8]}"
 

@@ -14,12 +14,6 @@ def running(open_fleet):
         yield fleet
 
 
-@pytest.fixture
-def fleet(running):
-    running.standin.reset()
-    return running
-
-
 def race(fleet, customer, **options):
     """300 tasks, all queued before any starts. Short answers come back first, as they do from a real model."""
     rng = random.Random(0)

@@ -32,12 +32,6 @@ def running(open_fleet, server):
 
 
 @pytest.fixture
-def fleet(running):
-    running.standin.reset()
-    return running
-
-
-@pytest.fixture
 def users_app(server):
     with Celery("theirs", broker=server.url, backend=server.url, set_as_current=False) as app:
         yield app

@@ -22,12 +22,6 @@ def running(request, open_fleet):
         yield fleet
 
 
-@pytest.fixture
-def fleet(running):
-    running.standin.reset()
-    return running
-
-
 def verbs(fleet):
     return [call.verb for call in fleet.standin.log()]
 

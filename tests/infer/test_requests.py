@@ -24,12 +24,6 @@ def running(request, open_fleet):
         yield fleet
 
 
-@pytest.fixture
-def fleet(running):
-    running.standin.reset()
-    return running
-
-
 def ask(fleet, *args, **kwargs):
     """The result, and the one request that it took."""
     result = fleet.infer.delay(*args, **kwargs).get(timeout=60)

@@ -14,12 +14,6 @@ def running(request, open_fleet):
         yield fleet
 
 
-@pytest.fixture
-def fleet(running):
-    running.standin.reset()
-    return running
-
-
 def test_chunks_come_during_the_call_and_the_last_usage_is_settled(fleet, customer):
     fleet.standin.configure(latency_per_token_s=0.02)
     job = fleet.infer.delay("[[output=100]]", customer=customer, stream=True)

@@ -17,7 +17,7 @@ DAY = 86400
 
 def reserve(limiter, hold_id="h", customer="ada", **amounts):
     ledger = limiter.ledger
-    steps = ledger.account_step(customer, None), ledger.reserve_step(customer, None, hold_id=hold_id, **amounts)
+    steps = ledger.account_step(customer, None), ledger.reserve_step(hold_id=hold_id, **amounts)
     return limiter.store.chain(*steps)[-1]
 
 

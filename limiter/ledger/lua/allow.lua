@@ -1,6 +1,6 @@
 -- Decides as reserve.lua does, and records the amount at once. Follows account.lua.
 -- Keys:      allowed:<digest> (the amount that this id recorded), and those of settle.lua
--- Arguments: id, remember_s, value, and optionally model, line, cost
+-- Arguments: id, remember_s, value, and optionally model, line, either_cost, cost
 -- Reply:     lagging (optional); or before (this id already recorded another amount); or a denial.
 -- Uses: policy, admit, record
 local account = Ledger.current

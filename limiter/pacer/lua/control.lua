@@ -1,6 +1,7 @@
 -- An operator's change, for the whole fleet. With no change it only offers the caller's file.
 -- Keys:      see lib/pacer_state.lua
--- Arguments: model, file, operator (whose own file does not count), and any of: override {tpm, rpm, rpd, spend}, reset, pause (a reason), resume
+-- Arguments: model, file, operator (whose own file does not count),
+--            and any of: override {tpm, rpm, rpd, spend}, reset, pause (a reason), resume
 -- Reply:     {follows_file}: whether the fleet's quota is the one in the caller's file
 -- Uses: pacer_state
 local state = pacer_load(A.model)

@@ -1,7 +1,7 @@
 -- What the pacer is doing for one model.
 -- Keys:      see lib/
 -- Arguments: model, file (shown until a process has paced this model)
--- Reply:     the fields of PacerView in control.py
+-- Reply:     the fields of PacerView in control.py, with times in microseconds and money in nano-USD
 -- Uses: pacer_meter
 local state = pacer_load(A.model)
 local known = state.file ~= nil

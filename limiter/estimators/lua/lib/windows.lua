@@ -1,8 +1,9 @@
 -- The hold estimator's windows. A segment's name is <entitlement>\t<basis field>\t<segment>, and a customer's window
 -- adds \t<customer>.
 -- hold-estimate:calls:<name>   list of (basis, used), oldest first
--- hold-estimate:line:<name>    record: the fields of lib/line.lua, and calls (all that were ever seen). A segment's
---                              also has regressed_slope, regressed_at (in calls), checked and covered.
+-- hold-estimate:line:<name>    record: the fields of lib/line.lua, calls (all that were ever seen) and fitted_at.
+--                              A segment's also has regressed_slope, regressed_at, checked, covered and marked_us.
+--                              fitted_at and regressed_at count in calls.
 -- hold-estimate:segments:<entitlement>\t<basis field>   index of segments
 -- hold-estimate:scopes         index of <entitlement>\t<basis field>
 -- hold-estimate:changed        segments waiting for the regression, by how long

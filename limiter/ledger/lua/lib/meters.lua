@@ -3,7 +3,7 @@
 --   tally: {total, day (last added to), latest (its amount), past (day -> amount, left packed as most calls skip it)}
 --   meter: a tally, with held = {day -> amount}, open (holds), and optionally override, grants, drawn (a tally of what
 --          grants paid for), from and to (the last period seen), refused_us
---   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us
+--   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us, units (held; the fleet's)
 -- Uses: policy, calendar
 
 -- The longest period, plus the time for which an expired hold can still settle into it.
