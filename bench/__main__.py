@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 
-def commands(traces: list[Path], text: Path | None) -> dict[str, list[object] | None]:
+def commands(traces: list[Path], text: Path | None, tokenizer: Path | None = None) -> dict[str, list[object] | None]:
     """The pacing benchmarks use the first two traces; the estimators' use them all. None lacks its data."""
     words = ["--text", text] if text else []
     every, two = (["--traces", *chosen] if chosen else [] for chosen in (traces, traces[:2]))
@@ -15,7 +15,7 @@ def commands(traces: list[Path], text: Path | None) -> dict[str, list[object] | 
         "quota": [*two, *words],
         "peers": [*two, *words],
         "bands": [*two, *words],
-        "estimators": [*every, *words] if traces and text else None,
+        "estimators": [*every, *words, *(["--tokenizer", tokenizer] if tokenizer else [])] if traces and text else None,
         "coverage": [*every, *words],
         "overspend": [*traces] or None,
         "ledger": [],
@@ -30,12 +30,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", type=Path, nargs="+", action="extend", default=[], help="CSV files of call sizes")
     parser.add_argument("--text", type=Path, help="JSONL of lang, text and tokens")
+    parser.add_argument("--tokenizer", type=Path, help="tokenizer.json, to count code and JSON for the estimators")
     parser.add_argument("--only", nargs="+", choices=commands([], None), help="run just these")
     args = parser.parse_args()
     if missing := [str(path) for path in (*args.trace, args.text) if path and not path.is_file()]:
         parser.error(f"no such file: {', '.join(missing)}")
     failed = []
-    for name, options in commands(args.trace, args.text).items():
+    for name, options in commands(args.trace, args.text, args.tokenizer).items():
         if name in (args.only or [name]):
             print(f"== {name}", flush=True)
             if options is None:

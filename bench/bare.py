@@ -1,14 +1,17 @@
 """The baseline for bench/throughput.py: a stock Celery worker whose task only calls the SDK.
 
+It is given the product's HTTP client and frozen heap, so that the difference is the gates and the broker.
 Run as `python -m bench.bare REDIS_URL STANDIN_URL`.
 """
 
+import gc
 import sys
 from typing import Any
 
-import httpx2
 from celery import Celery
 from google import genai
+
+from tokenpace.tasks.gemini.wire import Wire
 
 
 def make_app(redis_url: str) -> Celery:
@@ -25,17 +28,19 @@ def make_app(redis_url: str) -> Celery:
 
 def main(redis_url: str, standin_url: str) -> None:
     app = make_app(redis_url)
-    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
-    client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "client_args": {"limits": limits}})
+    wire = Wire()
+    client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "httpx_client": wire})
     config = genai.types.GenerateContentConfig(
         automatic_continuation=False, automatic_function_calling={"disable": True}
     )
 
     @app.task(name="bare.generate")
     def generate(model: str, prompt: str) -> dict[str, Any]:
-        response = client.models.generate_content(model=model, contents=prompt, config=config)
+        with wire.exchange(300):
+            response = client.models.generate_content(model=model, contents=prompt, config=config)
         return {"text": response.text, "total": response.usage_metadata.total_token_count}
 
+    gc.freeze()
     app.worker_main(["worker", "--pool", "threads", "--concurrency", "500", "--without-mingle", "--without-gossip"])
 
 

@@ -1,9 +1,9 @@
 """What one backlog, a dead worker and an overstated quota do to everyone else, with default settings.
 
-One customer has 10,000 calls queued on a model whose quota is full, and one default worker runs. Times are from
-`.delay()`: to the stand-in's receipt for a single call (the slowest of ten), and to the last result for the 300.
-For the overstated quota the file says 1M TPM and the stand-in allows 400,000; use is measured over the two minutes
-after the first, and refusals over all three. The two kinds of 429 run side by side, on a model each.
+One customer has 10,000 calls queued on a model whose quota is full, and one default worker has filled its window. Times
+are from `.delay()`: to the stand-in's receipt for a single call (the slowest of ten), and to the last result for the
+300. For the overstated quota the file says 1M TPM and the stand-in allows 400,000; use is measured over the two minutes
+after the first, and refusals over all three. The two kinds of 429 run side by side on two workers, on a model each.
 """
 
 import time
@@ -48,7 +48,7 @@ def behind_a_backlog() -> Rows:
     with fresh_fleet(STANDIN, models=MODELS) as (fleet, _):
         queue_backlog(fleet, 10_000)
         fleet.add_workers()
-        time.sleep(8)
+        time.sleep(62)
         for name, options in [
             ("Another customer's call", {"customer": "other"}),
             ("An `interactive` call", {"customer": "hog", "lane": "interactive"}),
@@ -91,14 +91,14 @@ def overstated_quota(trace: Path | None, text: Path | None) -> Rows:
     calls = workload.take_tokens(workload.calls(trace, text), 4 * true_tpm)
     with fresh_fleet(standin, models={kind: {"tpm": TPM} for kind in kinds}) as (fleet, _):
         workload.register(fleet.standin, calls)
-        jobs = [fleet.infer.delay(call.prompt, model=kind) for call in calls for kind in kinds]
+        jobs = {kind: [fleet.infer.delay(call.prompt, model=kind) for call in calls] for kind in kinds}
         fleet.add_workers(2)
         time.sleep(183)
-        log, failed = fleet.standin.log(), sum(job.failed() for job in jobs)
+        log, failed = fleet.standin.log(), {kind: sum(job.failed() for job in jobs[kind]) for kind in kinds}
     for kind in kinds:
         first, whole = (summarize(log, true_tpm, seconds, model=kind) for seconds in (60, 180))
         used, refused = (whole.tokens - first.tokens) / (2 * true_tpm), whole.refused / (whole.refused + whole.calls)
-        yield [f"True quota 40%, {kind} 429s", f"{used:.1%} of it used, {refused:.1%} refused, {failed} tasks failed"]
+        yield [f"True quota 40%, {kind} 429s", f"{used:.1%} of it used, {refused:.1%} refused, {failed[kind]} failed"]
 
 
 def main() -> None:

@@ -3,10 +3,13 @@
 The stand-in has a sliding quota of 1M TPM and the product is configured with the same figure. It is told neither the
 true counts nor the language. Everything is measured at the stand-in, over three minutes from its first call. The first
 trace runs with 1, 2 and 4 workers; the others with 2, by estimate alone and with the default `count = "auto"`.
+The cases run side by side, each with a Redis, a stand-in and workers of its own.
 """
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 from bench import workload
 from bench.fleet import LATENCY, MODEL, fresh_fleet
@@ -17,23 +20,25 @@ from tokenpace.standin import summarize
 TPM = 1_000_000
 
 
-def run(trace: Path | None, text: Path | None, workers: int, count: str, seconds: float) -> list[object]:
+def run(
+    trace: Path | None, text: Path | None, workers: int, count: str, seconds: float, ready: Barrier
+) -> list[object]:
     calls = workload.take_tokens(workload.calls(trace, text), TPM * (seconds / 60 + 1.5))
     models = {MODEL: {"tpm": TPM, "count": count}}
     with fresh_fleet({"quota": {"tpm": TPM}, **LATENCY}, models=models) as (fleet, _):
         workload.register(fleet.standin, calls)
         fleet.add_workers(workers)
+        ready.wait(timeout=300)
         for call in calls:
             fleet.infer.apply_async([call.prompt], ignore_result=True)
+            time.sleep(5 * call.input_tokens / TPM)  # twelve times the quota's pace, so as not to starve the workers
         first = wait_for(lambda: [call for call in fleet.standin.log() if call.verb != "count"])[0]
         time.sleep(max(first.arrived_at + seconds + 0.5 - time.time(), 0))
         log = fleet.standin.log()
     summary = summarize(log, TPM, seconds)
     counted = sum(call.verb == "count" for call in log) / sum(call.verb != "count" for call in log)
     figures = [f"{summary.used:.1%}", summary.refused, f"{summary.variation:.3f}", f"{summary.fullest_window:.1%}"]
-    row = [trace_name(trace), workers, count, summary.calls, *figures, f"{counted:.1%}"]
-    print(*row, flush=True)
-    return row
+    return [trace_name(trace), workers, count, summary.calls, *figures, f"{counted:.1%}"]
 
 
 def main() -> None:
@@ -43,7 +48,9 @@ def main() -> None:
     first, *others = args.traces
     cases = [(first, workers, "auto") for workers in (1, 2, 4)]
     cases += [(trace, 2, count) for trace in others for count in ("estimate", "auto")]
-    rows = [run(trace, args.text, workers, count, args.seconds) for trace, workers, count in cases]
+    ready = Barrier(len(cases))
+    with ThreadPoolExecutor(len(cases)) as pool:
+        rows = list(pool.map(lambda case: run(case[0], args.text, *case[1:], args.seconds, ready), cases))
     header = ["Trace", "Workers", "`count`", "Calls", "Quota used", "429s", "Variation per 5 s", "Fullest minute"]
     publish("quota", table([*header, "Calls counted"], rows))
 

@@ -3,9 +3,10 @@
 - Calls a second with the quota out of the way: one worker drains a queued backlog against a stand-in that answers at
   once. The baseline (bench/bare.py) is a stock Celery task that makes the same SDK call and stores a result, on the
   threads pool with late acks and events on. They run in turn, and the median of each is taken.
-- Redis's time for a call is its process's CPU time over the same runs: the gates, the broker, events and the result.
-- The pacer's cost is its scripts' time in Redis for each call granted, at 200 calls a second, with 100 and then 2,000
-  threads waiting.
+- Redis's time for a call is its process's CPU time over the same runs: the gates, the broker, events and the result,
+  but not queueing the task, reading its result or waiting at the pacer.
+- The pacer's cost is its scripts' time in Redis for each call granted, once a 5 s window is full and sliding. The
+  threads wait in one process, where only the first in line asks; each further process adds one that asks.
 - Memory is the worker's peak with 1,000 calls in flight, with scikit-learn loaded for the refit.
 - A default worker meets 4M TPM of 2,000-token calls that take 10 s, measured for 75 s from the first call.
 """
@@ -16,11 +17,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from bench import bare
-from bench.fleet import MODEL, Fleet, fresh_fleet, memory_mb
+from bench.fleet import MODEL, fresh_fleet, memory_mb
 from bench.report import publish, table
 from bench.servers import RedisServer, wait_for
 from tokenpace.standin import summarize
@@ -30,11 +30,11 @@ UNLIMITED = {MODEL: {"tpm": 10**12}}
 CALLS, WARM_UP, ROUNDS = 5000, 1000, 3
 
 
-def drain(fleet: Fleet, redis: RedisServer, start_worker: Callable[[], object]) -> tuple[float, float]:
-    """Calls a second after the warm-up, and microseconds of Redis's CPU for each."""
+def drain(redis: RedisServer, start_worker: Callable[[], object]) -> tuple[float, float]:
+    """Results stored a second after the warm-up, and microseconds of Redis's CPU for each."""
 
-    def reach(arrivals: int) -> tuple[float, float, int]:
-        while (count := fleet.standin.stats().arrivals) < arrivals:
+    def reach(results: int) -> tuple[float, float, int]:
+        while (count := redis.client.info("commandstats").get("cmdstat_setex", {"calls": 0})["calls"]) < results:
             time.sleep(0.1)
         cpu = redis.client.info("cpu")
         return time.monotonic(), cpu["used_cpu_sys"] + cpu["used_cpu_user"], count
@@ -48,7 +48,7 @@ def infer_rate() -> tuple[float, float]:
     with fresh_fleet({}, models=UNLIMITED) as (fleet, redis):
         for _ in range(CALLS):
             fleet.infer.delay(PROMPT, customer="ada")
-        return drain(fleet, redis, fleet.add_workers)
+        return drain(redis, fleet.add_workers)
 
 
 def bare_rate() -> tuple[float, float]:
@@ -57,18 +57,17 @@ def bare_rate() -> tuple[float, float]:
             app.send_task("bare.generate", [MODEL, PROMPT])
         command = [sys.executable, "-m", "bench.bare", redis.url, fleet.standin.url]
         options = {"cwd": Path(__file__).parent.parent, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        return drain(fleet, redis, lambda: fleet.workers.append(subprocess.Popen(command, **options)))
+        return drain(redis, lambda: fleet.workers.append(subprocess.Popen(command, **options)))
 
 
-def pacer_cost(waiting: int) -> tuple[float, float]:
+def pacer_cost(waiting: int, in_window: int) -> tuple[float, float]:
     """Microseconds of scripts, and round trips, for each call granted."""
-    with fresh_fleet({}, models={MODEL: {"tpm": 1_200_000}}) as (fleet, redis):
+    with fresh_fleet({}, models={MODEL: {"tpm": 100 * in_window, "window": "5s"}}) as (fleet, redis):
         granted, stop = [], threading.Event()
 
         def caller() -> None:
             while not stop.is_set():
-                with suppress(TimeoutError):
-                    granted.append(fleet.limiter.pace(MODEL, 100))
+                granted.append(fleet.limiter.pace(MODEL, 100))
 
         def sample() -> tuple[int, int, int]:
             scripts = redis.client.info("commandstats")["cmdstat_evalsha"]
@@ -77,9 +76,9 @@ def pacer_cost(waiting: int) -> tuple[float, float]:
         threads = [threading.Thread(target=caller) for _ in range(waiting)]
         for thread in threads:
             thread.start()
-        time.sleep(2)
+        time.sleep(6)
         before = sample()
-        time.sleep(10)
+        time.sleep(6)
         micros, trips, calls = (end - start for start, end in zip(before, sample(), strict=True))
         stop.set()
         fleet.control.set_quota(MODEL, tpm=10**12)
@@ -116,15 +115,17 @@ def main() -> None:
     runs = [(*infer_rate(), *bare_rate()) for _ in range(ROUNDS)]
     ours, our_redis_us, theirs, their_redis_us = map(statistics.median, zip(*runs, strict=True))
     ratios = ", ".join(f"{run[0] / run[2]:.2f}" for run in runs)
-    (few_us, few_trips), (many_us, many_trips) = pacer_cost(100), pacer_cost(2000)
+    costs = {case: pacer_cost(*case) for case in [(100, 100), (100, 1000), (2000, 1000)]}
     in_flight, peak_mb = thousand_in_flight()
     used, refused = default_worker_fill()
     rows = [
         ["Calls a second, `infer` / bare task", f"{ours:.0f} / {theirs:.0f} = {ours / theirs:.2f} (rounds: {ratios})"],
         ["Redis CPU for a call, `infer` / bare task", f"{our_redis_us:.0f} µs / {their_redis_us:.0f} µs"],
         ["Calls a second that fill one Redis core", f"{1e6 / our_redis_us:,.0f}"],
-        ["Pacer's scripts for a call, 100 waiting", f"{few_us:.0f} µs in {few_trips:.2f} round trips"],
-        ["Pacer's scripts for a call, 2,000 waiting", f"{many_us:.0f} µs in {many_trips:.2f} round trips"],
+        *(
+            [f"Pacer for a call, {waiting:,} waiting, {calls:,} in the window", f"{us:.0f} µs, {trips:.1f} round trips"]
+            for (waiting, calls), (us, trips) in costs.items()
+        ),
         [f"Worker's peak memory, {in_flight:,} calls in flight", f"{peak_mb:.0f} MB"],
         ["One default worker on 4M TPM of 10 s calls", f"{used:.1%} of the quota, {refused} 429s"],
     ]

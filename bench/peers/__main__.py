@@ -1,8 +1,8 @@
 """Pacing: tokenpace against other rate limiters, on a quota of 1M input tokens in 60 s, sliding and fixed.
 
 Each run is two processes of 25 callers that always have a call to send, from cold, for three minutes, with a Redis of
-its own and a model of its own on the stand-in. Runs go side by side in rounds. The first round gives every limiter the
-full quota as its limit. Later ones search for the highest limit that meets no 429, for each trace and kind of window.
+its own and a model of its own on the stand-in. Runs go side by side in rounds. Every limiter first gets the
+full quota as its limit. Later runs search for the highest limit that meets no 429, for each trace and kind of window.
 That limit is fitted to these very calls, from one run each, so it flatters whoever needs it.
 
 The peers are given exact token counts. tokenpace runs with those, and again with its own estimates from the text.
@@ -19,7 +19,7 @@ Roughness is the coefficient of variation of the tokens accepted in each 5 s. A 
 being let through; a call unfinished at the end counts with its time so far. Redis figures include opening connections.
 
 The peers are installed under .venv-peers. token-throttle needs Python 3.12 or newer, on PATH or in PEERS_PYTHON.
-Each round is saved under build/peers. The whole run takes about 16 minutes, on Linux.
+Each round is saved under build/peers. The whole run takes about 25 minutes, on Linux.
 """
 
 import hashlib
@@ -57,7 +57,7 @@ def play_rounds(
 
 def main() -> None:
     parser = data_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=4, choices=range(1, 7), help="more rounds find closer limits")
+    parser.add_argument("--rounds", type=int, default=6, choices=range(2, 20), help="more rounds find closer limits")
     parser.add_argument("--resume", action="store_true", help="keep the saved rounds; if all are there, only redraw")
     parser.add_argument("--smoke", action="store_true", help="rounds of 15 s, only to check the set-up; not published")
     args = parser.parse_args()
@@ -72,7 +72,9 @@ def main() -> None:
     if len(calls) < len(args.traces):
         parser.error("two traces have the same name")
     pythons = {contestant.name: python for contestant in CONTESTANTS if (python := interpreter(contestant))}
-    versions = [version(each, pythons[each.name]) for each in CONTESTANTS if each.requirements and each.name in pythons]
+    versions = sorted(
+        {version(each, pythons[each.name]) for each in CONTESTANTS if each.requirements and each.name in pythons}
+    )
     # Rounds are resumed only for the same calls and the same peers.
     folder = ROOT / "build" / "peers" / hashlib.sha256(repr((calls, versions, seconds)).encode()).hexdigest()[:12]
     if folder.exists() and not args.resume:

@@ -22,17 +22,23 @@ class Contestant:
     reacts: bool = False
     ours: bool = False
     reads_text: bool = False
+    # The CPU that one run needs, against the lightest.
+    weight: int = 1
 
 
+_THROTTLED = ("throttled-py[redis]>=3.5,<3.6", "redis>=7,<8")
 CONTESTANTS = (
     Contestant("tokenpace, exact counts", "tokenpace_exact", reacts=True, ours=True),
     Contestant("tokenpace, own estimates", "tokenpace_estimates", reacts=True, ours=True, reads_text=True),
     Contestant("Celery rate_limit", "celery_bucket"),
     Contestant("Bare timestamp", "timestamp"),
-    Contestant("throttled-py", "throttled_gcra", ("throttled-py[redis]>=3.5,<3.6", "redis>=7,<8")),
+    Contestant("throttled-py", "throttled_default", _THROTTLED),
+    Contestant("throttled-py, small burst", "throttled_gcra", _THROTTLED),
     Contestant("limits", "limits_counter", ("limits[redis]>=5.8,<5.9", "redis>=7,<8")),
-    Contestant("token-throttle", "token_throttle_bucket", ("token-throttle[redis]>=14,<15", "redis>=7,<9"), (3, 12)),
-    Contestant("LiteLLM Router", "litellm_router", ("litellm>=1.115,<1.116", "redis>=8,<9"), reacts=True),
+    Contestant(
+        "token-throttle", "token_throttle_bucket", ("token-throttle[redis]>=14,<15", "redis>=7,<9"), (3, 12), weight=2
+    ),
+    Contestant("LiteLLM Router", "litellm_router", ("litellm>=1.115,<1.116", "redis>=8,<9"), reacts=True, weight=5),
 )
 BY_NAME = {contestant.name: contestant for contestant in CONTESTANTS}
 

@@ -9,14 +9,23 @@ from bench.peers.results import TPM, WINDOWS, Entry, Score, Window
 _STEP = TPM // 1000
 # A storm of refused calls overstates the excess, so one round lowers a limit by little more than half.
 _DEEPEST_CUT = 0.48
+_CAPACITY = 22
 
 
 def plan(contestants: Iterable[Contestant], traces: Iterable[str], known: list[Score]) -> list[Entry]:
-    entries = []
+    """The next round: as many runs as two cores can serve, those first that have no clean run and the fewest tries."""
+    wanted: dict[Entry, tuple[bool, int, int]] = {}
     for contestant, trace, window in itertools.product(contestants, traces, WINDOWS):
-        if limit := next_limit(select(known, contestant.name, trace, window)):
-            entries.append(Entry(contestant.name, trace, limit, window if contestant.reacts else None))
-    return list(dict.fromkeys(entries))
+        tried = select(known, contestant.name, trace, window)
+        if limit := next_limit(tried):
+            entry = Entry(contestant.name, trace, limit, window if contestant.reacts else None)
+            wanted.setdefault(entry, (best_clean(tried) is not None, len(tried), contestant.weight))
+    entries, room = [], _CAPACITY
+    for entry, (*_, weight) in sorted(wanted.items(), key=lambda item: item[1]):
+        if weight <= room:
+            entries.append(entry)
+            room -= weight
+    return entries
 
 
 def select(known: list[Score], contestant: str, trace: str, window: Window) -> list[Score]:
