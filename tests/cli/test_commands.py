@@ -66,7 +66,7 @@ def test_bad_input_gets_one_line(tokenpace, machine):
     assert "run `tokenpace init`" in refusal("up")
     machine.configure()
     assert "has no quota in the configuration" in refusal("pause", "other")
-    assert "above zero" in refusal("quota", "m", "--tpm", "0")
+    assert "from 1 to" in refusal("quota", "m", "--tpm", "0")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in refusal("standin", "--port", str(taken.getsockname()[1]))
 
