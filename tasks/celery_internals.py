@@ -5,6 +5,7 @@ acknowledges through a channel that dies with its connection. Here tasks go thro
 """
 
 import logging
+import weakref
 from collections.abc import Callable
 from datetime import UTC, datetime
 from queue import Empty
@@ -146,6 +147,8 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             task_id = payload["headers"]["id"]
             payload["properties"]["delivery_tag"] = delivery.tag
             message = Message(payload, channel=self, accept={"application/json"})
+            # The message keeps this dict, and has decoded a copy of the body.
+            del payload["body"]
             _args, _kwargs, _canvas = message.payload
             flow = None if delivery.flow else self.app.sort(queue, message)
             eta = maybe_iso8601(message.headers.get("eta"))
@@ -263,10 +266,11 @@ class InferRequest(StockRequest):  # type: ignore[misc]
         super().__init__(message, *args, **options)
         self._argsrepr = self._request_dict["argsrepr"] = "(hidden)"
         self._kwargsrepr = self._request_dict["kwargsrepr"] = self._app.describe(self._kwargs)
-        delivery = message.delivery
-        delivery.is_cancelled = lambda: bool(self.maybe_expire()) or self.id in worker_state.revoked
-        delivery.announce_cancelled = super().revoked
-        delivery.send_event = self.send_event
+        # A cycle would keep the prompt in memory until the next full collection.
+        delivery, request = message.delivery, weakref.proxy(self)
+        delivery.is_cancelled = lambda: bool(request.maybe_expire()) or request.id in worker_state.revoked
+        delivery.announce_cancelled = lambda: StockRequest.revoked(request)
+        delivery.send_event = lambda name: request.send_event(name)
 
     def revoked(self) -> bool:
         return False

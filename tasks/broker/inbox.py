@@ -79,7 +79,7 @@ class Inbox:
             self._was_full = slots <= 0
             if self._was_full or self.closing.is_set():
                 return []
-            room = self._room()
+            room, peak = self._room(), self._waiting.copy()
         args = {
             **room,
             "worker": self.id,
@@ -95,7 +95,12 @@ class Inbox:
             for delivery, _ in fetched:
                 self._deliveries[delivery.tag] = delivery
                 self._enter(delivery, "waiting" if delivery.flow else "other")
-            self._watch_crowded(room["flow_limit"], room["group_limit"])
+            peak.update(delivery.flow for delivery, _ in fetched if delivery.flow)
+            self._watch_crowded(peak, room["flow_limit"], room["group_limit"])
+            # Tasks may have moved on during the fetch, before there was a mark for them to pass.
+            wake = any(self._waiting[flow] <= mark for flow, mark in self._wake_at.items())
+        if wake:
+            self._ring()
         return fetched
 
     def find(self, tag: str | None) -> Delivery | None:
@@ -105,9 +110,7 @@ class Inbox:
         with self._lock:
             wake = self._enter(delivery, stage)
         if wake:
-            # Without the bell, the next fetch is a fraction of a second away.
-            with suppress(RedisUnavailable):
-                self._store.run(Step(_RING, {"worker": self.id}, ignore))
+            self._ring()
 
     def passed_budget(self, delivery: Delivery) -> None:
         if delivery.flow in self._allowance:
@@ -190,6 +193,11 @@ class Inbox:
         with suppress(RedisUnavailable):
             outlast(lambda: self._store.chain(*steps), until=self.closing)
 
+    def _ring(self) -> None:
+        # Without the bell, the next fetch is a fraction of a second away.
+        with suppress(RedisUnavailable):
+            self._store.run(Step(_RING, {"worker": self.id}, ignore))
+
     def _enter(self, delivery: Delivery, stage: Stage) -> bool:
         """Change the stage, and say whether that makes room worth a fetch."""
         flow, before, delivery.stage = delivery.flow, delivery.stage, stage
@@ -210,19 +218,13 @@ class Inbox:
         del self._wake_at[flow]
         return True
 
-    def _groups(self) -> Counter[str]:
-        groups: Counter[str] = Counter()
-        for flow, count in self._waiting.items():
-            groups[flow.group] += count
-        return groups
-
     def _room(self) -> dict[str, Any]:
-        groups = self._groups()
+        groups = _by_group(self._waiting)
         # Waiting tasks share a third of the threads, with a share kept for a newcomer.
         group_limit = max(self._threads // 3 // (len(groups) + 1), 2)
         flow_limit = min(group_limit // 2, _FLOW_LIMIT)
         flows = (*self._waiting, *self._allowance, *self._blocked)
-        flow_room = {flow.name: self._flow_room(flow, flow_limit) for flow in flows}
+        flow_room = {flow.name: self._flow_limit(flow, flow_limit) - self._waiting[flow] for flow in flows}
         return {
             "group_limit": group_limit,
             "flow_limit": flow_limit,
@@ -231,15 +233,22 @@ class Inbox:
             "crowded": sum(room <= 0 for room in flow_room.values()),
         }
 
-    def _flow_room(self, flow: Flow, flow_limit: int) -> int:
+    def _flow_limit(self, flow: Flow, flow_limit: int) -> int:
         if flow in self._blocked or self._waiting_bytes[flow] > _FLOW_BYTES:
             return 0
-        return min(self._allowance.get(flow, flow_limit), flow_limit) - self._waiting[flow]
+        return min(self._allowance.get(flow, flow_limit), flow_limit)
 
-    def _watch_crowded(self, flow_limit: int, group_limit: int) -> None:
-        groups = self._groups()
+    def _watch_crowded(self, peak: Counter[Flow], flow_limit: int, group_limit: int) -> None:
+        groups = _by_group(peak)
         self._wake_at = {
             flow: count // 2
-            for flow, count in self._waiting.items()
-            if self._flow_room(flow, flow_limit) <= 0 or groups[flow.group] >= group_limit
+            for flow, count in peak.items()
+            if count >= self._flow_limit(flow, flow_limit) or groups[flow.group] >= group_limit
         }
+
+
+def _by_group(waiting: Counter[Flow]) -> Counter[str]:
+    groups: Counter[str] = Counter()
+    for flow, count in waiting.items():
+        groups[flow.group] += count
+    return groups

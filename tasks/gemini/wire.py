@@ -8,14 +8,20 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx2
 
 _CONNECT_S = 10.0
 _WATCH_S = 0.1
+
+
+def _read_a_little(read: Callable[..., bytes], max_bytes: int, timeout: float | None = None) -> bytes:
+    """The library waits for a reply with a 64 KB buffer, which is a third of what a call in flight costs."""
+    return read(min(max_bytes, 8192), timeout)
 
 
 class _Connection:
@@ -46,7 +52,9 @@ class Exchange:
 
     def trace(self, event: str, info: dict[str, Any]) -> None:
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
-            self.connection.socket = info["return_value"].get_extra_info("socket")
+            stream = info["return_value"]
+            self.connection.socket = stream.get_extra_info("socket")
+            stream.read = partial(_read_a_little, stream.read)
         elif event == "http11.send_request_headers.started":
             self._is_tunnel = info["request"].method == b"CONNECT"
         elif event == "http11.send_request_body.complete" and not self._is_tunnel:
@@ -77,6 +85,9 @@ class Wire(httpx2.Client):
                 del self._exchanges[threading.get_ident()]
             if exchange.response is not None:
                 exchange.response.close()
+                # The response and its stream refer to each other, which would keep the request in memory.
+                exchange.response.stream = httpx2.ByteStream(b"")
+                exchange.response = None
             if exchange.was_cut:
                 connection.client.close()
             else:
