@@ -96,7 +96,7 @@ def band(shares: list[float]) -> str:
 
 def main() -> None:
     parser = data_parser(__doc__)
-    parser.add_argument("--phase-seconds", type=float, default=120)
+    parser.add_argument("--phase-seconds", type=float, default=100)
     args = parser.parse_args()
     calls = workload.take_tokens(workload.calls(args.traces[0], args.text), TPM * (4 * args.phase_seconds / 60 + 1.5))
     rates, edges = record(calls, args.phase_seconds)

@@ -149,7 +149,8 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             message = Message(payload, channel=self, accept={"application/json"})
             # The message keeps this dict, and has decoded a copy of the body.
             del payload["body"]
-            _args, _kwargs, _canvas = message.payload
+            if [type(part) for part in message.payload] != [list, dict, dict]:
+                raise ValueError("not arguments, keywords and a canvas")
             flow = None if delivery.flow else self.app.sort(queue, message)
             eta = maybe_iso8601(message.headers.get("eta"))
         except (ValueError, TypeError, KeyError, KombuError) as error:
@@ -266,6 +267,8 @@ class InferRequest(StockRequest):  # type: ignore[misc]
         super().__init__(message, *args, **options)
         self._argsrepr = self._request_dict["argsrepr"] = "(hidden)"
         self._kwargsrepr = self._request_dict["kwargsrepr"] = self._app.describe(self._kwargs)
+        # The task decodes the body again in its own thread, so this copy of the prompt would only take memory.
+        self._args[:] = []
         # A cycle would keep the prompt in memory until the next full collection.
         delivery, request = message.delivery, weakref.proxy(self)
         delivery.is_cancelled = lambda: bool(request.maybe_expire()) or request.id in worker_state.revoked

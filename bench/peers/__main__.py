@@ -19,7 +19,7 @@ Roughness is the coefficient of variation of the tokens accepted in each 5 s. A 
 being let through; a call unfinished at the end counts with its time so far. Redis figures include opening connections.
 
 The peers are installed under .venv-peers. token-throttle needs Python 3.12 or newer, on PATH or in PEERS_PYTHON.
-Each round is saved under build/peers. The whole run takes about 25 minutes, on Linux.
+Each round is saved under build/peers. The whole run takes about 20 minutes, on Linux.
 """
 
 import hashlib
@@ -57,7 +57,7 @@ def play_rounds(
 
 def main() -> None:
     parser = data_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=6, choices=range(2, 20), help="more rounds find closer limits")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(2, 20), help="more rounds find closer limits")
     parser.add_argument("--resume", action="store_true", help="keep the saved rounds; if all are there, only redraw")
     parser.add_argument("--smoke", action="store_true", help="rounds of 15 s, only to check the set-up; not published")
     args = parser.parse_args()

@@ -21,7 +21,7 @@ _WATCH_S = 0.1
 
 def _read_a_little(read: Callable[..., bytes], max_bytes: int, timeout: float | None = None) -> bytes:
     """The library waits for a reply with a 64 KB buffer, which is a third of what a call in flight costs."""
-    return read(min(max_bytes, 8192), timeout)
+    return read(min(max_bytes, 4096), timeout)
 
 
 class _Connection:
