@@ -15,7 +15,7 @@ local function learn(name, line, size, pooled)
   local length = redis.call('RPUSH', calls_key, cmsgpack.pack(basis, A.used))
   redis.call('EXPIRE', calls_key, ttl_s)
   line.calls = line.calls + 1
-  local due = length <= 20 or line.calls - line.fitted_at >= math.min(length, size) / 4
+  local due = length <= 20 or line.calls - line.fitted_at >= math.min(length, size) / 10
   if due then
     redis.call('LTRIM', calls_key, -size, -1)
     if line.calls - (line.regressed_at or 0) > size then line.regressed_slope = nil end
