@@ -190,7 +190,7 @@ def test_a_probe_that_is_not_refused_ends_the_pause_before_its_answer(rig):
 def test_a_retry_delay_stops_booked_calls_too_and_the_named_quota_is_learned(rig):
     r = rig()
     slot, booked = r.start(500), Booking("m", 100, 100)
-    assert r.ask(booked).verdict == "booked"
+    assert (r.ask(booked).verdict, r.view.window_tokens) == ("booked", 500)
     r.refuse(slot, "window", "minute_quota", delay_s=20, meter="tpm", limit=30_000)
     assert r.ask(booked).verdict == "parked"
     assert r.start(1000).waited_s == pytest.approx(20, abs=0.01)

@@ -13,6 +13,15 @@ local learned = false
 for name, entry in pairs(state.learned) do
   learned = learned or entry.until_us > NOW_US and pacer_limit(state, name) == entry.value
 end
+local window_tokens = 0
+if known then
+  -- The window also has calls that are booked but have yet to start.
+  local meter = meter_open(state, 'tpm')
+  window_tokens = meter.sum
+  meter_walk(meter_key(state, 'tpm'), math.floor(NOW_US / meter.step_us) + 1, meter.head, function(_, booked)
+    window_tokens = window_tokens - booked
+  end)
+end
 local reply = {
   tpm = pacer_limit(state, 'tpm'),
   rpm = pacer_limit(state, 'rpm'),
@@ -26,7 +35,7 @@ local reply = {
   pause_detail = state.paused or stopped and pause and pause.reason == stopped and pause.detail or nil,
   resumes_in_us = stopped and not state.paused and until_us - NOW_US or nil,
   bound_by = state.bound and state.bound.until_us > NOW_US - 2e6 and state.bound.reason or nil,
-  window_tokens = known and meter_open(state, 'tpm').sum or 0,
+  window_tokens = window_tokens,
   calls_today = state.day_end_us > NOW_US and state.day_calls or 0,
   answered_us = state.answered_us,
   mean_tokens = state.means.tokens,
