@@ -20,6 +20,7 @@ def commands(traces: list[Path], text: Path | None, tokenizer: Path | None = Non
         "overspend": [*traces] or None,
         "ledger": [],
         "throughput": [],
+        "pacer": [],
         "isolation": [*two, *words],
         "chaos": [],
         "bulk": ["kills", "quota", "forecast", "memory", *for_bulk],

@@ -227,7 +227,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="quota, forecast: call sizes; else made up")
     parser.add_argument("--texts", type=Path, help="quota, forecast: a corpus; else made up")
     parser.add_argument("--tpm", type=int, default=4_000_000, help="quota, forecast")
-    parser.add_argument("--seconds", type=float, default=180, help="quota, forecast: how much of the quota to fill")
+    parser.add_argument("--seconds", type=float, default=90, help="quota, forecast: how much of the quota to fill")
     parser.add_argument("--latency", type=float, default=10, help="quota, forecast: seconds a call")
     parser.add_argument("--workers", type=int, default=2, help="quota, forecast")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="memory: rows")

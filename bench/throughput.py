@@ -5,8 +5,6 @@
   threads pool with late acks and events on. They run in turn, and the median of each is taken.
 - Redis's time for a call is its process's CPU time over the same runs: the gates, the broker, events and the result,
   but not queueing the task, reading its result or waiting at the pacer.
-- The pacer's cost is its scripts' time in Redis for each call granted, once a 5 s window is full and sliding. The
-  threads wait in one process, where only the first in line asks; each further process adds one that asks.
 - Memory is the worker's peak with 1,000 calls in flight, with scikit-learn loaded for the refit.
 - A default worker meets 4M TPM of 2,000-token calls that take 10 s, measured for 75 s from the first call.
 """
@@ -14,7 +12,6 @@
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -60,33 +57,6 @@ def bare_rate() -> tuple[float, float]:
         return drain(redis, lambda: fleet.workers.append(subprocess.Popen(command, **options)))
 
 
-def pacer_cost(waiting: int, in_window: int) -> tuple[float, float]:
-    """Microseconds of scripts, and round trips, for each call granted."""
-    with fresh_fleet({}, models={MODEL: {"tpm": 100 * in_window, "window": "5s"}}) as (fleet, redis):
-        granted, stop = [], threading.Event()
-
-        def caller() -> None:
-            while not stop.is_set():
-                granted.append(fleet.limiter.pace(MODEL, 100))
-
-        def sample() -> tuple[int, int, int]:
-            scripts = redis.client.info("commandstats")["cmdstat_evalsha"]
-            return scripts["usec"], scripts["calls"], len(granted)
-
-        threads = [threading.Thread(target=caller) for _ in range(waiting)]
-        for thread in threads:
-            thread.start()
-        time.sleep(6)
-        before = sample()
-        time.sleep(6)
-        micros, trips, calls = (end - start for start, end in zip(before, sample(), strict=True))
-        stop.set()
-        fleet.control.set_quota(MODEL, tpm=10**12)
-        for thread in threads:
-            thread.join()
-    return micros / calls, trips / calls
-
-
 def thousand_in_flight() -> tuple[int, float]:
     with fresh_fleet({}, models=UNLIMITED) as (fleet, _):
         [worker] = fleet.add_workers(1, "--concurrency", "1000")
@@ -115,17 +85,12 @@ def main() -> None:
     runs = [(*infer_rate(), *bare_rate()) for _ in range(ROUNDS)]
     ours, our_redis_us, theirs, their_redis_us = map(statistics.median, zip(*runs, strict=True))
     ratios = ", ".join(f"{run[0] / run[2]:.2f}" for run in runs)
-    costs = {case: pacer_cost(*case) for case in [(100, 100), (100, 1000), (2000, 1000)]}
     in_flight, peak_mb = thousand_in_flight()
     used, refused = default_worker_fill()
     rows = [
         ["Calls a second, `infer` / bare task", f"{ours:.0f} / {theirs:.0f} = {ours / theirs:.2f} (rounds: {ratios})"],
         ["Redis CPU for a call, `infer` / bare task", f"{our_redis_us:.0f} µs / {their_redis_us:.0f} µs"],
         ["Calls a second that fill one Redis core", f"{1e6 / our_redis_us:,.0f}"],
-        *(
-            [f"Pacer for a call, {waiting:,} waiting, {calls:,} in the window", f"{us:.0f} µs, {trips:.1f} round trips"]
-            for (waiting, calls), (us, trips) in costs.items()
-        ),
         [f"Worker's peak memory, {in_flight:,} calls in flight", f"{peak_mb:.0f} MB"],
         ["One default worker on 4M TPM of 10 s calls", f"{used:.1%} of the quota, {refused} 429s"],
     ]
