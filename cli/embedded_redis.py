@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenpace.cli.keeper import KEEPER, USERS, ask, can_lock, try_lock
+from tokenpace.cli.keeper import KEEPER, SERVER, USERS, ask, can_lock, try_lock
 from tokenpace.config import ConfigError, Settings, TokenpaceError
 from tokenpace.config.paths import embedded_socket
 
@@ -36,15 +36,12 @@ def redis_for(settings: Settings) -> Iterator[None]:
             _wait_for_answer(address)
             yield
         finally:
-            if ask(address, b"PING"):
-                # Only a keeper stops the server, and it may have been killed.
-                ensure_keeper()
             users.close()
             _wait_if_last(address.parent)
 
 
 def ensure_keeper() -> bool:
-    """Start a keeper unless one is running, and say whether that was needed. Call it inside `redis_for`."""
+    """Start a keeper unless one is running, and say whether that was needed."""
     address = embedded_socket()
     with (address.parent / KEEPER).open("ab") as lock:
         while not try_lock(lock.fileno()):
@@ -106,7 +103,17 @@ def _wait_for_answer(address: Path) -> None:
 
 def _wait_if_last(folder: Path) -> None:
     """The last user leaves once the data is on disk and the server has ended."""
-    while not can_lock(folder / KEEPER, fcntl.LOCK_SH):
-        if not can_lock(folder / USERS) and can_lock(folder / USERS, fcntl.LOCK_SH):
+    while True:
+        if can_lock(folder / KEEPER, fcntl.LOCK_SH):
+            if can_lock(folder / SERVER, fcntl.LOCK_SH):
+                return
+            # Only a keeper stops the server, and it can be killed at any point of this wait.
+            ensure_keeper()
+        if has_users(folder):
             return
         time.sleep(0.02)
+
+
+def has_users(folder: Path) -> bool:
+    """Users share the lock. A keeper that is shutting down holds it alone."""
+    return not can_lock(folder / USERS) and can_lock(folder / USERS, fcntl.LOCK_SH)

@@ -12,7 +12,7 @@ import redis
 
 from bench.servers import wait_for
 from tests.cli.conftest import finish, needs_proc, press_ctrl_c, wait_for_output
-from tokenpace.cli.embedded_redis import redis_for
+from tokenpace.cli.embedded_redis import has_users, redis_for
 from tokenpace.cli.processes import write_settings
 from tokenpace.config import ConfigError, TokenpaceError, load_settings, parse_settings
 
@@ -23,8 +23,8 @@ import sys
 from tokenpace.cli.embedded_redis import redis_for
 from tokenpace.config import parse_settings
 with redis_for(parse_settings({})):
-    print("joined", flush=True)
     try:
+        print("joined", flush=True)
         sys.stdin.read()
     except KeyboardInterrupt:
         pass
@@ -102,6 +102,19 @@ def test_a_killed_server_comes_back_and_a_killed_keeper_leaves_no_orphan(machine
     os.kill(keeper, signal.SIGKILL)
     wait_for(lambda: not machine.find("tokenpace.cli.keeper"))
     user.stdin.close()
+    finish(user)
+    machine.wait_until_empty()
+
+
+def test_a_keeper_that_dies_while_the_last_user_leaves_leaves_no_orphan(machine):
+    user = start_user(machine)
+    wait_for_output(user, "joined")
+    (keeper,) = machine.find("tokenpace.cli.keeper")
+    # Stopped, it holds its lock and does nothing, as a killed one does for a moment.
+    os.kill(keeper, signal.SIGSTOP)
+    user.stdin.close()
+    wait_for(lambda: not has_users(machine.state))
+    os.kill(keeper, signal.SIGKILL)
     finish(user)
     machine.wait_until_empty()
 
