@@ -34,6 +34,8 @@ class Prices(Section):
     input: NonNegative
     output: NonNegative
     cached: NonNegative | None = None
+    # USD per thousand searches. Unset, it is the price table's.
+    search: NonNegative | None = None
 
 
 class Weights(Section):

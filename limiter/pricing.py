@@ -14,9 +14,30 @@ from tokenpace.limiter.usage import Usage
 
 # A dated or numbered release of the same model.
 _RELEASE = r"(-preview|-latest|[-@]\d{2,})*"
-
+# These pay one fee for a grounded prompt, however many searches it ran.
+_ONE_SEARCH_FEE = re.compile(r"gemini-[12]\.")
+# No setting bounds a call's searches, so a hold allows for a few.
+_SEARCHES_HELD = 3
 
 MEDIA = tuple(f"{side}_{kind}" for side in ("input", "output") for kind in ("audio", "image", "video"))
+# Times the standard price of tokens. The table has these for only a few models, and the same for each.
+SERVICE_TIERS = {"flex": 0.5, "standard": 1.0, "priority": 1.8}
+
+
+class Terms(NamedTuple):
+    """What a call's price depends on besides its tokens."""
+
+    service_tier: str = "standard"
+    searches: int = 0
+
+    @property
+    def cautious(self) -> "Terms":
+        """For a hold. The provider may serve a call on the standard tier, whichever was asked for."""
+        tier = "standard" if self.service_tier == "flex" else self.service_tier
+        return Terms(tier, self.searches and _SEARCHES_HELD)
+
+
+STANDARD = Terms()
 
 
 class CostLine(NamedTuple):
@@ -28,13 +49,14 @@ class CostLine(NamedTuple):
 
 
 class _Rates(NamedTuple):
-    """Nano-USD a token, and a request, for calls with more than `above` input tokens."""
+    """Nano-USD a token, a request and a search, for calls with more than `above` input tokens."""
 
     above: int
     input: float
     cached: float
     output: float
     request: float = 0.0
+    search: float = 0.0
     # For each of MEDIA that has a price of its own, how much more it costs than text.
     surcharges: Mapping[str, float] = MappingProxyType({})
 
@@ -46,30 +68,50 @@ class Pricer:
             for name, model in settings.models.items()
             if (p := model.prices)
         }
+        self._search_overrides = {
+            name: p.search * 1e6
+            for name, model in settings.models.items()
+            if (p := model.prices) and p.search is not None
+        }
 
-    def cost_nano(self, model: str, usage: Usage, media: Mapping[str, int] | None = None) -> int | None:
+    def cost_nano(
+        self, model: str, usage: Usage, media: Mapping[str, int] | None = None, terms: Terms = STANDARD
+    ) -> int | None:
         """None if the model has no known price. `media` says how many of the tokens were of each kind in MEDIA."""
         if (rates := self._rates(model, usage.input)) is None:
             return None
         cached = min(usage.cached, usage.input)
         input_nano = (usage.input - cached) * rates.input + cached * rates.cached
         media_nano = sum(tokens * rates.surcharges.get(kind, 0) for kind, tokens in (media or {}).items())
-        return round(rates.request + media_nano + input_nano + (usage.output + usage.thinking) * rates.output)
+        tokens_nano = media_nano + input_nano + (usage.output + usage.thinking) * rates.output
+        return round(rates.request + self._search_nano(model, terms) + tokens_nano * SERVICE_TIERS[terms.service_tier])
 
-    def line(self, model: str, input_tokens: int) -> CostLine | None:
+    def line(self, model: str, input_tokens: int, terms: Terms = STANDARD) -> CostLine | None:
         if (rates := self._rates(model, input_tokens)) is None:
             return None
         # A model that can answer in pictures or sound is held as if it would.
         output = rates.output + max([0, *(more for kind, more in rates.surcharges.items() if "output" in kind)])
-        return CostLine(input_tokens, math.ceil(rates.request + input_tokens * rates.input), output)
+        fees, times = rates.request + self._search_nano(model, terms), SERVICE_TIERS[terms.service_tier]
+        return CostLine(input_tokens, math.ceil(fees + input_tokens * rates.input * times), output * times)
+
+    def _search_nano(self, model: str, terms: Terms) -> float:
+        if not terms.searches:
+            return 0.0
+        if (fee := self._search_overrides.get(model)) is None:
+            fee = max((rates.search for rates in _listed_rates(model, _minute())), default=0.0)
+        return fee if _ONE_SEARCH_FEE.search(model.lower()) else fee * terms.searches
 
     def _rates(self, model: str, input_tokens: int) -> _Rates | None:
         if model in self._overrides:
             return self._overrides[model]
-        for rates in _listed_rates(model, int(time.time() // 60)):
+        for rates in _listed_rates(model, _minute()):
             if input_tokens > rates.above:
                 return rates
         return None
+
+
+def _minute() -> int:
+    return int(time.time() // 60)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,8 +135,8 @@ def _listed_rates(model: str, minute: int) -> tuple[_Rates, ...]:
     cached = prices.input_mtok if prices.cache_read_mtok is None else prices.cache_read_mtok
     kinds = (prices.input_mtok, cached, prices.output_mtok or 0)
     starts = {-1} | {tier.start for kind in kinds for tier in getattr(kind, "tiers", ())}
-    # The table gives this one by the thousand, not by the million.
-    request = _nano_each(prices.requests_kcount or 0, 0) * 1000
+    # The table gives these by the thousand, not by the million.
+    request, search = (_nano_each(fee or 0, 0) * 1000 for fee in (prices.requests_kcount, prices.web_searches_kcount))
 
     def tier(start: int) -> _Rates:
         input, cached, output = (_nano_each(kind, start) for kind in kinds)
@@ -103,7 +145,7 @@ def _listed_rates(model: str, minute: int) -> tuple[_Rates, ...]:
             for kind in MEDIA
             if (price := getattr(prices, f"{kind}_mtok", None)) is not None
         }
-        return _Rates(start, input, cached, output, request, surcharges)
+        return _Rates(start, input, cached, output, request, search, surcharges)
 
     return tuple(map(tier, sorted(starts, reverse=True)))
 

@@ -37,7 +37,10 @@ class GeminiHandler(RequestHandler):
         self.set_header("Content-Type", "application/json; charset=UTF-8")
         try:
             self._check_credentials(model)
-            reply = self._provider.accept(arrival, self.request.body)
+            vertex_tier = self.request.headers.get("X-Vertex-AI-LLM-Shared-Request-Type")
+            reply = self._provider.accept(arrival, self.request.body, vertex_tier)
+            if self._backend == "developer":
+                self.set_header("x-gemini-service-tier", reply.service_tier)
             # A thousand waiting calls should not keep a thousand bodies.
             self.request.body = b""
             await self._deliver(reply)

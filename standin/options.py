@@ -14,7 +14,7 @@ ErrorKind = Literal[
 ]  # fmt: skip
 ReplyKind = Literal[
     "blocked", "safety", "no_usage", "continuation", "empty", "not_json", "drop", "silent", "drip",
-    "stream_cut", "stream_error", "stream_unfinished",
+    "stream_cut", "stream_error", "stream_unfinished", "downgraded",
 ]  # fmt: skip
 
 

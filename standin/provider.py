@@ -18,6 +18,7 @@ _ERROR_KINDS = frozenset(get_args(ErrorKind))
 # The Developer API does not bill these failures, but counts them against the quota.
 _USES_QUOTA = {"bad_request", "bad_request_quoting", "internal"}
 _FINISH_REASONS = {"safety": "SAFETY", "continuation": "CONTINUATION"}
+_MAX_SEARCHES = 100
 
 
 class Provider:
@@ -32,13 +33,13 @@ class Provider:
         self.replays: dict[str, tuple[int, int, int]] = {}
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
 
-    def accept(self, arrival: Arrival, raw_body: bytes) -> Reply:
+    def accept(self, arrival: Arrival, raw_body: bytes, vertex_tier: str | None) -> Reply:
         """Fill in the arrival and plan its reply, or raise a Refusal."""
         try:
             body = json.loads(raw_body)
             arrival.body = body if self.options.keep_bodies and isinstance(body, dict) else None
             request = read_request(body, arrival.verb, arrival.backend, self.options)
-            reply = self._plan(arrival, request)
+            reply = self._plan(arrival, request, vertex_tier)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise invalid(f"Invalid JSON payload received. {type(error).__name__}: {error}") from error
         fault = reply.fault
@@ -60,7 +61,7 @@ class Provider:
     def _quota(self, model: str) -> Quota:
         return self.options.models.get(model, self.options.quota)
 
-    def _plan(self, arrival: Arrival, request: Request) -> Reply:
+    def _plan(self, arrival: Arrival, request: Request, vertex_tier: str | None) -> Reply:
         options = self.options
         arrival.prompt_hash, arrival.prompt_start = prompt_hash(request.prompt), request.prompt[:60]
         fault = self.faults.strike(arrival, request.prompt)
@@ -81,7 +82,10 @@ class Provider:
         finish_reason = _FINISH_REASONS.get(arrival.fault or "", "MAX_TOKENS" if truncated else "STOP")
         generating_s = options.latency_per_token_s * (arrival.thinking_tokens + arrival.output_tokens)
         times = (steer["latency"], 0.0) if "latency" in steer else (options.latency_s + generating_s, options.latency_s)
-        return Reply(arrival, fault, inputs, request.cached_tokens, part, finish_reason, *times)
+        asked = vertex_tier if arrival.backend == "vertex" else request.service_tier
+        tier = asked if asked in {"flex", "priority"} and arrival.fault != "downgraded" else "standard"
+        searches = min(int(steer.get("searches", 0)), _MAX_SEARCHES)
+        return Reply(arrival, fault, inputs, request.cached_tokens, part, finish_reason, *times, tier, searches)
 
     def _counts(self, digest: str, prompt: str, steer: dict[str, float]) -> tuple[int, int, int]:
         """Tokens of the prompt's text, the output and the thinking."""

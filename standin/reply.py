@@ -21,6 +21,8 @@ class Reply:
     finish_reason: str
     latency_s: float
     first_token_s: float  # the share of the latency that comes before any token
+    service_tier: str = "standard"
+    searches: int = 0
 
     @property
     def tokens(self) -> int:
@@ -69,13 +71,16 @@ class Reply:
             candidate["content"]["parts"] = [part]
         if last:
             candidate["finishReason"] = self.finish_reason
+            if self.searches:
+                candidate["groundingMetadata"] = {"webSearchQueries": [f"query {n}" for n in range(self.searches)]}
             if self.finish_reason == "CONTINUATION":
                 candidate["continuationToken"] = self.arrival.prompt_hash
         return body | {"candidates": [candidate]}
 
     def _usage(self, output_tokens: int, last: bool) -> Json:
         arrival = self.arrival
-        usage: Json = {"trafficType": "ON_DEMAND"} if arrival.backend == "vertex" else {}
+        traffic = "ON_DEMAND" if self.service_tier == "standard" else f"ON_DEMAND_{self.service_tier.upper()}"
+        usage: Json = {"trafficType": traffic} if arrival.backend == "vertex" else {}
         if arrival.backend == "vertex" and not last:
             return usage
         counts = {

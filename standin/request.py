@@ -16,7 +16,7 @@ _COUNT_FIELDS = {
     "developer": {"model", "contents", "generateContentRequest"},
     "vertex": {"model", "contents", "instances", "systemInstruction", "tools", "generationConfig"},
 }
-_DIRECTIVE = re.compile(r"\[\[((?: ?(?:input|output|thinking|latency)=\d{1,7}(?:\.\d{1,9})?){1,4})\]\]")
+_DIRECTIVE = re.compile(r"\[\[((?: ?(?:input|output|thinking|latency|searches)=\d{1,7}(?:\.\d{1,9})?){1,5})\]\]")
 _DEFAULT_STORED_TOKENS = 5000
 
 
@@ -28,6 +28,7 @@ class Request:
     max_output_tokens: int | None
     schema: Json | None
     function: Json | None  # the declaration that the answer must call
+    service_tier: str | None
 
 
 def prompt_hash(prompt: str) -> str:
@@ -35,7 +36,7 @@ def prompt_hash(prompt: str) -> str:
 
 
 def directives(prompt: str) -> dict[str, float]:
-    """The values in a prompt's `[[output=200 thinking=50 input=800 latency=1.5]]`."""
+    """The values in a prompt's `[[output=200 thinking=50 input=800 latency=1.5 searches=2]]`."""
     match = _DIRECTIVE.search(prompt)
     return {name: float(value) for name, value in re.findall(r"(\w+?)=([\d.]+)", match[1])} if match else {}
 
@@ -63,7 +64,7 @@ def read_request(body: Json, verb: Verb, backend: Backend, options: Options) -> 
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise invalid("* GenerateContentRequest.generation_config.max_output_tokens: must be positive.")
     prompt = "\n".join(part["text"] for part in parts if "text" in part)
-    return Request(prompt, tokens, cached, limit, schema, _forced_function(body))
+    return Request(prompt, tokens, cached, limit, schema, _forced_function(body), body.get("serviceTier"))
 
 
 def _count_body(body: Json, backend: Backend) -> Json:

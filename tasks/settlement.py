@@ -2,7 +2,6 @@
 
 import logging
 import random
-from collections.abc import Mapping
 from typing import Any
 
 from tokenpace.limiter import Limiter
@@ -84,7 +83,7 @@ class Settlement:
     def _answered(self, hold: str, slot: Slot, size: Size, reply: Reply) -> tuple[list[Step[Any]], Outcome | None]:
         limiter, request = self._limiter, self._request
         usage, estimated = reply.usage(size.tokens)
-        settle, cost_nano = self._settle_step(hold, usage, reply.media, estimated=estimated)
+        settle, cost_nano = self._settle_step(hold, usage, reply, estimated=estimated)
         steps = [settle, limiter.pacer.correct_step(slot, usage, cost_nano=cost_nano, late_s=reply.late_s)]
         if not estimated:
             context = self.context(size)
@@ -119,7 +118,7 @@ class Settlement:
 
         if reply.has_output or (reply.counts and failure.cost == "unknown"):
             usage, estimated = reply.usage(size.tokens)
-            settle, cost_nano = self._settle_step(hold, usage, reply.media, estimated=estimated)
+            settle, cost_nano = self._settle_step(hold, usage, reply, estimated=estimated)
             steps = [settle, pacer.correct_step(slot, usage, cost_nano=cost_nano, late_s=reply.late_s)]
         else:
             steps = [self._pacer_step(slot, failure, reply.late_s)]
@@ -158,9 +157,10 @@ class Settlement:
         return pacer.cancel_step(slot) if failure.cost == "unsent" else pacer.correct_step(slot, None, late_s=late_s)
 
     def _settle_step(
-        self, hold: str, usage: Usage, media: Mapping[str, int] | None = None, *, estimated: bool
+        self, hold: str, usage: Usage, reply: Reply | None = None, *, estimated: bool
     ) -> tuple[Step[Any], int | None]:
-        cost_nano = self._limiter.pricer.cost_nano(self._request.model, usage, media)
+        media, terms = (reply.media, reply.terms(self._prompt.terms)) if reply else (None, self._prompt.terms)
+        cost_nano = self._limiter.pricer.cost_nano(self._request.model, usage, media, terms)
         step = self._limiter.ledger.settle_step(
             hold,
             usage.total,

@@ -78,12 +78,13 @@ def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[
     shares = (1 / _GUESS_SPREAD, 1.0, _GUESS_SPREAD)
     if lengths:
         shares = _spread(app, job, model, input_tokens / (plan.left or 1), sum(outputs) / (len(outputs) or 1))
-    # Each row's input and output, at the low end, as is likely, and at the high end.
+    # Each row's input, output and terms, at the low end, as is likely, and at the high end.
     cases = [
         [
             (
                 max(size.tokens + side * (size.cautious - size.tokens), 0) * by_bytes / by_rows,
                 share * output if size.output_max is None else min(share * output, size.output_max),
+                size.terms.cautious if side > 0 else size.terms,
             )
             for size, output in zip(sizes, outputs, strict=True)
         ]
@@ -91,7 +92,7 @@ def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[
     ]
     low, cost, high = (by_rows * sum(price_usd(limiter, model, *call) or 0 for call in case) for case in cases)
     is_priced = price_usd(limiter, model, 1, 1) is not None
-    output_tokens = by_rows * sum(tokens for _, tokens in cases[1])
+    output_tokens = by_rows * sum(tokens for _, tokens, _ in cases[1])
     weighed = app.settings.weights(model).weigh(round(input_tokens), 0, round(output_tokens), 0)
     threads = sum(worker.threads for worker in workers) or app.settings.worker.concurrency
     durations = _durations_s(view, plan.left, weighed, cost, threads)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pricing import STANDARD, Terms
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.source import Row
@@ -20,12 +21,13 @@ class RowSize(NamedTuple):
     most: int
     known: bool
     output_max: int | None
+    terms: Terms = STANDARD
     # Why the worker will refuse the row.
     problem: str | None = None
 
     @classmethod
     def refused(cls, problem: str) -> "RowSize":
-        return cls(0, 0, 0, True, 0, problem)
+        return cls(0, 0, 0, True, 0, problem=problem)
 
 
 def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
@@ -41,12 +43,14 @@ def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
     estimate = limiter.inputs.estimate(model, features)
     # No token is shorter than a byte.
     most = max(features.bytes + 2 * features.media_tokens, 2 * estimate.cautious)
-    return RowSize(estimate.tokens, estimate.cautious, most, estimate.known, prompt.output_max)
+    return RowSize(estimate.tokens, estimate.cautious, most, estimate.known, prompt.output_max, prompt.terms)
 
 
-def price_usd(limiter: Limiter, model: str, input_tokens: float, output_tokens: float) -> float | None:
+def price_usd(
+    limiter: Limiter, model: str, input_tokens: float, output_tokens: float, terms: Terms = STANDARD
+) -> float | None:
     """Tokens may be fractions, as a mean is."""
-    line = limiter.pricer.line(model, round(input_tokens))
+    line = limiter.pricer.line(model, round(input_tokens), terms)
     return None if line is None else (line.input_nano + output_tokens * line.nano_per_output) / 1e9
 
 
@@ -74,15 +78,15 @@ class Ceiling:
 
     def admit(self, task_id: str, row: Row) -> bool:
         size = size_row(self._limiter, self._model, row)
-        reserve = needed = self._price(size.most, self._allowed_output if size.output_max is None else size.output_max)
+        reserve = needed = self._price(size, self._allowed_output if size.output_max is None else size.output_max)
         if size.output_max is None and not self._reserved:
             # A row that goes alone needs less, or a small sum would send nothing.
-            needed = self._price(size.most, self._longest_output)
+            needed = self._price(size, self._longest_output)
         if needed > self._free_usd:
             return False
         self._reserved[task_id] = reserve
         self._free_usd -= reserve
         return True
 
-    def _price(self, input_tokens: int, output_tokens: int) -> float:
-        return price_usd(self._limiter, self._model, input_tokens, output_tokens) or 0.0
+    def _price(self, size: RowSize, output_tokens: int) -> float:
+        return price_usd(self._limiter, self._model, size.most, output_tokens, size.terms.cautious) or 0.0

@@ -8,11 +8,13 @@ from google.genai._transformers import t_content, t_contents
 from pydantic import ValidationError
 
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
 
 _ONE_REQUEST = {"automatic_continuation": False, "automatic_function_calling": {"disable": True}}
 _ONE_REQUEST_CONFIG = types.GenerateContentConfig.model_validate(_ONE_REQUEST)
 # The pacer and call_timeout take the place of these two.
 _REPLACED_HTTP_OPTIONS = {"retry_options", "timeout"}
+_VERTEX_TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,8 +51,23 @@ class Prompt:
     @property
     def has_server_tools(self) -> bool:
         """Search, URL context and the like add input that nobody can count beforehand."""
-        tools = (tool.model_dump(exclude_none=True) for tool in self.config.tools or () if isinstance(tool, types.Tool))
-        return any(tool.keys() - {"function_declarations"} for tool in tools)
+        return bool(self._tool_kinds - {"function_declarations"})
+
+    @property
+    def terms(self) -> Terms:
+        """As asked for, with one search if the model may search. Of two tiers named, the dearer counts."""
+        config = self.config
+        headers = (config.http_options and config.http_options.headers) or {}
+        named = [value for name, value in headers.items() if name.lower() == _VERTEX_TIER_HEADER]
+        named += [config.service_tier.value] if config.service_tier else []
+        tiers = {name.strip().lower().removeprefix("service_tier_") for name in named} & SERVICE_TIERS.keys()
+        may_search = bool(self._tool_kinds & {"google_search", "google_search_retrieval"})
+        return Terms(max(tiers, key=SERVICE_TIERS.__getitem__, default="standard"), int(may_search))
+
+    @property
+    def _tool_kinds(self) -> set[str]:
+        tools = (tool for tool in self.config.tools or () if isinstance(tool, types.Tool))
+        return {kind for tool in tools for kind, value in tool if value is not None}
 
 
 def _parse_config(data: dict[str, Any]) -> types.GenerateContentConfig:

@@ -8,11 +8,13 @@ from typing import Any
 
 from google.genai import types
 
+from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.gemini.refusals import Failure
 
 _TRUNCATED = {"MAX_TOKENS", "CONTINUATION"}
 _BLOCKED = {"SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"}
+_VERTEX_TIERS = {"ON_DEMAND": "standard", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
 
 
 @dataclass(repr=False)
@@ -24,6 +26,9 @@ class Reply:
     model_version: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)
     counts: types.GenerateContentResponseUsageMetadata | None = None
+    # The tier that served the call, if the provider said.
+    service_tier: str | None = None
+    queries: set[str] = field(default_factory=set)
     failure: Failure | None = None
     # How long after the call began its request had left.
     late_s: float = 0.0
@@ -35,6 +40,7 @@ class Reply:
         if counts and (counts.prompt_token_count or counts.total_token_count or counts.candidates_token_count):
             self.counts = counts
         self.model_version = response.model_version or self.model_version
+        self.service_tier = _served_tier(response) or self.service_tier
         if response.prompt_feedback and response.prompt_feedback.block_reason:
             self.block_reason = response.prompt_feedback.block_reason.value
         added = ""
@@ -42,6 +48,10 @@ class Reply:
             index = position if candidate.index is None else candidate.index
             parts = (candidate.content and candidate.content.parts) or []
             self.parts.setdefault(index, []).extend(parts)
+            if grounding := candidate.grounding_metadata:
+                # The provider bills each distinct query that is not empty.
+                for queries in (grounding.web_search_queries, grounding.image_search_queries):
+                    self.queries.update(filter(None, queries or ()))
             if index == 0:
                 added = _text(parts)
                 self.finish_reason = candidate.finish_reason.value if candidate.finish_reason else self.finish_reason
@@ -99,6 +109,12 @@ class Reply:
                         tokens[f"{side}_{detail.modality.value.lower()}"] += sign * (detail.token_count or 0)
         return +tokens
 
+    def terms(self, asked: Terms) -> Terms:
+        """The queries come with the end of an answer, so one that was cut short may have searched unseen."""
+        return Terms(
+            self.service_tier or asked.service_tier, len(self.queries) or (0 if self.is_complete else asked.searches)
+        )
+
     def answer(self, *, parse_json: bool) -> dict[str, Any]:
         parts = self.parts.get(0, [])
         reason = self.finish_reason or ""
@@ -122,6 +138,14 @@ class Reply:
         if len(self.parts) > 1:
             answer["candidates"] = [_text(self.parts[index]) for index in sorted(self.parts)]
         return answer
+
+
+def _served_tier(response: types.GenerateContentResponse) -> str | None:
+    counts, http = response.usage_metadata, response.sdk_http_response
+    if counts and counts.traffic_type:
+        return _VERTEX_TIERS.get(counts.traffic_type.value)
+    tier = ((http and http.headers) or {}).get("x-gemini-service-tier", "").lower()
+    return tier if tier in SERVICE_TIERS else None
 
 
 def _text(parts: list[types.Part]) -> str:

@@ -170,6 +170,17 @@ def test_two_runs_take_turns_but_never_share_an_output(fleet, files, tmp_path_fa
     assert files.lines()["k7"]["text"] == answer_for(prompts["k7"])
 
 
+def test_the_forecast_and_the_maximum_cost_allow_for_the_service_tier(fleet, files):
+    files.write(files.prompts(40))
+    standard, priority = ({"max_output_tokens": 60, "service_tier": tier} for tier in ("standard", "priority"))
+    cheap, dear = (bulk.forecast(files.job(config=config), app=fleet.app).cost_usd for config in (standard, priority))
+    assert dear == pytest.approx(1.8 * cheap, rel=0.05)
+    summary = bulk.run(files.job(max_cost=0.01, config=priority), app=fleet.app)
+    billed = 1.8 * sum(call.input_tokens + 10 * call.output_tokens for call in files.calls()) / 1e6
+    assert (summary.stopped, summary.cost_usd) == ("max_cost", pytest.approx(billed))
+    assert 0.008 < billed <= 0.01
+
+
 def test_a_forecast_sends_and_writes_nothing_and_covers_what_is_left(fleet, files):
     prompts = files.prompts(120, "a few more words " * 20)
     files.write(prompts)

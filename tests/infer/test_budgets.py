@@ -10,6 +10,7 @@ from tokenpace.tasks import BudgetExceeded, InvalidRequest
 def running(open_fleet):
     plans = {**POLICY["plans"], "strict": limited(100_000, strict=True), "tiny": limited(500)}
     models = {"m": ROOMY, "cold": ROOMY, "colder": ROOMY, "thinker": ROOMY, "unpriced": {"tpm": 10**9}}
+    models["searcher"] = ROOMY | {"prices": ROOMY["prices"] | {"search": 1.0}}
     with open_fleet(2, plans=plans, models=models, default_model="m", standin={"latency_per_token_s": 0.0005}) as fleet:
         yield fleet
 
@@ -67,6 +68,18 @@ def test_other_customers_long_answers_do_not_lock_out_a_small_budget(fleet, cust
     answers([fleet.infer.delay("[[thinking=12000 latency=0]]", model="thinker", customer="other") for _ in range(6)])
     fleet.limiter.ensure_customer(customer, plan="tiny")
     assert fleet.infer.delay("hi", customer=customer, model="thinker").get(timeout=60)["held"] == 500
+
+
+@pytest.mark.parametrize(
+    ("config", "searches", "each_usd"),
+    [({"service_tier": "priority"}, 0, 1.8 * 0.0012), ({"tools": [{"google_search": {}}]}, 3, 0.0012 + 3 * 0.001)],
+)
+def test_calls_with_extra_costs_race_for_a_cap_and_stay_under_it(fleet, customer, config, searches, each_usd):
+    fleet.limiter.set_cap(customer, 10.5 * each_usd)
+    prompt = f"[[input=1000 output=100 latency=0.3 searches={searches}]]"
+    options = {"customer": customer, "model": "searcher", "config": config, "input_tokens": 1000, "hold": 1100}
+    results = answers([fleet.infer.delay(prompt, **options) for _ in range(30)])
+    assert len(sent(fleet)) == sum(isinstance(result, dict) for result in results) == 10
 
 
 def test_a_denied_call_uses_no_quota(fleet, customer):

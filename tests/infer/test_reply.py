@@ -4,7 +4,7 @@ import genai_prices
 import pytest
 from google.genai import types
 
-from tokenpace.limiter.pricing import Pricer
+from tokenpace.limiter.pricing import Pricer, Terms
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.gemini.reply import Reply
 
@@ -29,6 +29,15 @@ def reply(text, **counts):
 )
 def test_gaps_are_filled_from_the_total_or_marked_as_estimates(text, counts, expected):
     assert reply(text, **counts).usage(99) == expected
+
+
+def test_distinct_queries_count_and_a_cut_answer_is_taken_to_have_searched():
+    answer, asked = reply("x"), Terms("flex", 1)
+    assert answer.terms(asked) == asked
+    for queries in (["a", ""], ["a", "b"]):
+        chunk = {"grounding_metadata": {"web_search_queries": queries}}
+        answer.add(types.GenerateContentResponse(candidates=[chunk]))
+    assert answer.terms(asked) == Terms("flex", 2)
 
 
 @pytest.mark.parametrize("model", ["gemini-2.5-flash-image", "gemini-3.1-flash-lite"])

@@ -31,6 +31,34 @@ def ask(fleet, *args, **kwargs):
     return result, call.body
 
 
+def on_tier(fleet, tier):
+    if fleet.app.settings.gemini.backend == "vertex":
+        return {"http_options": {"headers": {"X-Vertex-AI-LLM-Shared-Request-Type": tier}}}
+    return {"service_tier": tier}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("tier", "fault", "times"),
+    [("priority", None, 1.8), ("flex", None, 0.5), ("priority", "downgraded", 1), ("priority", "no_usage", 1.8)],
+)
+def test_a_call_costs_what_the_tier_that_served_it_costs(fleet, customer, tier, fault, times, stream):
+    if fault:
+        fleet.standin.fault(fault)
+    result, _ = ask(fleet, "[[input=1000 output=200]]", customer=customer, config=on_tier(fleet, tier), stream=stream)
+    standard = (result["usage"]["input"] + 2 * result["usage"]["output"]) / 1e6
+    assert result["cost_usd"] == pytest.approx(times * standard)
+    [row] = fleet.limiter.export(customer, by="total")
+    assert float(row.cost_usd) == pytest.approx(times * standard)
+
+
+@pytest.mark.parametrize("searches", [0, 2])
+def test_searches_are_charged_as_they_ran(fleet, searches):
+    prompt, config = f"[[input=1000 output=200 searches={searches}]]", {"tools": [{"google_search": {}}]}
+    result, _ = ask(fleet, prompt, model=PRICED, config=config)
+    assert result["cost_usd"] == pytest.approx((result["usage"]["input"] * 0.30 + 200 * 2.50) / 1e6 + searches * 0.014)
+
+
 def test_text_is_answered_metered_and_priced(fleet, customer):
     prompt = "Résumé, 摘要 [[input=1000 output=200 thinking=100]]"
     result, _ = ask(fleet, prompt, model=PRICED, customer=customer)

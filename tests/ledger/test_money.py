@@ -8,6 +8,7 @@ from genai_prices.data_snapshot import get_snapshot
 
 from tests.ledger.conftest import events
 from tokenpace.limiter import Usage
+from tokenpace.limiter.pricing import Terms
 
 LITE = "gemini-3.5-flash-lite"
 
@@ -22,6 +23,23 @@ def test_prices_agree_with_the_library_for_every_gemini_model(limiter, input_tok
         expected = genai_prices.calc_price(theirs, name, genai_request_timestamp=datetime.now(UTC)).total_price
         cost = limiter.pricer.cost_nano(name, Usage(input_tokens, input_tokens // 3, 200, 500))
         assert abs(cost - expected * 10**9) <= 1, name
+
+
+@pytest.mark.parametrize("tier", ["flex", "priority"])
+def test_service_tiers_agree_with_the_library_wherever_it_lists_them(limiter, tier):
+    google, context = next(p for p in get_snapshot().providers if p.id == "google"), {"service_tier": tier}
+    listed = [model.id for model in google.models if any(v.when == context for v in model.price_variants or ())]
+    assert listed
+    theirs = genai_prices.Usage(input_tokens=9000, cache_read_tokens=3000, output_tokens=700)
+    for name in listed:
+        expected = genai_prices.calc_price(theirs, name, price_context=context).total_price
+        cost = limiter.pricer.cost_nano(name, Usage(9000, 3000, 200, 500), terms=Terms(tier))
+        assert abs(cost - expected * 10**9) <= 1, name
+
+
+def test_older_models_pay_one_search_fee_for_a_call(limiter):
+    fees = [limiter.pricer.cost_nano(name, Usage(0), terms=Terms("priority", 4)) for name in ("gemini-2.5-flash", LITE)]
+    assert fees == [35_000_000, 4 * 14_000_000]
 
 
 def test_a_name_that_only_starts_like_a_known_model_has_no_price(limiter):
