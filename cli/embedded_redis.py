@@ -1,6 +1,7 @@
 """Starting, joining and leaving the embedded Redis. `keeper.py` describes the locks."""
 
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -16,9 +17,12 @@ from tokenpace.cli.keeper import KEEPER, SERVER, USERS, ask, can_lock, try_lock
 from tokenpace.config import ConfigError, Settings, TokenpaceError
 from tokenpace.config.paths import embedded_socket
 
+logger = logging.getLogger(__name__)
+
 # macOS's limit, which is four below Linux's.
 MAX_SOCKET_BYTES = 103
 _SILENCE_S = 30.0
+_KEEPER_TRIES = 3
 
 
 @contextmanager
@@ -103,15 +107,22 @@ def _wait_for_answer(address: Path) -> None:
 
 def _wait_if_last(folder: Path) -> None:
     """The last user leaves once the data is on disk and the server has ended."""
-    while True:
+    deadline, keepers_left, had_users = time.monotonic() + _SILENCE_S, _KEEPER_TRIES, False
+    while time.monotonic() < deadline:
         if can_lock(folder / KEEPER, fcntl.LOCK_SH):
             if can_lock(folder / SERVER, fcntl.LOCK_SH):
                 return
+            if not keepers_left:
+                break
             # Only a keeper stops the server, and it can be killed at any point of this wait.
             ensure_keeper()
-        if has_users(folder):
+            keepers_left -= 1
+        # A keeper's death, or another command having a look, can pass for a user once.
+        if (is_used := has_users(folder)) and had_users:
             return
+        had_users = is_used
         time.sleep(0.02)
+    logger.warning("The embedded Redis has not stopped. See %s", folder / "redis.log")
 
 
 def has_users(folder: Path) -> bool:

@@ -10,7 +10,6 @@ from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.ledger import Denial
 from tokenpace.limiter.pacer import Answer, Booking, Slot
 from tokenpace.limiter.pacer.quota import check_model
-from tokenpace.limiter.pricing import CostLine
 from tokenpace.limiter.store import Step
 from tokenpace.tasks.counting import Size
 from tokenpace.tasks.errors import ProviderError
@@ -71,9 +70,8 @@ class Call:
         self._seat.show_size(size.tokens)
         pause_s = 0.05
         while True:
-            cost = self._limiter.pricer.line(self._model, size.tokens, self._prompt.terms.cautious)
-            booking = self._booking(size, cost)
-            denial, answer = self._reserve(size, cost, booking)
+            booking = self._booking(size)
+            denial, answer = self._reserve(size, booking)
             if denial is None:
                 break
             if denial.reason == "needs_exact":
@@ -94,7 +92,7 @@ class Call:
         self._seat.move("calling")
         return slot, size
 
-    def _reserve(self, size: Size, cost: CostLine | None, booking: Booking) -> tuple[Denial | None, Answer | None]:
+    def _reserve(self, size: Size, booking: Booking) -> tuple[Denial | None, Answer | None]:
         """Hold room in the budget and, if nobody is waiting, book a slot in the same round trip."""
         claim_step = self._record.claim_step(self._id, self._limiter.settings.result_ttl)
         while True:
@@ -105,7 +103,7 @@ class Call:
                 if (claim := self._store.run(claim_step)).stop:
                     self._resolve(claim, size)
                 raise
-            gates = [self._pacer.fits_step(self._model, size.tokens), *self._budget_steps(size, cost)]
+            gates = [self._pacer.fits_step(self._model, size.tokens), *self._budget_steps(size)]
             pacing = self._pacing_steps(booking) if self._pacer.is_open(self._model) else []
             claim, *replies = self._store.chain(claim_step, *gates, *pacing)
             self._books.tries = claim.tries
@@ -130,7 +128,7 @@ class Call:
             # The other delivery's worker may yet die, so this copy stays until that one is done.
             raise ComeBackLater(delay_s=2.0)
 
-    def _budget_steps(self, size: Size, cost: CostLine | None) -> list[Step[Any]]:
+    def _budget_steps(self, size: Size) -> list[Step[Any]]:
         request, ledger, output_max = self._request, self._limiter.ledger, self._prompt.output_max
         most = None if output_max is None else size.cautious + output_max
         ceiling = most or size.cautious + _LONGEST_OUTPUT * (self._prompt.config.candidate_count or 1)
@@ -147,7 +145,7 @@ class Call:
                 cold=most or size.cautious + _COLD_OUTPUT,
                 at_least=size.tokens + 1,
                 strict_value=most if is_bounded else None,
-                cost=cost,
+                cost=self._limiter.pricer.line(self._model, size.tokens, self._prompt.terms.cautious),
             ),
         ]
 
@@ -165,7 +163,9 @@ class Call:
             message = f"the customer's limit is strict, and the input cannot be counted: {error.failure.message}"
             raise InvalidRequest(message) from None
 
-    def _booking(self, size: Size, cost: CostLine | None) -> Booking:
+    def _booking(self, size: Size) -> Booking:
+        # The pacer goes by what is likely and corrects afterwards; only the hold is cautious.
+        cost = self._limiter.pricer.line(self._model, size.tokens, self._prompt.terms)
         if cost is None and self._limiter.settings.models[self._model].spend_per_10m:
             raise InvalidRequest(f"model {self._model!r} has spend_per_10m but no known price; set its prices")
         return Booking(

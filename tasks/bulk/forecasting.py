@@ -84,7 +84,7 @@ def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[
             (
                 max(size.tokens + side * (size.cautious - size.tokens), 0) * by_bytes / by_rows,
                 share * output if size.output_max is None else min(share * output, size.output_max),
-                size.terms.cautious if side > 0 else size.terms,
+                {-1: size.terms._replace(searches=0), 0: size.terms, 1: size.terms.cautious}[side],
             )
             for size, output in zip(sizes, outputs, strict=True)
         ]

@@ -12,6 +12,8 @@ from tokenpace.tasks.gemini.sizing import request_features
 
 # Allowed for an answer until this many have been seen. Thinking models often use 10,000 tokens.
 _COLD_OUTPUT, _WARM_ANSWERS = 16_384, 20
+# Reserved for a row that may search. No setting bounds its queries, and each costs more than most whole answers.
+_MANY_SEARCHES = 20
 
 
 class RowSize(NamedTuple):
@@ -78,15 +80,18 @@ class Ceiling:
 
     def admit(self, task_id: str, row: Row) -> bool:
         size = size_row(self._limiter, self._model, row)
-        reserve = needed = self._price(size, self._allowed_output if size.output_max is None else size.output_max)
-        if size.output_max is None and not self._reserved:
+        terms = size.terms.cautious
+        generous = terms._replace(searches=terms.searches and _MANY_SEARCHES)
+        reserve = needed = self._price(size, self._allowed_output, generous)
+        if not self._reserved:
             # A row that goes alone needs less, or a small sum would send nothing.
-            needed = self._price(size, self._longest_output)
+            needed = self._price(size, self._longest_output, terms)
         if needed > self._free_usd:
             return False
         self._reserved[task_id] = reserve
         self._free_usd -= reserve
         return True
 
-    def _price(self, size: RowSize, output_tokens: int) -> float:
-        return price_usd(self._limiter, self._model, size.most, output_tokens, size.terms.cautious) or 0.0
+    def _price(self, size: RowSize, unbounded_output: int, terms: Terms) -> float:
+        output = unbounded_output if size.output_max is None else size.output_max
+        return price_usd(self._limiter, self._model, size.most, output, terms) or 0.0

@@ -15,6 +15,7 @@ _ONE_REQUEST_CONFIG = types.GenerateContentConfig.model_validate(_ONE_REQUEST)
 # The pacer and call_timeout take the place of these two.
 _REPLACED_HTTP_OPTIONS = {"retry_options", "timeout"}
 _VERTEX_TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
+_SEARCH_TOOLS = {"google_search", "google_search_retrieval", "enterprise_web_search", "google_maps"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,13 +27,13 @@ class Prompt:
     def parse(cls, contents: Any, config: dict[str, Any] | None) -> "Prompt":
         try:
             turns = t_contents(contents)
-        except ValueError as error:
+        except (ValueError, AttributeError) as error:
             raise _invalid("contents", error) from None
         try:
             return cls(turns, _parse_config(config) if config else _ONE_REQUEST_CONFIG)
         except InvalidRequest:
             raise
-        except ValueError as error:
+        except (ValueError, AttributeError) as error:
             raise _invalid("config", error) from None
 
     def as_data(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
@@ -61,7 +62,7 @@ class Prompt:
         named = [value for name, value in headers.items() if name.lower() == _VERTEX_TIER_HEADER]
         named += [config.service_tier.value] if config.service_tier else []
         tiers = {name.strip().lower().removeprefix("service_tier_") for name in named} & SERVICE_TIERS.keys()
-        may_search = bool(self._tool_kinds & {"google_search", "google_search_retrieval"})
+        may_search = bool(self._tool_kinds & _SEARCH_TOOLS)
         return Terms(max(tiers, key=SERVICE_TIERS.__getitem__, default="standard"), int(may_search))
 
     @property
@@ -94,7 +95,10 @@ def _parse_config(data: dict[str, Any]) -> types.GenerateContentConfig:
     return config
 
 
-def _invalid(where: str, error: ValueError) -> InvalidRequest:
+def _invalid(where: str, error: ValueError | AttributeError) -> InvalidRequest:
+    if isinstance(error, AttributeError):
+        # The SDK's enums call str methods on whatever they are given.
+        return InvalidRequest(f"{where}: a field that names a choice, such as service_tier, must be text")
     if not isinstance(error, ValidationError):
         return InvalidRequest(f"{where}: {error}")
     # Pydantic's own message quotes the input.

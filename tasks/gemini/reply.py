@@ -14,7 +14,12 @@ from tokenpace.tasks.gemini.refusals import Failure
 
 _TRUNCATED = {"MAX_TOKENS", "CONTINUATION"}
 _BLOCKED = {"SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"}
-_VERTEX_TIERS = {"ON_DEMAND": "standard", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
+_VERTEX_TIERS = {
+    "ON_DEMAND": "standard",
+    "PROVISIONED_THROUGHPUT": "standard",
+    "ON_DEMAND_PRIORITY": "priority",
+    "ON_DEMAND_FLEX": "flex",
+}
 
 
 @dataclass(repr=False)
@@ -142,10 +147,12 @@ class Reply:
 
 def _served_tier(response: types.GenerateContentResponse) -> str | None:
     counts, http = response.usage_metadata, response.sdk_http_response
-    if counts and counts.traffic_type:
-        return _VERTEX_TIERS.get(counts.traffic_type.value)
-    tier = ((http and http.headers) or {}).get("x-gemini-service-tier", "").lower()
-    return tier if tier in SERVICE_TIERS else None
+    # The Developer API documents a downgrade only in this header.
+    named = [((http and http.headers) or {}).get("x-gemini-service-tier")]
+    if counts:
+        named.append(counts.traffic_type and _VERTEX_TIERS.get(counts.traffic_type.value))
+        named.append(counts.service_tier and counts.service_tier.value)
+    return next((tier for tier in named if tier in SERVICE_TIERS), None)
 
 
 def _text(parts: list[types.Part]) -> str:

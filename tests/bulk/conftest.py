@@ -11,7 +11,7 @@ from tokenpace.standin import StandIn, answer_for
 from tokenpace.standin.request import prompt_hash
 from tokenpace.tasks import bulk
 
-PRICES = {"input": 1.0, "output": 10.0}
+PRICES = {"input": 1.0, "output": 10.0, "search": 10.0}
 MODELS = {
     "m": {"tpm": 100_000_000, "prices": PRICES},
     "slow": {"tpm": 10_000, "window": 1, "prices": PRICES},

@@ -181,6 +181,16 @@ def test_the_forecast_and_the_maximum_cost_allow_for_the_service_tier(fleet, fil
     assert 0.008 < billed <= 0.01
 
 
+def test_rows_that_search_a_lot_pass_the_maximum_cost_by_less_than_a_row(fleet, files):
+    files.write(files.prompts(40, "[[searches=6 latency=0.05]]"))
+    job = files.job(max_cost=0.5, config={"max_output_tokens": 60, "tools": [{"google_search": {}}]})
+    forecast = bulk.forecast(job, app=fleet.app)
+    assert forecast.cost_low_usd < 0.4 < forecast.cost_usd < 1.2 < forecast.cost_high_usd
+    summary = bulk.run(job, app=fleet.app)
+    assert (summary.stopped, len(files.calls())) == ("max_cost", 8)
+    assert summary.cost_usd == pytest.approx(8 * 0.06, rel=0.02)
+
+
 def test_a_forecast_sends_and_writes_nothing_and_covers_what_is_left(fleet, files):
     prompts = files.prompts(120, "a few more words " * 20)
     files.write(prompts)

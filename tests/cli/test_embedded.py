@@ -13,6 +13,7 @@ import redis
 from bench.servers import wait_for
 from tests.cli.conftest import finish, needs_proc, press_ctrl_c, wait_for_output
 from tokenpace.cli.embedded_redis import has_users, redis_for
+from tokenpace.cli.keeper import KEEPER, can_lock
 from tokenpace.cli.processes import write_settings
 from tokenpace.config import ConfigError, TokenpaceError, load_settings, parse_settings
 
@@ -117,6 +118,16 @@ def test_a_keeper_that_dies_while_the_last_user_leaves_leaves_no_orphan(machine)
     os.kill(keeper, signal.SIGKILL)
     finish(user)
     machine.wait_until_empty()
+
+
+def test_the_last_user_says_so_and_leaves_if_no_keeper_can_start(machine):
+    user = machine.start(sys.executable, "-c", f"{USER}    sys.executable = 'false'", stdin=subprocess.PIPE)
+    wait_for_output(user, "joined")
+    (keeper,) = machine.find("tokenpace.cli.keeper")
+    os.kill(keeper, signal.SIGKILL)
+    wait_for(lambda: can_lock(machine.state / KEEPER))
+    user.stdin.close()
+    assert "has not stopped" in finish(user)
 
 
 def test_a_damaged_file_is_reported_and_kept(machine, settings, client):

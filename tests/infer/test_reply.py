@@ -31,6 +31,11 @@ def test_gaps_are_filled_from_the_total_or_marked_as_estimates(text, counts, exp
     assert reply(text, **counts).usage(99) == expected
 
 
+@pytest.mark.parametrize("said", [{"service_tier": "standard"}, {"traffic_type": "PROVISIONED_THROUGHPUT"}])
+def test_the_tier_in_the_usage_outranks_the_one_asked_for(said):
+    assert reply("x", **said).terms(Terms("priority")) == Terms("standard")
+
+
 def test_distinct_queries_count_and_a_cut_answer_is_taken_to_have_searched():
     answer, asked = reply("x"), Terms("flex", 1)
     assert answer.terms(asked) == asked

@@ -171,6 +171,7 @@ def test_the_sdks_retries_stay_off(fleet):
         ({"config": {"max_tokens": 5}}, "config.max_tokens"),
         ({"config": {"http_options": {"base_url": "http://127.0.0.1:1"}}}, "not base_url"),
         ({"entitlement": "video"}, "video"),
+        ({"config": {"service_tier": 1}}, "must be text"),
     ],
 )
 def test_a_hopeless_call_fails_and_touches_nothing(fleet, customer, kwargs, message):
