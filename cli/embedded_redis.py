@@ -41,7 +41,7 @@ def redis_for(settings: Settings) -> Iterator[None]:
             yield
         finally:
             users.close()
-            _wait_if_last(address.parent)
+            _wait_if_last(address)
 
 
 def ensure_keeper() -> bool:
@@ -105,8 +105,9 @@ def _wait_for_answer(address: Path) -> None:
         time.sleep(0.02)
 
 
-def _wait_if_last(folder: Path) -> None:
+def _wait_if_last(address: Path) -> None:
     """The last user leaves once the data is on disk and the server has ended."""
+    folder = address.parent
     deadline, keepers_left, had_users = time.monotonic() + _SILENCE_S, _KEEPER_TRIES, False
     while time.monotonic() < deadline:
         if can_lock(folder / KEEPER, fcntl.LOCK_SH):
@@ -122,7 +123,7 @@ def _wait_if_last(folder: Path) -> None:
             return
         had_users = is_used
         time.sleep(0.02)
-    logger.warning("The embedded Redis has not stopped. See %s", folder / "redis.log")
+    logger.warning("The embedded Redis has not stopped. See %s", address.with_suffix(".log"))
 
 
 def has_users(folder: Path) -> bool:

@@ -75,7 +75,7 @@ class InferTask(Task):  # type: ignore[misc]
         # Only a process that makes calls loads the SDK.
         from tokenpace.tasks.call import Call
 
-        flow = f"{request.customer or ''}\n{self._header(SHARE_HEADER)}"
+        flow = request.flow("", self._header(SHARE_HEADER)).whose
         return Call(self.app.services, request, record, seat, flow).run()
 
     def _header(self, name: str) -> str:

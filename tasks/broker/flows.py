@@ -10,6 +10,9 @@ from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
 _PUT, _CENSUS, _PURGE = (Script(__file__, name) for name in ("put", "census", "purge"))
 _LENGTH, _LOCATE, _RECALL = (Script(__file__, name) for name in ("length", "locate", "recall"))
 
+# As many as lua/fetch.lua looks at.
+_GROUPS_SCAN = 1000
+
 
 class Flow(NamedTuple):
     """Messages that keep their order among themselves, and take turns with other flows."""
@@ -87,6 +90,12 @@ class Flows:
             return Census(dict(queued), reply["plain"], reply["delayed"], reply["leased"], workers)
 
         return self._store.run(Step(_CENSUS, {"plain": plain_lists(queue or self._default_queue)}, parse))
+
+    def served_at(self) -> dict[str, float]:
+        """For each model with tasks, when its most neglected queue was last taken from, or ceased to be empty."""
+        with self._store.reachable():
+            groups = self._store.redis.zrange(self._store.key("queue-groups"), 0, _GROUPS_SCAN - 1, withscores=True)
+        return {group.partition("\n")[2]: at_us / 1e6 for group, at_us in reversed(groups)}
 
     def purge(self, queue: str) -> int:
         reply: Reply = {"cursor": "0", "more": True}

@@ -4,9 +4,6 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from kombu.exceptions import OperationalError
-
-from tokenpace.limiter.store import unavailable
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.source import Row
 from tokenpace.tasks.request import SHARE_HEADER, Request
@@ -23,21 +20,18 @@ class Remote:
         self.flow = request.flow(queue, run_id).name
 
     def send(self, task_id: str, row: Row) -> None:
-        try:
-            with self._store.reachable():
-                self._app.send_task(
-                    TASK_NAME,
-                    [row.contents],
-                    self._keywords | {"config": row.config or None},
-                    task_id=task_id,
-                    queue=self._queue,
-                    # The option keeps this process from subscribing to the result; the header has it stored anyway.
-                    ignore_result=True,
-                    headers={SHARE_HEADER: self._run_id, "ignore_result": False},
-                    retry=False,
-                )
-        except OperationalError as error:
-            raise unavailable(self._app.settings, error) from None
+        with self._store.reachable():
+            self._app.send_task(
+                TASK_NAME,
+                [row.contents],
+                self._keywords | {"config": row.config or None},
+                task_id=task_id,
+                queue=self._queue,
+                # The option keeps this process from subscribing to the result; the header has it stored anyway.
+                ignore_result=True,
+                headers={SHARE_HEADER: self._run_id, "ignore_result": False},
+                retry=False,
+            )
 
     def results(self, task_ids: Collection[str]) -> dict[str, dict[str, Any]]:
         """Celery's own records, for the tasks that have ended."""

@@ -8,7 +8,7 @@ from google.genai._transformers import t_content, t_contents
 from pydantic import ValidationError
 
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
+from tokenpace.limiter.pricing import SERVICE_TIERS, STANDARD, Terms
 
 _ONE_REQUEST = {"automatic_continuation": False, "automatic_function_calling": {"disable": True}}
 _ONE_REQUEST_CONFIG = types.GenerateContentConfig.model_validate(_ONE_REQUEST)
@@ -22,6 +22,8 @@ _SEARCH_TOOLS = {"google_search", "google_search_retrieval", "enterprise_web_sea
 class Prompt:
     contents: list[types.Content]
     config: types.GenerateContentConfig
+    # As asked for; the reply says how the call was served.
+    terms: Terms
 
     @classmethod
     def parse(cls, contents: Any, config: dict[str, Any] | None) -> "Prompt":
@@ -29,12 +31,15 @@ class Prompt:
             turns = t_contents(contents)
         except (ValueError, AttributeError) as error:
             raise _invalid("contents", error) from None
+        if not config:
+            return cls(turns, _ONE_REQUEST_CONFIG, STANDARD)
         try:
-            return cls(turns, _parse_config(config) if config else _ONE_REQUEST_CONFIG)
+            parsed = _parse_config(config)
         except InvalidRequest:
             raise
         except (ValueError, AttributeError) as error:
             raise _invalid("config", error) from None
+        return cls(turns, parsed, _terms(parsed))
 
     def as_data(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         config = {} if self.config is _ONE_REQUEST_CONFIG else self.config.model_dump(mode="json", exclude_none=True)
@@ -52,23 +57,22 @@ class Prompt:
     @property
     def has_server_tools(self) -> bool:
         """Search, URL context and the like add input that nobody can count beforehand."""
-        return bool(self._tool_kinds - {"function_declarations"})
+        return bool(_tool_kinds(self.config) - {"function_declarations"})
 
-    @property
-    def terms(self) -> Terms:
-        """As asked for, with one search if the model may search. Of two tiers named, the dearer counts."""
-        config = self.config
-        headers = (config.http_options and config.http_options.headers) or {}
-        named = [value for name, value in headers.items() if name.lower() == _VERTEX_TIER_HEADER]
-        named += [config.service_tier.value] if config.service_tier else []
-        tiers = {name.strip().lower().removeprefix("service_tier_") for name in named} & SERVICE_TIERS.keys()
-        may_search = bool(self._tool_kinds & _SEARCH_TOOLS)
-        return Terms(max(tiers, key=SERVICE_TIERS.__getitem__, default="standard"), int(may_search))
 
-    @property
-    def _tool_kinds(self) -> set[str]:
-        tools = (tool for tool in self.config.tools or () if isinstance(tool, types.Tool))
-        return {kind for tool in tools for kind, value in tool if value is not None}
+def _terms(config: types.GenerateContentConfig) -> Terms:
+    """One search if the model may search. Of two tiers named, the dearer counts."""
+    headers = (config.http_options and config.http_options.headers) or {}
+    named = [value for name, value in headers.items() if name.lower() == _VERTEX_TIER_HEADER]
+    named += [config.service_tier.value] if config.service_tier else []
+    tiers = {name.strip().lower().removeprefix("service_tier_") for name in named} & SERVICE_TIERS.keys()
+    may_search = bool(_tool_kinds(config) & _SEARCH_TOOLS)
+    return Terms(max(tiers, key=SERVICE_TIERS.__getitem__, default="standard"), int(may_search))
+
+
+def _tool_kinds(config: types.GenerateContentConfig) -> set[str]:
+    tools = (tool for tool in config.tools or () if isinstance(tool, types.Tool))
+    return {kind for tool in tools for kind, value in tool if value is not None}
 
 
 def _parse_config(data: dict[str, Any]) -> types.GenerateContentConfig:

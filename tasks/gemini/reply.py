@@ -93,10 +93,11 @@ class Reply:
             prompt = estimated_input if total is None or output is None else max(total - output - thinking - tools, 0)
         if output is None and total is not None:
             output = max(total - prompt - thinking - tools, 0)
-        text_bytes = sum(len((part.text or "").encode()) for parts in self.parts.values() for part in parts)
-        # A stream that is cut short may have given text that its counts do not show yet.
-        if output is None or (text_bytes and not output):
-            output, estimated = text_bytes // 4 + 1, True
+        if not output:
+            text_bytes = sum(len((part.text or "").encode()) for parts in self.parts.values() for part in parts)
+            # A stream that is cut short may have given text that its counts do not show yet.
+            if output is None or text_bytes:
+                output, estimated = text_bytes // 4 + 1, True
         return Usage(prompt + tools, min(counts.cached_content_token_count or 0, prompt), output, thinking), estimated
 
     @property

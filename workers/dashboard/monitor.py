@@ -19,8 +19,6 @@ TIMEOUT_S = 2.0
 _REFUSALS_SPAN_S = 65
 # Refusals are what limits a fleet only when it settles few calls, and then its stream of events is short.
 _REFUSALS_SCAN = 1000
-# As many as a worker's fetch looks at.
-_GROUPS_SCAN = 1000
 
 
 class Monitor:
@@ -37,7 +35,7 @@ class Monitor:
 
     def snapshot(self) -> Snapshot:
         now, census = self._store.now(), self._flows.census()
-        refusals, served_at = self._refusals(now), self._served_at()
+        refusals, served_at = self._refusals(now), self._flows.served_at()
         models = []
         for name in self._settings.models:
             refused = [customer for customer, model in refusals if model == name]
@@ -111,12 +109,6 @@ class Monitor:
             return max(wanted, len(census.workers) + 1)
         # Only a worker can sort messages, end a countdown, or bring back a dead worker's tasks.
         return max(wanted, 1 if census.unsorted or census.delayed or census.leased else 0)
-
-    def _served_at(self) -> dict[str, float]:
-        """For each model with tasks, when its most neglected queue was last taken from, or ceased to be empty."""
-        with self._store.reachable():
-            groups = self._store.redis.zrange(self._store.key("queue-groups"), 0, _GROUPS_SCAN - 1, withscores=True)
-        return {group.partition("\n")[2]: at_us / 1e6 for group, at_us in reversed(groups)}
 
     def _refusals(self, now: float) -> list[tuple[str, str]]:
         """Customer and model, latest first. The model is empty if the caller named none."""
