@@ -50,6 +50,15 @@ def strike(kind: str, fleet: Fleet, redis: RedisServer, rng: random.Random) -> N
         redis.client.client_kill_filter(_type="normal", skipme=True)
     else:
         fleet.standin.fault(rng.choice(["bad_key", "per_minute", "prepay_empty"]), quota_value=10**8, times=5)
+        # A paused model sends only probes, so refusals that were left armed would pile up faster than they are spent.
+        time.sleep(3)
+        fleet.standin.clear_faults()
+        arm_call_faults(fleet, rng.randrange(2**32))
+
+
+def arm_call_faults(fleet: Fleet, seed: int) -> None:
+    for kind, rate in CALL_FAULTS.items():
+        fleet.standin.fault(kind, rate=rate, seed=seed)
 
 
 def feed(fleet: Fleet, tasks: dict[str, tuple[str, str]]) -> None:
@@ -122,8 +131,7 @@ def main() -> None:
     kinds = ["worker killed", "worker stopped", "Redis killed", "Redis stopped", "connections dropped", "provider down"]
     with fresh_fleet({"latency_s": 0.2}, **SETTINGS) as (fleet, redis), ThreadPoolExecutor(1) as pool:
         fleet.limiter.events.consumer("audit")
-        for kind, rate in CALL_FAULTS.items():
-            fleet.standin.fault(kind, rate=rate, seed=args.seed)
+        arm_call_faults(fleet, args.seed)
         tasks = {
             f"task-{n}": (rng.choice(CUSTOMERS), f"{n} {'word ' * rng.randint(5, 300)}") for n in range(args.tasks)
         }
