@@ -25,7 +25,7 @@ def flower(
     ] = False,
 ) -> None:
     """Run Flower, with the quota page at /tokenpace."""
-    from tokenpace.cli.embedded_redis import redis_for
+    from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.tasks import app
     from tokenpace.workers.dashboard import flower_internals
 

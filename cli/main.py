@@ -8,10 +8,10 @@ from typing import Any
 import typer
 
 from tokenpace.cli import customer, operate
-from tokenpace.cli.demo import demo
+from tokenpace.cli.demo.command import demo
 from tokenpace.cli.flower import flower
 from tokenpace.cli.init import init
-from tokenpace.cli.run import run
+from tokenpace.cli.run.command import run
 from tokenpace.cli.standin import standin
 from tokenpace.cli.status import status
 from tokenpace.cli.up import up
@@ -22,7 +22,7 @@ from tokenpace.config import TokenpaceError, load_settings
 def _with_redis(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def joined(**arguments: Any) -> None:
-        from tokenpace.cli.embedded_redis import redis_for
+        from tokenpace.cli.stack.embedded_redis import redis_for
 
         with redis_for(load_settings()):
             command(**arguments)

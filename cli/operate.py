@@ -63,7 +63,7 @@ def resume(model: Model) -> None:
 
 @contextmanager
 def _control() -> Iterator["PacerControl"]:
-    from tokenpace.cli.embedded_redis import redis_for
+    from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.config import load_settings
     from tokenpace.limiter.pacer import PacerControl
     from tokenpace.limiter.store import Store

@@ -27,7 +27,7 @@ def status(
     """Show quotas, backlog, holds, estimator health, and what each wait is for."""
     from rich.console import Console
 
-    from tokenpace.cli.embedded_redis import redis_for
+    from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.config import load_settings
     from tokenpace.workers.dashboard.monitor import Monitor
 

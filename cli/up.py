@@ -10,7 +10,7 @@ def up(
     port: Annotated[int, typer.Option(min=0, max=65535, help="Flower's port on loopback; 0 takes a free one.")] = 5555,
 ) -> None:
     """Run a worker, Flower and, with no redis_url, the embedded Redis. Whatever dies is started again."""
-    from tokenpace.cli.supervisor import supervise
+    from tokenpace.cli.stack.supervisor import supervise
     from tokenpace.config import load_settings
 
     settings = load_settings()

@@ -14,7 +14,7 @@ def worker(context: typer.Context) -> None:
     """Run one worker. Other options, such as -c 200 or -l INFO, go to `celery worker`."""
     from celery.bin.celery import celery
 
-    from tokenpace.cli.embedded_redis import redis_for
+    from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.workers import app
 
     # A missing API key is reported here, before Redis starts or Celery prints anything.

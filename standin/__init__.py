@@ -6,7 +6,7 @@ from tokenpace.standin.log import Arrival, Stats
 from tokenpace.standin.options import Fault, Options, Quota
 from tokenpace.standin.request import prompt_hash
 from tokenpace.standin.server import serve
-from tokenpace.standin.summary import Summary, summarize
+from tokenpace.standin.summary import QuotaUse, summarize
 from tokenpace.standin.tokens import count_text
 
 __all__ = [
@@ -14,9 +14,9 @@ __all__ = [
     "Fault",
     "Options",
     "Quota",
+    "QuotaUse",
     "StandIn",
     "Stats",
-    "Summary",
     "answer_for",
     "count_text",
     "prompt_hash",

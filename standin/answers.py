@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tokenpace.standin.errors import Json
-from tokenpace.standin.request import Request, camel, directives, prompt_hash
+from tokenpace.standin.request import ReceivedRequest, camel, directives, prompt_hash
 
 _FILLER = " and so the tide ran out far off the old bay"
 _CHARACTERS_PER_TOKEN = 4
@@ -28,7 +28,7 @@ def answer_for(prompt: str, output_tokens: int | None = None) -> str:
     return _text(digest, output_tokens)
 
 
-def answer_part(request: Request, digest: str, output_tokens: int, truncated: bool) -> Json:
+def answer_part(request: ReceivedRequest, digest: str, output_tokens: int, truncated: bool) -> Json:
     if request.function and not truncated:
         schema = request.function.get("parametersJsonSchema") or request.function.get("parameters")
         arguments = _example(schema, schema, digest) if schema else {}

@@ -12,7 +12,7 @@ from tokenpace.standin.errors import Refusal, refusal
 from tokenpace.standin.log import Arrival
 from tokenpace.standin.options import Backend, Fault, Verb
 from tokenpace.standin.provider import Provider
-from tokenpace.standin.reply import Reply
+from tokenpace.standin.reply import PlannedReply
 
 _VERBS: dict[str, Verb] = {"generateContent": "generate", "streamGenerateContent": "stream", "countTokens": "count"}
 _CALL = rf"models/([^/:]+):({'|'.join(_VERBS)})"
@@ -57,7 +57,7 @@ class GeminiHandler(RequestHandler):
         if not (self.request.headers.get("x-goog-api-key") or self.request.headers.get("authorization")):
             raise refusal("unauthenticated" if self._backend == "vertex" else "forbidden", self._backend, model)
 
-    async def _deliver(self, reply: Reply) -> None:
+    async def _deliver(self, reply: PlannedReply) -> None:
         arrival, fault = reply.arrival, reply.fault
         if arrival.verb == "stream" and arrival.fault not in {"drop", "silent", "drip", *_GARBLED}:
             await self._stream(reply)
@@ -90,7 +90,7 @@ class GeminiHandler(RequestHandler):
         else:
             self.write(text)
 
-    async def _stream(self, reply: Reply) -> None:
+    async def _stream(self, reply: PlannedReply) -> None:
         arrival, fault = reply.arrival, reply.fault
         chunks = reply.chunks(self._provider.options.chunk_tokens)
         breaks = fault if fault and fault.kind.startswith("stream_") else None

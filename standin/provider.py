@@ -10,8 +10,8 @@ from tokenpace.standin.faults import Faults
 from tokenpace.standin.log import Arrival, Log
 from tokenpace.standin.options import ErrorKind, Fault, Options, Quota
 from tokenpace.standin.quota import Meter, weigh
-from tokenpace.standin.reply import Reply
-from tokenpace.standin.request import Request, directives, prompt_hash, read_request
+from tokenpace.standin.reply import PlannedReply
+from tokenpace.standin.request import ReceivedRequest, directives, prompt_hash, read_request
 from tokenpace.standin.tokens import count_text
 
 _ERROR_KINDS = frozenset(get_args(ErrorKind))
@@ -33,7 +33,7 @@ class Provider:
         self.replays: dict[str, tuple[int, int, int]] = {}
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
 
-    def accept(self, arrival: Arrival, raw_body: bytes, vertex_tier: str | None) -> Reply:
+    def accept(self, arrival: Arrival, raw_body: bytes, vertex_tier: str | None) -> PlannedReply:
         """Fill in the arrival and plan its reply, or raise a Refusal."""
         try:
             body = json.loads(raw_body)
@@ -61,7 +61,7 @@ class Provider:
     def _quota(self, model: str) -> Quota:
         return self.options.models.get(model, self.options.quota)
 
-    def _plan(self, arrival: Arrival, request: Request, vertex_tier: str | None) -> Reply:
+    def _plan(self, arrival: Arrival, request: ReceivedRequest, vertex_tier: str | None) -> PlannedReply:
         options = self.options
         arrival.prompt_hash, arrival.prompt_start = prompt_hash(request.prompt), request.prompt[:60]
         fault = self.faults.strike(arrival, request.prompt)
@@ -71,7 +71,7 @@ class Provider:
         inputs = request.other_tokens + Counter(TEXT=text_tokens)
         arrival.input_tokens = inputs.total()
         if arrival.verb == "count":
-            return Reply(arrival, fault, inputs, request.cached_tokens, {}, "", options.count_latency_s, 0)
+            return PlannedReply(arrival, fault, inputs, request.cached_tokens, {}, "", options.count_latency_s, 0)
         if arrival.fault in {"blocked", "safety"}:
             output = thinking = 0
         room = request.max_output_tokens or output + thinking
@@ -85,7 +85,7 @@ class Provider:
         asked = vertex_tier if arrival.backend == "vertex" else request.service_tier
         tier = asked if asked in {"flex", "priority"} and arrival.fault != "downgraded" else "standard"
         searches = min(int(steer.get("searches", 0)), _MAX_SEARCHES)
-        return Reply(arrival, fault, inputs, request.cached_tokens, part, finish_reason, *times, tier, searches)
+        return PlannedReply(arrival, fault, inputs, request.cached_tokens, part, finish_reason, *times, tier, searches)
 
     def _counts(self, digest: str, prompt: str, steer: dict[str, float]) -> tuple[int, int, int]:
         """Tokens of the prompt's text, the output and the thinking."""

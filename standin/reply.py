@@ -12,7 +12,7 @@ _MAX_CHUNKS = 100
 
 
 @dataclass(frozen=True)
-class Reply:
+class PlannedReply:
     arrival: Arrival
     fault: Fault | None
     input_by_modality: Counter[str]

@@ -21,7 +21,7 @@ _DEFAULT_STORED_TOKENS = 5000
 
 
 @dataclass(frozen=True)
-class Request:
+class ReceivedRequest:
     prompt: str  # the text parts of `contents`, joined by line breaks
     other_tokens: Counter[str]  # everything but the prompt, by modality
     cached_tokens: int
@@ -46,7 +46,7 @@ def camel(fields: Json) -> Json:
     return {to_camel(key) if "_" in key else key: value for key, value in fields.items() if value is not None}
 
 
-def read_request(body: Json, verb: Verb, backend: Backend, options: Options) -> Request:
+def read_request(body: Json, verb: Verb, backend: Backend, options: Options) -> ReceivedRequest:
     body = _count_body(camel(body), backend) if verb == "count" else camel(body)
     config = camel(body.get("generationConfig", {}))
     parts = _content_parts(body)
@@ -64,7 +64,7 @@ def read_request(body: Json, verb: Verb, backend: Backend, options: Options) -> 
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise invalid("* GenerateContentRequest.generation_config.max_output_tokens: must be positive.")
     prompt = "\n".join(part["text"] for part in parts if "text" in part)
-    return Request(prompt, tokens, cached, limit, schema, _forced_function(body), body.get("serviceTier"))
+    return ReceivedRequest(prompt, tokens, cached, limit, schema, _forced_function(body), body.get("serviceTier"))
 
 
 def _count_body(body: Json, backend: Backend) -> Json:

@@ -8,7 +8,7 @@ from tokenpace.standin.log import Arrival
 
 
 @dataclass(frozen=True)
-class Summary:
+class QuotaUse:
     span_s: float
     calls: int  # accepted
     tokens: float  # accepted, weighted as the quota counts them
@@ -27,11 +27,11 @@ def summarize(
     model: str | None = None,
     window_s: float = 60.0,
     bin_s: float = 5.0,
-) -> Summary:
+) -> QuotaUse:
     """Measure `span_s` seconds from the first generate arrival, or up to the last one. `tpm` is for one window."""
     calls = [call for call in log if call.verb != "count" and model in (None, call.model)]
     if not calls:
-        return Summary(span_s or 0, 0, 0, 0, 0, 0, 0, [])
+        return QuotaUse(span_s or 0, 0, 0, 0, 0, 0, 0, [])
     start = calls[0].arrived_at
     if span_s is None:
         span_s = calls[-1].arrived_at - start
@@ -43,7 +43,7 @@ def summarize(
         if (index := int((call.arrived_at - start) / bin_s)) < len(bins):
             bins[index] += call.quota_tokens
     tokens = sum(call.quota_tokens for call in accepted)
-    return Summary(
+    return QuotaUse(
         span_s=span_s,
         calls=len(accepted),
         tokens=tokens,

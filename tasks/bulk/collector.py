@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.output import Line, Output, answer_fields, error_fields
-from tokenpace.tasks.bulk.plan import Plan, Problem
 from tokenpace.tasks.bulk.remote import Remote
+from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 T = TypeVar("T")
 
@@ -20,18 +20,23 @@ _BATCH = 200
 
 class Collector:
     def __init__(
-        self, plan: Plan, output: Output, journal: Journal, remote: Remote, on_problem: Callable[[Problem], object]
+        self,
+        worklist: Worklist,
+        output: Output,
+        journal: Journal,
+        remote: Remote,
+        on_problem: Callable[[Problem], object],
     ) -> None:
-        self._plan, self._output, self._journal, self._remote = plan, output, journal, remote
+        self._worklist, self._output, self._journal, self._remote = worklist, output, journal, remote
         self._on_problem = on_problem
         self._inherited = set(journal.notes)
         # Why the ledger denied one of this run's calls.
         self.denial: str | None = None
         self.truncated = 0
-        self.answers, self.most_generated = plan.generated()
+        self.answers, self.most_generated = worklist.generated()
 
     def write_bad_rows(self) -> None:
-        for batch in _batches(self._plan.unwritten_bad_rows()):
+        for batch in _batches(self._worklist.unwritten_bad_rows()):
             self._write([(note, error_fields("bad_row", problem)) for note, problem in batch])
 
     def collect(self, skip_newest: int = 0) -> None:
@@ -60,7 +65,7 @@ class Collector:
         for note, fields in fresh:
             self.truncated += "truncated" in fields
             if "error" in fields:
-                self._on_problem(self._plan.problem(note.line, note.key, fields["error"]["message"]))
+                self._on_problem(self._worklist.problem(note.line, note.key, fields["error"]["message"]))
         task_ids = [note.task_id for note, _ in ended]
         self._remote.forget(task_ids)
         self._journal.strike(task_ids)
@@ -79,19 +84,19 @@ class Collector:
         self._inherited -= lost
 
     def _is_written(self, note: Note) -> bool:
-        entry = self._plan.entry(note.key)
+        entry = self._worklist.entry(note.key)
         return entry is not None and entry.task_id == note.task_id
 
     def _write(self, ended: list[tuple[Note, Line]]) -> None:
         entries = self._output.append(self._line(note, fields) for note, fields in ended)
-        self._plan.record(entries)
+        self._worklist.record(entries)
         generated = [entry.generated for entry in entries if entry.generated is not None]
         self.answers += len(generated)
         self.most_generated = max([self.most_generated, *generated])
 
     def _line(self, note: Note, fields: Line) -> Line:
         line = {"key": note.key, **fields, "line": note.line, "fingerprint": note.fingerprint, "task_id": note.task_id}
-        if (earlier := self._plan.entry(note.key)) and earlier.cost_usd:
+        if (earlier := self._worklist.entry(note.key)) and earlier.cost_usd:
             line["earlier_cost_usd"] = round(earlier.cost_usd, 9)
         return line
 

@@ -13,10 +13,10 @@ from tokenpace.tasks.bulk.collector import Collector
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.output import error_fields
-from tokenpace.tasks.bulk.plan import Plan
 from tokenpace.tasks.bulk.remote import Remote
 from tokenpace.tasks.bulk.source import Row
 from tokenpace.tasks.bulk.spending import Ceiling
+from tokenpace.tasks.bulk.worklist import Worklist
 
 # The queue holds what the fleet takes in this time, within these bounds.
 _AHEAD_S = 3.0
@@ -30,9 +30,9 @@ _MAX_FRUITLESS_PASSES = 5
 
 class Feeder:
     def __init__(
-        self, plan: Plan, journal: Journal, remote: Remote, collector: Collector, ceiling: Ceiling | None
+        self, worklist: Worklist, journal: Journal, remote: Remote, collector: Collector, ceiling: Ceiling | None
     ) -> None:
-        self._plan, self._journal, self._remote, self._collector = plan, journal, remote, collector
+        self._worklist, self._journal, self._remote, self._collector = worklist, journal, remote, collector
         self._ceiling = ceiling
         self._pass: Iterator[Row | None] | None = None
         self._next: Row | None = None
@@ -49,7 +49,7 @@ class Feeder:
         if self._ceiling:
             collector = self._collector
             self._ceiling.update(
-                self._plan.cost_usd, list(self._journal.notes), collector.answers, collector.most_generated
+                self._worklist.cost_usd, list(self._journal.notes), collector.answers, collector.most_generated
             )
         batch, has_more = self._take(room)
         if batch:
@@ -67,12 +67,12 @@ class Feeder:
     def _begin_pass(self) -> None:
         """A later pass picks up the rows that Redis lost, once everything else has ended."""
         is_first = self._left_at_pass < 0
-        if not self._plan.left or (self._journal.notes and not is_first):
+        if not self._worklist.left or (self._journal.notes and not is_first):
             return
-        self._fruitless_passes = self._fruitless_passes + 1 if self._plan.left == self._left_at_pass else 0
+        self._fruitless_passes = self._fruitless_passes + 1 if self._worklist.left == self._left_at_pass else 0
         if self._fruitless_passes >= _MAX_FRUITLESS_PASSES:
             raise BulkError("tasks keep vanishing from Redis; check that nothing purges the queue or evicts keys")
-        self._pass, self._left_at_pass = self._plan.rows_to_send(), self._plan.left
+        self._pass, self._left_at_pass = self._worklist.rows_to_send(), self._worklist.left
 
     def _take(self, room: int) -> tuple[list[tuple[Note, Row]], bool]:
         batch: list[tuple[Note, Row]] = []
@@ -87,7 +87,7 @@ class Feeder:
                 break
             if row is None:
                 return batch, True
-            if row.key not in self._journal.keys and self._plan.is_todo(row.line):
+            if row.key not in self._journal.keys and self._worklist.is_todo(row.line):
                 note, held_bytes = self._note(row), self._journal.size_bytes + size_bytes
                 if held_bytes and held_bytes + row.size_bytes > MAX_BYTES:
                     break
@@ -102,7 +102,7 @@ class Feeder:
     def _note(self, row: Row) -> Note:
         """The id is the same until the row gets a line, so a worker finds what an earlier delivery left."""
         assert row.key is not None
-        earlier = self._plan.entry(row.key)
+        earlier = self._worklist.entry(row.key)
         name = "\n".join([self._journal.run_id, row.fingerprint, earlier.task_id if earlier else "", row.key])
         task_id = str(uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16]))
         return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow)

@@ -12,10 +12,10 @@ from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.answers import FEWEST, Lengths, ledger_mean
 from tokenpace.tasks.bulk.job import Job
 from tokenpace.tasks.bulk.output import Output
-from tokenpace.tasks.bulk.plan import Plan, Problem
 from tokenpace.tasks.bulk.runner import file_errors
 from tokenpace.tasks.bulk.source import Row, Source
 from tokenpace.tasks.bulk.spending import RowSize, price_usd, require_price, size_row
+from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 # A longer input is sampled evenly, and scaled by its size in bytes.
 _SAMPLE_ROWS = 20_000
@@ -55,29 +55,29 @@ def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem]
         if job.max_cost is not None:
             require_price(app.limiter, source.model)
         output = Output(job.output_path, has_journal=job.journal_path.exists())
-        with closing(Plan(job, source, output)) as plan:
-            for problem in plan.problems():
+        with closing(Worklist(job, source, output)) as worklist:
+            for problem in worklist.problems():
                 on_problem(problem)
             app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
-            return _forecast(app, job, source.model, plan, on_problem)
+            return _forecast(app, job, source.model, worklist, on_problem)
 
 
-def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[Problem], object]) -> Forecast:
+def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Callable[[Problem], object]) -> Forecast:
     limiter = app.limiter
     workers = app.flows.census().workers
     view = _quota(app, model, has_workers=bool(workers))
-    rows = filter(None, plan.rows_to_send(every=math.ceil(plan.left / _SAMPLE_ROWS) or 1))
-    sample = [(_size(app, model, view, plan, row, on_problem), row.size_bytes) for row in rows]
+    rows = filter(None, worklist.rows_to_send(every=math.ceil(worklist.left / _SAMPLE_ROWS) or 1))
+    sample = [(_size(app, model, view, worklist, row, on_problem), row.size_bytes) for row in rows]
     sizes = [size for size, _ in sample]
     refused = sum(size.problem is not None for size in sizes)
-    by_bytes = plan.left_bytes / (sum(size_bytes for _, size_bytes in sample) or 1)
-    by_rows = plan.left / (len(sample) or 1)
+    by_bytes = worklist.left_bytes / (sum(size_bytes for _, size_bytes in sample) or 1)
+    by_rows = worklist.left / (len(sample) or 1)
     input_tokens = by_bytes * sum(size.tokens for size in sizes)
-    lengths = _lengths(app, job, model, plan, view)
+    lengths = _lengths(app, job, model, worklist, view)
     outputs = [lengths.after(size.tokens) if lengths else _GUESS for size in sizes]
     shares = (1 / _GUESS_SPREAD, 1.0, _GUESS_SPREAD)
     if lengths:
-        shares = _spread(app, job, model, input_tokens / (plan.left or 1), sum(outputs) / (len(outputs) or 1))
+        shares = _spread(app, job, model, input_tokens / (worklist.left or 1), sum(outputs) / (len(outputs) or 1))
     # Each row's input, output and terms, at the low end, as is likely, and at the high end.
     cases = [
         [
@@ -95,17 +95,17 @@ def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[
     output_tokens = by_rows * sum(tokens for _, tokens, _ in cases[1])
     weighed = app.settings.weights(model).weigh(round(input_tokens), 0, round(output_tokens), 0)
     threads = sum(worker.threads for worker in workers) or app.settings.worker.concurrency
-    durations = _durations_s(view, plan.left, weighed, cost, threads)
+    durations = _durations_s(view, worklist.left, weighed, cost, threads)
     bound_by = max(durations, key=lambda name: durations[name])
     return Forecast(
         model=model,
-        rows=plan.rows,
-        bad=plan.bad + refused,
-        left=plan.left - refused,
-        spent_usd=plan.cost_usd,
+        rows=worklist.rows,
+        bad=worklist.bad + refused,
+        left=worklist.left - refused,
+        spent_usd=worklist.cost_usd,
         input_tokens=round(input_tokens),
         output_tokens=round(output_tokens),
-        duration_s=durations[bound_by] + (view.mean_latency_s or 0) if plan.left else 0.0,
+        duration_s=durations[bound_by] + (view.mean_latency_s or 0) if worklist.left else 0.0,
         bound_by=bound_by,
         cost_usd=cost if is_priced else None,
         cost_low_usd=low if is_priced else None,
@@ -116,13 +116,13 @@ def _forecast(app: App, job: Job, model: str, plan: Plan, on_problem: Callable[[
 
 
 def _size(
-    app: App, model: str, view: PacerView, plan: Plan, row: Row, on_problem: Callable[[Problem], object]
+    app: App, model: str, view: PacerView, worklist: Worklist, row: Row, on_problem: Callable[[Problem], object]
 ) -> RowSize:
     size = size_row(app.limiter, model, row)
     if app.settings.weights(model).weigh(size.tokens, 0, 0, 0) > view.tpm:
         size = RowSize.refused(f"about {size.tokens:,} tokens can never fit the quota of {view.tpm:,}; split the text")
     if size.problem:
-        on_problem(plan.problem(row.line, row.key, size.problem))
+        on_problem(worklist.problem(row.line, row.key, size.problem))
     return size
 
 
@@ -136,9 +136,9 @@ def _quota(app: App, model: str, *, has_workers: bool) -> PacerView:
     )
 
 
-def _lengths(app: App, job: Job, model: str, plan: Plan, view: PacerView) -> Lengths | None:
+def _lengths(app: App, job: Job, model: str, worklist: Worklist, view: PacerView) -> Lengths | None:
     """The run's own answers say most; then the ledger's days; then the pacer's last hundred calls."""
-    if len(answers := plan.latest_answers(_SAMPLE_ROWS)) >= FEWEST:
+    if len(answers := worklist.latest_answers(_SAMPLE_ROWS)) >= FEWEST:
         return Lengths.of(answers)
     mean = ledger_mean(app.limiter, model, job.customer)
     mean = view.mean_output if mean is None else mean

@@ -8,7 +8,7 @@ from typing import Literal
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.tasks.application import App
-from tokenpace.tasks.bulk.plan import Plan
+from tokenpace.tasks.bulk.worklist import Worklist
 
 Stop = Literal["interrupted", "max_cost", "budget"]
 
@@ -56,16 +56,18 @@ class Summary(Tally):
 
 
 class Watch:
-    def __init__(self, app: App, model: str, plan: Plan) -> None:
-        self._app, self._model, self._plan = app, model, plan
+    def __init__(self, app: App, model: str, worklist: Worklist) -> None:
+        self._app, self._model, self._worklist = app, model, worklist
         self._control = PacerControl(app.limiter.store, app.settings)
         self._is_priced = app.limiter.pricer.line(model, 1) is not None
         self._samples: deque[tuple[float, float]] = deque()
 
     def tally(self, in_flight: int) -> Tally:
-        plan = self._plan
-        cost_usd = round(plan.cost_usd, 9) if self._is_priced else None
-        return Tally(plan.rows, plan.succeeded, plan.failed, plan.bad, plan.left, in_flight, cost_usd)
+        worklist = self._worklist
+        cost_usd = round(worklist.cost_usd, 9) if self._is_priced else None
+        return Tally(
+            worklist.rows, worklist.succeeded, worklist.failed, worklist.bad, worklist.left, in_flight, cost_usd
+        )
 
     def progress(self, in_flight: int, outage: RedisUnavailable | None) -> Progress:
         workers = tokens = quota = None
@@ -87,7 +89,7 @@ class Watch:
 
     def _left_s(self) -> float | None:
         """By size rather than by rows, since the quota is in tokens."""
-        now, left, samples = time.monotonic(), self._plan.left_bytes, self._samples
+        now, left, samples = time.monotonic(), self._worklist.left_bytes, self._samples
         samples.append((now, left))
         # The wait for the first answer says nothing of the rate.
         while len(samples) > 1 and (samples[0][0] < now - _RATE_SPAN_S or samples[0][1] == samples[1][1]):

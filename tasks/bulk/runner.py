@@ -14,11 +14,11 @@ from tokenpace.tasks.bulk.feeder import Feeder
 from tokenpace.tasks.bulk.job import BulkError, Job
 from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.output import Output
-from tokenpace.tasks.bulk.plan import Plan, Problem
 from tokenpace.tasks.bulk.progress import Progress, Stop, Summary, Watch
 from tokenpace.tasks.bulk.remote import Remote
 from tokenpace.tasks.bulk.source import Source
 from tokenpace.tasks.bulk.spending import Ceiling, require_price
+from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 _TICK_S, _REPORT_S, _AUDIT_S = 0.05, 0.5, 2.0
 # How long an interrupted run waits for the rows that workers hold.
@@ -49,30 +49,30 @@ def run(
         # A foreign file is refused before anything is put beside it.
         next(output.read(), None)
         journal = stack.enter_context(closing(Journal(job.journal_path)))
-        plan = stack.enter_context(closing(Plan(job, source, output)))
-        for problem in plan.problems():
+        worklist = stack.enter_context(closing(Worklist(job, source, output)))
+        for problem in worklist.problems():
             on_problem(problem)
         output.mend()
         remote = Remote(app, source.request, journal.run_id, queue or app.settings.prefix)
-        collector = Collector(plan, output, journal, remote, on_problem)
+        collector = Collector(worklist, output, journal, remote, on_problem)
         collector.write_bad_rows()
         ceiling = None if job.max_cost is None else Ceiling(app.limiter, source.model, job.max_cost)
-        watch = Watch(app, source.model, plan)
-        loop = _Loop(plan, journal, remote, collector, Feeder(plan, journal, remote, collector, ceiling))
-        if plan.left or journal.notes:
+        watch = Watch(app, source.model, worklist)
+        loop = _Loop(worklist, journal, remote, collector, Feeder(worklist, journal, remote, collector, ceiling))
+        if worklist.left or journal.notes:
             with fleet or nullcontext():
                 # An unknown customer or an unreachable Redis would otherwise fail, or hold up, every row.
                 app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
                 loop.run(
                     stop or threading.Event(), lambda outage: on_progress(watch.progress(len(journal.notes), outage))
                 )
-        if (offsets := plan.offsets_to_keep()) is not None:
+        if (offsets := worklist.offsets_to_keep()) is not None:
             output.compact(offsets)
         return Summary(
             **vars(watch.tally(len(journal.notes))),
             truncated=collector.truncated,
-            extra=plan.extra,
-            stopped=loop.stopped if plan.left else None,
+            extra=worklist.extra,
+            stopped=loop.stopped if worklist.left else None,
             stop_detail=collector.denial,
         )
 
@@ -88,8 +88,10 @@ def file_errors() -> Iterator[None]:
 
 
 class _Loop:
-    def __init__(self, plan: Plan, journal: Journal, remote: Remote, collector: Collector, feeder: Feeder) -> None:
-        self._plan, self._journal, self._remote = plan, journal, remote
+    def __init__(
+        self, worklist: Worklist, journal: Journal, remote: Remote, collector: Collector, feeder: Feeder
+    ) -> None:
+        self._worklist, self._journal, self._remote = worklist, journal, remote
         self._collector, self._feeder = collector, feeder
         self._audit_at = 0.0
         self.stopped: Stop | None = None
@@ -105,7 +107,7 @@ class _Loop:
 
     def _turn_until_done(self, stop: threading.Event, report: Callable[[RedisUnavailable | None], object]) -> None:
         report_at, leave_at = 0.0, float("inf")
-        while (self._journal.notes or (self._plan.left and not self.stopped)) and time.monotonic() < leave_at:
+        while (self._journal.notes or (self._worklist.left and not self.stopped)) and time.monotonic() < leave_at:
             if stop.is_set():
                 self.stopped, leave_at = self.stopped or "interrupted", min(leave_at, time.monotonic() + _GRACE_S)
             try:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from bench.servers import wait_for
-from tokenpace.cli.embedded_redis import redis_for
-from tokenpace.cli.processes import child_process
-from tokenpace.cli.run_options import own_queue, settings_for, text_or_file
+from tokenpace.cli.run.options import own_queue, settings_for, text_or_file
+from tokenpace.cli.stack.embedded_redis import redis_for
+from tokenpace.cli.stack.processes import child_process
 from tokenpace.config import TokenpaceError, load_settings
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.tasks import App

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tokenpace.config import parse_settings
 from tokenpace.tasks.bulk import BulkError, Job
 from tokenpace.tasks.bulk.output import Output
-from tokenpace.tasks.bulk.plan import Plan
 from tokenpace.tasks.bulk.source import Source
 from tokenpace.tasks.bulk.template import Template
+from tokenpace.tasks.bulk.worklist import Worklist
 
 SETTINGS = parse_settings({"models": {"m": {"tpm": 1000}}, "max_request_mb": 1.0})
 CLEAN = 'id,title,text\n1,Fähre,"one, two"\n2,B,"say ""hi""\nthen go"\n'
@@ -24,7 +24,7 @@ def read(path, data=None, **options):
     if data is not None:
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
     job = Job(path, path.parent / "out.jsonl", **options)
-    plan = Plan(job, Source(job, SETTINGS), Output(job.output_path, has_journal=False))
+    plan = Worklist(job, Source(job, SETTINGS), Output(job.output_path, has_journal=False))
     try:
         return {row.key: row for row in plan.rows_to_send() if row}, [str(problem) for problem in plan.problems()]
     finally:

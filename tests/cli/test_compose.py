@@ -11,7 +11,7 @@ import yaml
 
 from bench.servers import free_port, wait_for
 from tests.cli.conftest import ROOT, finish
-from tokenpace.cli.processes import is_listening
+from tokenpace.cli.stack.processes import is_listening
 from tokenpace.config import load_settings, parse_settings
 from tokenpace.config.fields import parse_duration
 from tokenpace.tasks import App

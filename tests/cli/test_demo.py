@@ -14,7 +14,7 @@ pytestmark = needs_proc
 IN_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
 
 
-@pytest.mark.parametrize("newest", ["tokenpace.standin", "tokenpace.cli.child"])
+@pytest.mark.parametrize("newest", ["tokenpace.standin", "tokenpace.cli.stack.child"])
 def test_ctrl_c_during_start_up_leaves_nothing(machine, newest):
     demo = machine.start(TOKENPACE, "demo")
     wait_for(lambda: machine.find(newest))

@@ -12,16 +12,16 @@ import redis
 
 from bench.servers import wait_for
 from tests.cli.conftest import finish, needs_proc, press_ctrl_c, wait_for_output
-from tokenpace.cli.embedded_redis import has_users, redis_for
-from tokenpace.cli.keeper import KEEPER, can_lock
-from tokenpace.cli.processes import write_settings
+from tokenpace.cli.stack.embedded_redis import has_users, redis_for
+from tokenpace.cli.stack.keeper import KEEPER, can_lock
+from tokenpace.cli.stack.processes import write_settings
 from tokenpace.config import ConfigError, TokenpaceError, load_settings, parse_settings
 
 pytestmark = needs_proc
 
 USER = """
 import sys
-from tokenpace.cli.embedded_redis import redis_for
+from tokenpace.cli.stack.embedded_redis import redis_for
 from tokenpace.config import parse_settings
 with redis_for(parse_settings({})):
     try:
@@ -99,9 +99,9 @@ def test_a_killed_server_comes_back_and_a_killed_keeper_leaves_no_orphan(machine
     wait_for(lambda: server_pid(client) not in (None, first))
     wait_for(lambda: not client.info("persistence")["loading"])
     assert client.get("kept") == "yes"
-    (keeper,) = machine.find("tokenpace.cli.keeper")
+    (keeper,) = machine.find("tokenpace.cli.stack.keeper")
     os.kill(keeper, signal.SIGKILL)
-    wait_for(lambda: not machine.find("tokenpace.cli.keeper"))
+    wait_for(lambda: not machine.find("tokenpace.cli.stack.keeper"))
     user.stdin.close()
     finish(user)
     machine.wait_until_empty()
@@ -110,7 +110,7 @@ def test_a_killed_server_comes_back_and_a_killed_keeper_leaves_no_orphan(machine
 def test_a_keeper_that_dies_while_the_last_user_leaves_leaves_no_orphan(machine):
     user = start_user(machine)
     wait_for_output(user, "joined")
-    (keeper,) = machine.find("tokenpace.cli.keeper")
+    (keeper,) = machine.find("tokenpace.cli.stack.keeper")
     # Stopped, it holds its lock and does nothing, as a killed one does for a moment.
     os.kill(keeper, signal.SIGSTOP)
     user.stdin.close()
@@ -123,7 +123,7 @@ def test_a_keeper_that_dies_while_the_last_user_leaves_leaves_no_orphan(machine)
 def test_the_last_user_says_so_and_leaves_if_no_keeper_can_start(machine):
     user = machine.start(sys.executable, "-c", f"{USER}    sys.executable = 'false'", stdin=subprocess.PIPE)
     wait_for_output(user, "joined")
-    (keeper,) = machine.find("tokenpace.cli.keeper")
+    (keeper,) = machine.find("tokenpace.cli.stack.keeper")
     os.kill(keeper, signal.SIGKILL)
     wait_for(lambda: can_lock(machine.state / KEEPER))
     user.stdin.close()

@@ -8,8 +8,8 @@ import pytest
 
 from bench.servers import wait_for
 from tests.cli.conftest import TOKENPACE, finish, needs_proc, press_ctrl_c, wait_for_output
-from tokenpace.cli.embedded_redis import redis_for
-from tokenpace.cli.processes import is_listening
+from tokenpace.cli.stack.embedded_redis import redis_for
+from tokenpace.cli.stack.processes import is_listening
 from tokenpace.config import load_settings
 from tokenpace.standin import StandIn
 from tokenpace.tasks import App

@@ -3,8 +3,8 @@ from celery.events.state import State
 from tornado.options import options
 from typer.testing import CliRunner
 
-from tokenpace.cli import embedded_redis
 from tokenpace.cli.main import app
+from tokenpace.cli.stack import embedded_redis
 from tokenpace.config import ConfigError
 from tokenpace.workers.dashboard.flower_internals import configure
 from tokenpace.workers.dashboard.task_list import ListedTask

@@ -8,7 +8,7 @@ from functools import cached_property
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
 from tokenpace.limiter.pacer.control import HISTORY_STEP_S
 from tokenpace.tasks.broker import Census
-from tokenpace.workers.dashboard.snapshot import Limit, Tasks
+from tokenpace.workers.dashboard.snapshot import Bottleneck, Tasks
 from tokenpace.workers.dashboard.wording import count, duration, money, names, per
 
 _MINUTE_STEPS = 60 // HISTORY_STEP_S
@@ -56,7 +56,7 @@ class Diagnosis:
         )
 
     @cached_property
-    def limit(self) -> Limit:
+    def limit(self) -> Bottleneck:
         found = self._pause() or self._no_worker() or self._threads() or self._slowed() or self._quota()
         return found or self._budget() or self._rest()
 
@@ -90,32 +90,34 @@ class Diagnosis:
             rate = sum(point.calls for point in self._last_minute) / 60
         return backlog / rate + (view.resumes_in_s or 0) if rate else None
 
-    def _pause(self) -> Limit | None:
+    def _pause(self) -> Bottleneck | None:
         view = self.view
         if view.paused_for is None:
             return None
         wait = duration(math.ceil(view.resumes_in_s or 0))
         if view.paused_for == "operator":
-            return Limit("paused", f"Paused until an operator resumes it: {view.pause_detail}")
+            return Bottleneck("paused", f"Paused until an operator resumes it: {view.pause_detail}")
         if view.paused_for == "daily":
-            return Limit("daily_quota", f"The daily quota is used up; calls resume in {wait}, at midnight Pacific.")
+            return Bottleneck(
+                "daily_quota", f"The daily quota is used up; calls resume in {wait}, at midnight Pacific."
+            )
         if not view.resumes_in_s and self.tasks.queued and not self.census.workers:
             return None
         trial = f"next trial call in {wait}" if view.resumes_in_s else "the next call will show if that is still so"
         if view.paused_for == "spend_rate":
-            return Limit("spend_rate", f"The provider's limit on the spend rate is reached; {trial}.")
+            return Bottleneck("spend_rate", f"The provider's limit on the spend rate is reached; {trial}.")
         if cause := _SLOWDOWNS.get(view.paused_for):
-            return Limit("slowed", f"Slowed after {cause}: the provider asked for a wait, which ends in {wait}.")
+            return Bottleneck("slowed", f"Slowed after {cause}: the provider asked for a wait, which ends in {wait}.")
         cause = _PAUSES.get(view.paused_for) or view.pause_detail or view.paused_for
-        return Limit("paused", f"Paused: {cause.rstrip('.')}; {trial}.")
+        return Bottleneck("paused", f"Paused: {cause.rstrip('.')}; {trial}.")
 
-    def _no_worker(self) -> Limit | None:
+    def _no_worker(self) -> Bottleneck | None:
         # A program that uses the limiter without Celery fills a quota with no worker.
         if self.census.workers or (self.view.bound_by and not self.tasks.queued):
             return None
-        return Limit("no_worker", "No worker is listening; start one with “tokenpace worker”.")
+        return Bottleneck("no_worker", "No worker is listening; start one with “tokenpace worker”.")
 
-    def _threads(self) -> Limit | None:
+    def _threads(self) -> Bottleneck | None:
         if not (self.tasks.queued and self._are_threads_busy):
             return None
         threads, own = sum(worker.threads for worker in self.census.workers), self._own_threads
@@ -127,50 +129,54 @@ class Diagnosis:
         else:
             advice = f"about {needed + threads - own:,} would fill the quota"
             enough = own >= ((needed - 1) / _THREAD_HEADROOM if is_bound else needed)
-        return None if enough else Limit("threads", f"Too few worker threads: {threads:,} in all, and {advice}.")
+        return None if enough else Bottleneck("threads", f"Too few worker threads: {threads:,} in all, and {advice}.")
 
-    def _slowed(self) -> Limit | None:
+    def _slowed(self) -> Bottleneck | None:
         # Calls that the provider turns away wait for their retry outside the queue, and never reach the pacer's limit.
         if self.view.factor >= 1 or not (self._is_paced or self.census.delayed):
             return None
         cause = _SLOWDOWNS.get(self.view.slowed_by or "", "errors at the provider")
         outlook = "it climbs back by itself" if self._is_paced else "calls that failed are tried again"
-        return Limit("slowed", f"Slowed to {self.view.factor:.0%} of the quota after {cause}; {outlook}.")
+        return Bottleneck("slowed", f"Slowed to {self.view.factor:.0%} of the quota after {cause}; {outlook}.")
 
-    def _quota(self) -> Limit | None:
+    def _quota(self) -> Bottleneck | None:
         view = self.view
         if not self._is_paced or self._is_underused:
             return None
         window = per(view.window_s)
         if view.bound_by == "rpm":
-            return Limit("request_quota", f"The request quota is the limit: {view.rpm or 0:,} calls {window}.")
+            return Bottleneck("request_quota", f"The request quota is the limit: {view.rpm or 0:,} calls {window}.")
         if view.bound_by == "spend":
-            return Limit("spend_rate", f"The spend rate is the limit: {money(view.spend_per_10m)} every ten minutes.")
-        return Limit("token_quota", f"The token quota is the limit: {view.tpm:,} tokens {window}.")
+            return Bottleneck(
+                "spend_rate", f"The spend rate is the limit: {money(view.spend_per_10m)} every ten minutes."
+            )
+        return Bottleneck("token_quota", f"The token quota is the limit: {view.tpm:,} tokens {window}.")
 
-    def _budget(self) -> Limit | None:
+    def _budget(self) -> Bottleneck | None:
         if self.tasks.blocked:
-            return Limit("budget_wait", "A budget is the limit: calls wait for their customer's other holds to end.")
+            return Bottleneck(
+                "budget_wait", "A budget is the limit: calls wait for their customer's other holds to end."
+            )
         # Refusals end tasks at once, so they do not explain a backlog of calls that get through.
         if not self.refused_customers or (self.tasks.backlog and self.tasks.calling):
             return None
         who = names(self.refused_customers)
         if self.tasks.backlog:
-            return Limit("budget_refused", f"A budget is the limit: calls for {who} are being refused.")
-        return Limit("budget_refused", f"The queue is empty, and a budget has just refused calls for {who}.")
+            return Bottleneck("budget_refused", f"A budget is the limit: calls for {who} are being refused.")
+        return Bottleneck("budget_refused", f"The queue is empty, and a budget has just refused calls for {who}.")
 
-    def _rest(self) -> Limit:
+    def _rest(self) -> Bottleneck:
         tasks = self.tasks
         if not tasks.queued:
             state = "every call has started" if tasks.calling and not tasks.waiting else "the quota has room for more"
-            return Limit("empty", f"The queue is empty: {state}.")
+            return Bottleneck("empty", f"The queue is empty: {state}.")
         queued = count(tasks.queued, "queued task")
         if self.unserved_s > _PICK_UP_S and not (tasks.waiting or self._are_threads_busy):
-            return Limit("no_worker", f"No worker is taking the {queued}; check their --queues.")
+            return Bottleneck("no_worker", f"No worker is taking the {queued}; check their --queues.")
         if not self._is_behind:
-            return Limit("arriving", f"Workers are taking the {queued}, and no limit shows yet.")
+            return Bottleneck("arriving", f"Workers are taking the {queued}, and no limit shows yet.")
         state = "have no free thread and" if self._are_threads_busy else "have free threads but"
-        return Limit("slow_workers", f"Workers {state} cannot keep up; add worker processes or CPU.")
+        return Bottleneck("slow_workers", f"Workers {state} cannot keep up; add worker processes or CPU.")
 
     @property
     def _are_threads_busy(self) -> bool:

@@ -11,7 +11,7 @@ from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.store import Store
 from tokenpace.tasks.broker import Census, Flows
 from tokenpace.workers.dashboard.diagnosis import Diagnosis, span_steps
-from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot, Usage
+from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot, Traffic
 
 ROWS = 20
 TIMEOUT_S = 2.0
@@ -87,11 +87,11 @@ class Monitor:
             history=history,
         )
 
-    def _usage(self, name: str, history: list[HistoryPoint], steps: int) -> Usage:
+    def _usage(self, name: str, history: list[HistoryPoint], steps: int) -> Traffic:
         recent, span_s = history[-1 - steps : -1], steps * HISTORY_STEP_S
         cost_usd, unpriced = sum(point.cost_usd for point in history), sum(point.unpriced for point in history)
         is_known = cost_usd or (not unpriced and self._pricer.line(name, 1) is not None)
-        return Usage(
+        return Traffic(
             span_s=span_s,
             tokens_per_minute=sum(point.tokens for point in recent) * 60 / span_s,
             calls_per_minute=sum(point.calls for point in recent) * 60 / span_s,

@@ -13,7 +13,7 @@ Reason = Literal[
 
 
 @dataclass(frozen=True)
-class Limit:
+class Bottleneck:
     """What limits a model now."""
 
     reason: Reason
@@ -35,7 +35,7 @@ class Tasks:
 
 
 @dataclass(frozen=True)
-class Usage:
+class Traffic:
     """Rates are averaged over the last `span_s`; the rest are totals of the last hour."""
 
     span_s: int
@@ -52,11 +52,11 @@ class Usage:
 @dataclass(frozen=True)
 class ModelStatus:
     name: str
-    limit: Limit
+    limit: Bottleneck
     pacer: PacerView
     quota_per_minute: float
     allowed_per_minute: float
-    usage: Usage
+    usage: Traffic
     tasks: Tasks
     drain_s: float | None
     threads_to_fill: int | None

@@ -24,7 +24,7 @@ def child_process(settings: Settings, *arguments: str, log: Path | None = None) 
         output = stack.enter_context(log.open("ab")) if log else None
         process = subprocess.Popen(
             # -P keeps the user's folder off the import path.
-            [sys.executable, "-P", "-m", "tokenpace.cli.child", folder, *arguments],
+            [sys.executable, "-P", "-m", "tokenpace.cli.stack.child", folder, *arguments],
             env=os.environ | {"TOKENPACE_CONFIG": str(file), "TOKENPACE_REDIS_URL": settings.redis_url or ""},
             stdin=subprocess.PIPE,
             stdout=output,

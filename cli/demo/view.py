@@ -8,9 +8,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from tokenpace.cli.demo_workload import TPM
+from tokenpace.cli.demo.workload import TPM
 from tokenpace.limiter import Balance
-from tokenpace.standin import Arrival, StandIn, Summary, summarize
+from tokenpace.standin import Arrival, QuotaUse, StandIn, summarize
 
 BIN_S = 5
 # About ten minutes of calls.
@@ -29,7 +29,7 @@ class Bin:
         return f"{self.tpm:>9,.0f} tokens/min {self.tpm / TPM:4.0%}  429s: {self.refused}"
 
 
-class Meter:
+class LogReader:
     """Follows the stand-in's log, and keeps only its latest part."""
 
     def __init__(self, standin: StandIn) -> None:
@@ -59,7 +59,7 @@ class Meter:
         self.bins.extend(ended)
         return ended
 
-    def summary(self, limit_s: float) -> Summary:
+    def summary(self, limit_s: float) -> QuotaUse:
         if self._began_at is None:
             return summarize([], TPM)
         forgotten_s = self._calls[0].arrived_at - self._began_at
@@ -72,13 +72,13 @@ class Meter:
         return Bin(end_s, tokens * 60 / BIN_S, sum(call.status == 429 for call in calls))
 
 
-def live_view(meter: Meter, backlog: int, balances: list[Balance]) -> Group:
-    heading = Text(f"\n{meter.elapsed_s:.0f} s, {backlog} calls waiting or in flight. The │ marks the quota.")
-    rows = [Text.assemble(f"{each.ends_at_s:>5} s ", _bar(each), each.describe()) for each in meter.bins]
+def live_view(reader: LogReader, backlog: int, balances: list[Balance]) -> Group:
+    heading = Text(f"\n{reader.elapsed_s:.0f} s, {backlog} calls waiting or in flight. The │ marks the quota.")
+    rows = [Text.assemble(f"{each.ends_at_s:>5} s ", _bar(each), each.describe()) for each in reader.bins]
     return Group(heading, *rows, Text(), budgets(balances))
 
 
-def plain_line(ended: Bin) -> str:
+def text_row(ended: Bin) -> str:
     return f"{ended.ends_at_s:>5} s {ended.describe()}"
 
 
@@ -93,7 +93,7 @@ def budgets(balances: list[Balance]) -> Table:
     return table
 
 
-def summary_text(summary: Summary) -> str:
+def summary_text(summary: QuotaUse) -> str:
     lines = [
         f"Measured at the stand-in, over the last {summary.span_s:.0f} s:",
         f"  Calls accepted   {summary.calls:,}",

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tokenpace.cli.embedded_redis import redis_for
-from tokenpace.cli.processes import Process, ask_to_stop, check_running, child_process
-from tokenpace.cli.run_options import own_queue
-from tokenpace.cli.run_view import View
+from tokenpace.cli.run.options import own_queue
+from tokenpace.cli.run.view import View
+from tokenpace.cli.stack.embedded_redis import redis_for
+from tokenpace.cli.stack.processes import Process, ask_to_stop, check_running, child_process
 from tokenpace.config import Settings
 from tokenpace.tasks import App, bulk
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from tokenpace.cli.embedded_redis import ensure_keeper, redis_for
-from tokenpace.cli.processes import (
+from tokenpace.cli.stack.embedded_redis import ensure_keeper, redis_for
+from tokenpace.cli.stack.processes import (
     ask_to_stop,
     check_running,
     child_process,
@@ -14,7 +14,7 @@ from tokenpace.cli.processes import (
     is_listening,
     page_address,
 )
-from tokenpace.cli.signals import StopSignal
+from tokenpace.cli.stack.signals import StopSignal
 from tokenpace.cli.worker import have_joined
 from tokenpace.config import Settings, TokenpaceError
 from tokenpace.limiter.errors import RedisUnavailable

@@ -60,22 +60,22 @@ def run(
 
     Exit code: 0 all rows succeeded, 1 some did not, 2 an error, 3 stopped by cost or budget, 130 interrupted.
     """
-    from tokenpace.cli import run_options, run_session
+    from tokenpace.cli.run import options, session
     from tokenpace.tasks.bulk import Job
 
-    instruction = run_options.text_or_file("--system", system, system_file)
+    instruction = options.text_or_file("--system", system, system_file)
     job = Job(
         source,
         output,
-        template=run_options.text_or_file("--template", template, template_file),
+        template=options.text_or_file("--template", template, template_file),
         key=key,
         model=model,
-        config=run_options.generation_config(generation, instruction, schema, max_output_tokens),
+        config=options.generation_config(generation, instruction, schema, max_output_tokens),
         customer=customer,
         entitlement=entitlement,
         max_cost=max_cost,
         retry_failed=retry_failed,
         changed=changed.value,
     )
-    settings = run_options.settings_for(model, tpm)
-    raise typer.Exit((run_session.forecast if dry_run else run_session.execute)(job, settings))
+    settings = options.settings_for(model, tpm)
+    raise typer.Exit((session.forecast if dry_run else session.execute)(job, settings))

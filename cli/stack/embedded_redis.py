@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenpace.cli.keeper import KEEPER, SERVER, USERS, ask, can_lock, try_lock
+from tokenpace.cli.stack.keeper import KEEPER, SERVER, USERS, ask, can_lock, try_lock
 from tokenpace.config import ConfigError, Settings, TokenpaceError
 from tokenpace.config.paths import embedded_socket
 
@@ -55,7 +55,7 @@ def ensure_keeper() -> bool:
         program = _server_program()
         with address.with_suffix(".log").open("ab") as log:
             keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenpace.cli.keeper", program, str(address), str(lock.fileno())],
+                [sys.executable, "-P", "-m", "tokenpace.cli.stack.keeper", program, str(address), str(lock.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -62,7 +62,7 @@ class Problem(NamedTuple):
         return f"{', '.join(place)}: {self.message}"
 
 
-class Plan:
+class Worklist:
     """Raises `BulkError` if the run should not start. The counts are of the input's rows, and stay current."""
 
     def __init__(self, job: Job, source: Source, output: Output) -> None:

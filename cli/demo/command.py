@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenpace.cli.signals import StopSignal
+from tokenpace.cli.stack.signals import StopSignal
 
 _USERS_OWN = ("TOKENPACE_", "GOOGLE_", "GEMINI_", "CELERY_", "FLOWER_")
 
@@ -19,7 +19,7 @@ def demo(
     stop = StopSignal()
     _leave_users_environment()
 
-    from tokenpace.cli.demo_run import run_demo
+    from tokenpace.cli.demo.session import run_demo
 
     run_demo(math.inf if keep_running or not seconds else seconds, stop)
 

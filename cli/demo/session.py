@@ -10,10 +10,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.live import Live
 
-from tokenpace.cli.demo_view import LOG_SIZE, Meter, budgets, live_view, plain_line, summary_text
-from tokenpace.cli.demo_workload import MODEL, TPM, Workload, demo_settings
-from tokenpace.cli.embedded_redis import MAX_SOCKET_BYTES, redis_for
-from tokenpace.cli.processes import (
+from tokenpace.cli.demo.view import LOG_SIZE, LogReader, budgets, live_view, summary_text, text_row
+from tokenpace.cli.demo.workload import MODEL, TPM, Workload, demo_settings
+from tokenpace.cli.stack.embedded_redis import MAX_SOCKET_BYTES, redis_for
+from tokenpace.cli.stack.processes import (
     Process,
     check_running,
     child_process,
@@ -22,7 +22,7 @@ from tokenpace.cli.processes import (
     is_listening,
     page_address,
 )
-from tokenpace.cli.signals import StopSignal
+from tokenpace.cli.stack.signals import StopSignal
 from tokenpace.cli.worker import have_joined
 from tokenpace.config import Settings, TokenpaceError
 from tokenpace.standin import Quota, StandIn
@@ -61,7 +61,7 @@ def run_demo(seconds: float, stop: StopSignal) -> None:
         console.print(f"Calls in {len(LANGUAGES)} languages go to {MODEL}, at {TPM:,} tokens a minute.")
         console.print(f"The quota page is at {page_address(port)}")
         try:
-            _drive(console, Workload(app), Meter(standin), seconds, goes_on)
+            _drive(console, Workload(app), LogReader(standin), seconds, goes_on)
         except OSError:
             # With the terminal closed there is nobody to show anything to.
             if not stop.wait(0.5):
@@ -87,21 +87,21 @@ def _start(stack: ExitStack, settings: Settings, words: list[str], log: Path) ->
 
 
 def _drive(
-    console: Console, workload: Workload, meter: Meter, seconds: float, goes_on: Callable[[float], bool]
+    console: Console, workload: Workload, reader: LogReader, seconds: float, goes_on: Callable[[float], bool]
 ) -> None:
     is_live = console.is_terminal and not console.is_dumb_terminal
     give_up_at = time.monotonic() + _PATIENCE_S
     with Live(console=console, auto_refresh=False) if is_live else nullcontext() as live:
-        while meter.elapsed_s < seconds and goes_on(0.25):
-            backlog, ended = workload.top_up(), meter.read()
+        while reader.elapsed_s < seconds and goes_on(0.25):
+            backlog, ended = workload.top_up(), reader.read()
             if live:
-                live.update(live_view(meter, backlog, workload.balances()), refresh=True)
+                live.update(live_view(reader, backlog, workload.balances()), refresh=True)
             else:
                 for each in ended:
-                    console.print(plain_line(each))
-            if not meter.elapsed_s and time.monotonic() > give_up_at:
+                    console.print(text_row(each))
+            if not reader.elapsed_s and time.monotonic() > give_up_at:
                 raise TokenpaceError(f"no call reached the stand-in in {_PATIENCE_S} s")
     if not is_live:
         console.print(budgets(workload.balances()))
-    if meter.elapsed_s:
-        console.print(f"\n{summary_text(meter.summary(seconds))}")
+    if reader.elapsed_s:
+        console.print(f"\n{summary_text(reader.summary(seconds))}")

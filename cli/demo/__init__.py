@@ -1,0 +1,1 @@
+"""`tokenpace demo`: the whole system on the stand-in."""

@@ -1,0 +1,1 @@
+"""`tokenpace run`: a bulk run from the command line."""

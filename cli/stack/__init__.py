@@ -1,0 +1,1 @@
+"""The processes that commands start and look after: the embedded Redis, workers and Flower."""
