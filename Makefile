@@ -16,6 +16,8 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports
+	@scripts/need luacheck
+	$(BIN)/python scripts/lint_lua.py limiter gemini tasks
 
 bench: .venv/.installed-dev redis
 	$(BIN)/python -m bench $(if $(TRACE),--trace "$(TRACE)") $(if $(TEXT),--text "$(TEXT)") $(ARGS)

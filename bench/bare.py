@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery
 from google import genai
 
-from tokenpace.tasks.gemini.wire import Wire
+from tokenpace.gemini.connections import Connections
 
 
 def make_app(redis_url: str) -> Celery:
@@ -28,15 +28,15 @@ def make_app(redis_url: str) -> Celery:
 
 def main(redis_url: str, standin_url: str) -> None:
     app = make_app(redis_url)
-    wire = Wire()
-    client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "httpx_client": wire})
+    connections = Connections()
+    client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "httpx_client": connections})
     config = genai.types.GenerateContentConfig(
         automatic_continuation=False, automatic_function_calling={"disable": True}
     )
 
     @app.task(name="bare.generate")
     def generate(model: str, prompt: str) -> dict[str, Any]:
-        with wire.exchange(300):
+        with connections.exchange(300):
             response = client.models.generate_content(model=model, contents=prompt, config=config)
         return {"text": response.text, "total": response.usage_metadata.total_token_count}
 

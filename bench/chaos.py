@@ -19,8 +19,8 @@ from typing import Any
 from bench.fleet import MODEL, Fleet, fresh_fleet
 from bench.report import publish, table
 from bench.servers import RedisServer, wait_for
+from tokenpace.limiter.store import retry_while_away
 from tokenpace.standin import answer_for, prompt_hash
-from tokenpace.tasks.outage import outlast
 
 CUSTOMERS = [f"customer{number}" for number in range(20)]
 # These hold a twentieth of their limit for each call.
@@ -65,7 +65,7 @@ def feed(fleet: Fleet, tasks: dict[str, tuple[str, str]]) -> None:
     """As a careful client would: a `.delay()` that fails is repeated under the same id."""
     for number, (task_id, (customer, prompt)) in enumerate(tasks.items()):
         options = {"customer": customer, "hold": TIGHT.get(customer), "model": MODEL if number % 5 else "full"}
-        outlast(partial(fleet.infer.apply_async, [prompt], options, task_id=task_id))
+        retry_while_away(partial(fleet.infer.apply_async, [prompt], options, task_id=task_id))
         time.sleep(0.004)
 
 

@@ -1,5 +1,7 @@
 """`tokenpace init`."""
 
+import re
+import secrets
 from importlib.resources import files
 
 import typer
@@ -10,6 +12,9 @@ from tokenpace.config import ConfigError, config_path
 def init() -> None:
     """Write a commented tokenpace.toml, here or where TOKENPACE_CONFIG says. It never overwrites one."""
     path, template = config_path(), files("tokenpace.cli").joinpath("template.toml").read_bytes()
+    # Projects on one machine share the embedded Redis, and two folders may have one name.
+    project = re.sub(r"[^a-z0-9]+", "-", path.parent.name.lower())[:24].strip("-") or "tokenpace"
+    template = template.replace(b"PREFIX", f"{project}-{secrets.token_hex(3)}".encode())
     try:
         with path.open("xb") as file:
             file.write(template)

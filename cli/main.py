@@ -56,6 +56,7 @@ app.command()(status)
 app.command()(operate.quota)
 app.command()(operate.pause)
 app.command()(operate.resume)
+app.command()(operate.move)
 app.command()(standin)
 app.add_typer(_customer_commands(), name="customer")
 

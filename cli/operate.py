@@ -1,4 +1,4 @@
-"""`tokenpace quota`, `pause` and `resume`: changes for the whole fleet, with no restart."""
+"""`tokenpace quota`, `pause`, `resume` and `move`: changes for the whole fleet, with no restart."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,6 +59,27 @@ def resume(model: Model) -> None:
         view = control.view(model)
     still = f"is still paused: {view.pause_detail or view.paused_for}"
     typer.echo(f"{model} {still if view.paused_for else 'is running.'}")
+
+
+def move(
+    endpoint: Annotated[
+        str, typer.Argument(help='As `tokenpace status` names it; "unnamed" for tasks that name none.')
+    ],
+) -> None:
+    """Give the tasks that wait for another endpoint to the one in this configuration."""
+    from tokenpace.cli.stack.embedded_redis import redis_for
+    from tokenpace.config import load_settings
+    from tokenpace.limiter.store import Store
+    from tokenpace.tasks.broker import Flows
+
+    settings = load_settings()
+    with redis_for(settings):
+        moved = Flows(Store(settings), settings).move_here("" if endpoint == "unnamed" else endpoint)
+    if not moved:
+        raise typer.BadParameter(
+            f"no task waits for {endpoint!r}; `tokenpace status` names the endpoints that have some"
+        )
+    typer.echo(f"Tasks moved from {endpoint} to {settings.gemini.name}: {moved:,}.")
 
 
 @contextmanager

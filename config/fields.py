@@ -4,6 +4,7 @@ import difflib
 import math
 import re
 from typing import Annotated, Any
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -12,7 +13,7 @@ _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 
 
 def parse_duration(value: object) -> float:
-    """Seconds in a text such as "90s" or "1h30m", or in a plain number of seconds."""
+    """Seconds in a text such as "90s" or "1h30m", or in a bare number of seconds."""
     seconds = 0.0
     if isinstance(value, str) and re.fullmatch(f"(?:{_DURATION_PART})+", text := value.strip().lower()):
         seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(_DURATION_PART, text))
@@ -27,6 +28,18 @@ def suggest(name: str, known: list[str]) -> str:
     """The fix for a name that is not among the known ones."""
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(known) or '(none defined)'}"
+
+
+def split_url(url: str, *schemes: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        # The library's own message quotes the URL, which may hold a password.
+        raise ValueError("has a bad host or port; percent-encode any / ? # or @ in a password") from None
+    if parts.scheme not in schemes or not (parts.path if parts.scheme == "unix" else parts.hostname):
+        raise ValueError(f"must be {' or '.join(f'{scheme}://' for scheme in schemes)} and then an address")
+    return parts
 
 
 Seconds = Annotated[float, BeforeValidator(parse_duration)]

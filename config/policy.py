@@ -100,6 +100,8 @@ class Policy(Section):
     credits: dict[Name, Credit] = {}
     plans: dict[Name, Plan] = {}
     cap: Cap | None = None
+    # The most that calls may pass a hard limit or a cap by, as a share of it. Infinity turns the bound off.
+    overshoot: Annotated[float, Field(ge=0, strict=True)] = 0.1
     retention: Retention = Retention()
 
     @field_validator("timezone")

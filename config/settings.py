@@ -5,27 +5,16 @@ import time
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import SplitResult, parse_qsl, quote, urlsplit
+from urllib.parse import parse_qsl, quote
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from tokenpace.config.endpoint import Endpoint
 from tokenpace.config.errors import ConfigError
 from tokenpace.config.estimates import EstimateSettings
-from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, suggest
+from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, split_url, suggest
 from tokenpace.config.paths import embedded_socket
 from tokenpace.config.policy import Policy
-
-
-def _split(url: str, *schemes: str) -> SplitResult:
-    try:
-        parts = urlsplit(url)
-        _ = parts.port
-    except ValueError:
-        # The library's own message quotes the URL, which may hold a password.
-        raise ValueError("has a bad host or port; percent-encode any / ? # or @ in a password") from None
-    if parts.scheme not in schemes or not (parts.path if parts.scheme == "unix" else parts.hostname):
-        raise ValueError(f"must be {' or '.join(f'{scheme}://' for scheme in schemes)} and then an address")
-    return parts
 
 
 class Prices(Section):
@@ -63,33 +52,12 @@ class ModelSettings(Section):
     spend_per_10m: Positive | None = None
     # `tpm` and `rpm` are counted over this span.
     window: Annotated[Seconds, Field(ge=1, le=3600)] = 60.0
+    # For requests that state none.
+    max_output_tokens: Annotated[Count, Field(le=10**6)] | None = None
     count: Literal["auto", "estimate", "api"] = "auto"
     count_rpm: Count = 3000
     prices: Prices | None = None
     weights: Weights | None = None
-
-
-class GeminiSettings(Section):
-    backend: Literal["developer", "vertex"] = "developer"
-    base_url: str | None = None
-    api_version: str | None = None
-    project: str | None = None
-    location: str | None = None
-
-    @field_validator("base_url")
-    @classmethod
-    def _http_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            _split(url, "http", "https")
-        return url
-
-    @model_validator(mode="after")
-    def _vertex_has_a_place(self) -> Self:
-        if bool(self.project) != bool(self.location):
-            raise ValueError('project and location go together; add the other, such as location = "global"')
-        if self.project and self.backend != "vertex":
-            raise ValueError('project and location are for Vertex; add backend = "vertex", or remove them')
-        return self
 
 
 class WorkerSettings(Section):
@@ -105,11 +73,11 @@ class Settings(Policy):
     default_model: str | None = None
     hold_ttl: Seconds = 600.0
     call_timeout: Seconds = 300.0
-    # A result must outlast the backlog that it was queued with.
+    # Long, since the sender of a backlog may come for its first results only when the last is in.
     result_ttl: Annotated[Seconds, Field(ge=1)] = 14 * 86400.0
     max_attempts: Count = 5
     max_request_mb: Positive = 20.0
-    gemini: GeminiSettings = GeminiSettings()
+    gemini: Endpoint = Field(default_factory=Endpoint)
     models: dict[str, ModelSettings] = {}
     worker: WorkerSettings = WorkerSettings()
     estimates: EstimateSettings = EstimateSettings()
@@ -122,7 +90,7 @@ class Settings(Policy):
     def _redis_scheme(cls, url: str | None) -> str | None:
         if url is None:
             return None
-        parts = _split(url, "redis", "rediss", "unix")
+        parts = split_url(url, "redis", "rediss", "unix")
         if parts.scheme != "unix" and not re.fullmatch(r"/?\d*", parts.path):
             raise ValueError("may end only in a database number, as in redis://localhost:6379/0")
         for name, value in parse_qsl(parts.query):
@@ -132,7 +100,7 @@ class Settings(Policy):
 
     @field_validator("prefix")
     @classmethod
-    def _plain_prefix(cls, prefix: str) -> str:
+    def _simple_prefix(cls, prefix: str) -> str:
         if not (prefix.isascii() and prefix.replace("-", "").replace("_", "").isalnum()):
             raise ValueError("use only letters, digits, - and _")
         return prefix

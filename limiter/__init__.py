@@ -5,7 +5,7 @@ from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, RedisUnavai
 from tokenpace.limiter.estimators import Estimate
 from tokenpace.limiter.ledger import Balance, Denial, Event, EventsLost, Hold, Settlement
 from tokenpace.limiter.limiter import Limiter
-from tokenpace.limiter.pacer import Slot
+from tokenpace.limiter.slot import Slot
 from tokenpace.limiter.usage import Usage
 
 __all__ = [

@@ -1,14 +1,12 @@
 """The limiter for async programs: each operation runs in a thread, so the event loop never waits for Redis."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
 
 from tokenpace.limiter.ledger import Hold
-
-if TYPE_CHECKING:
-    from tokenpace.limiter.limiter import Limiter
+from tokenpace.limiter.operations import Operations
+from tokenpace.limiter.threads import RedisThreads
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -17,10 +15,8 @@ T = TypeVar("T")
 class AsyncLimiter:
     """`limiter.aio`. To pace as well, use `async with limiter.call(...)`."""
 
-    def __init__(self, limiter: "Limiter") -> None:
-        self._limiter = limiter
-        # Not the loop's own pool, which an outage of Redis would fill.
-        self._threads = ThreadPoolExecutor(32, "tokenpace-aio")
+    def __init__(self, limiter: Operations, threads: RedisThreads) -> None:
+        self._limiter, self._threads = limiter, threads
         self.reserve = self._awaitable(limiter.reserve)
         self.admit = self._awaitable(limiter.admit)
         self.check = self._awaitable(limiter.check)
@@ -42,21 +38,12 @@ class AsyncLimiter:
         self.set_deployment_cap = self._awaitable(limiter.set_deployment_cap)
         self.grant = self._awaitable(limiter.grant)
 
-    async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run a blocking function. Cancelling the caller does not stop it, but a hold that it gives is released."""
-        future = self._threads.submit(function, *args, **kwargs)
-        try:
-            return await asyncio.shield(asyncio.wrap_future(future))
-        except asyncio.CancelledError:
-            self._threads.submit(self._release_unclaimed, future)
-            raise
-
     def _awaitable(self, function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            return await self.run(function, *args, **kwargs)
+            return await self._threads.run(partial(function, *args, **kwargs), self._release_unclaimed)
 
         return call
 
-    def _release_unclaimed(self, future: Future[Any]) -> None:
-        if isinstance(hold := future.result(), Hold):
-            self._limiter.release(hold)
+    def _release_unclaimed(self, result: object) -> None:
+        if isinstance(result, Hold):
+            self._limiter.release(result)

@@ -18,6 +18,8 @@ _RELEASE = r"(-preview|-latest|[-@]\d{2,})*"
 _ONE_SEARCH_FEE = re.compile(r"gemini-[12]\.")
 # No setting bounds a call's searches, so a hold allows for a few.
 _SEARCHES_HELD = 3
+# The overshoot bound allows for this many.
+SEARCH_ALLOWANCE = 20
 
 MEDIA = tuple(f"{side}_{kind}" for side in ("input", "output") for kind in ("audio", "image", "video"))
 # Times the standard price of tokens. The table has these for only a few models, and the same for each.
@@ -36,16 +38,24 @@ class Terms(NamedTuple):
         tier = "standard" if self.service_tier == "flex" else self.service_tier
         return Terms(tier, self.searches and _SEARCHES_HELD)
 
+    @property
+    def dearest(self) -> "Terms":
+        """For the most that a call can cost."""
+        return self.cautious._replace(searches=self.searches and SEARCH_ALLOWANCE)
+
 
 STANDARD = Terms()
 
 
-class CostLine(NamedTuple):
-    """The money that a hold stands for: its input at full price, and the rest of it as output."""
+class Tariff(NamedTuple):
+    """What any amount costs for one call: its input at full price, and the rest as output."""
 
     input_tokens: int
     input_nano: int
     nano_per_output: float
+
+    def cost_nano(self, amount: float) -> float:
+        return self.input_nano + max(amount - self.input_tokens, 0) * self.nano_per_output
 
 
 class _Rates(NamedTuple):
@@ -59,6 +69,9 @@ class _Rates(NamedTuple):
     search: float = 0.0
     # For each of MEDIA that has a price of its own, how much more it costs than text.
     surcharges: Mapping[str, float] = MappingProxyType({})
+
+    def highest_surcharge(self, side: str) -> float:
+        return max([0, *(more for kind, more in self.surcharges.items() if kind.startswith(side))])
 
 
 class Pricer:
@@ -86,13 +99,15 @@ class Pricer:
         tokens_nano = media_nano + input_nano + (usage.output + usage.thinking) * rates.output
         return round(rates.request + self._search_nano(model, terms) + tokens_nano * SERVICE_TIERS[terms.service_tier])
 
-    def line(self, model: str, input_tokens: int, terms: Terms = STANDARD) -> CostLine | None:
+    def tariff(self, model: str, input_tokens: int, terms: Terms = STANDARD, *, media_tokens: int = 0) -> Tariff | None:
+        """`media_tokens` of the input are priced as the dearest kind of media."""
         if (rates := self._rates(model, input_tokens)) is None:
             return None
         # A model that can answer in pictures or sound is held as if it would.
-        output = rates.output + max([0, *(more for kind, more in rates.surcharges.items() if "output" in kind)])
+        output = rates.output + rates.highest_surcharge("output")
+        input_nano = input_tokens * rates.input + (media_tokens and media_tokens * rates.highest_surcharge("input"))
         fees, times = rates.request + self._search_nano(model, terms), SERVICE_TIERS[terms.service_tier]
-        return CostLine(input_tokens, math.ceil(fees + input_tokens * rates.input * times), output * times)
+        return Tariff(input_tokens, math.ceil(fees + input_nano * times), output * times)
 
     def _search_nano(self, model: str, terms: Terms) -> float:
         if not terms.searches:

@@ -1,7 +1,6 @@
 """Keeping the holds of a live process from expiring."""
 
 import logging
-import os
 import threading
 import time
 
@@ -9,6 +8,7 @@ import redis
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.forks import reset_after_fork
 from tokenpace.limiter.ledger import Ledger
 
 logger = logging.getLogger(__name__)
@@ -21,17 +21,19 @@ class Renewer:
         self._ledger = ledger
         # Two renewals in a row can fail before a hold expires.
         self._every_s = settings.hold_ttl / 4
+        self._reset()
+        reset_after_fork(self._reset)
+
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._ids: set[str] = set()
-        self._running_in: int | None = None
+        self._is_running = False
 
     def add(self, hold_id: str) -> None:
         with self._lock:
-            if self._running_in != os.getpid():
-                # After a fork, the thread and the holds are the parent's.
-                self._ids.clear()
+            if not self._is_running:
                 threading.Thread(target=self._run, name="tokenpace-renewer", daemon=True).start()
-                self._running_in = os.getpid()
+                self._is_running = True
             self._ids.add(hold_id)
 
     def discard(self, hold_id: str) -> None:
@@ -44,7 +46,7 @@ class Renewer:
             time.sleep(self._every_s if renewed else min(self._every_s, 1.0))
             with self._lock:
                 if not (ids := list(self._ids)):
-                    self._running_in = None
+                    self._is_running = False
                     return
             try:
                 self._ledger.renew(ids)

@@ -1,23 +1,14 @@
 """Redis access: key names, and Lua operations that run alone or chained in one atomic round trip.
 
-An operation is one file, `lua/<name>.lua`, beside the module that uses it. The file is the body of a function:
-
-- `A` is its table of arguments (None arrives as nil), and it returns a table.
-- `P` is the key prefix, `NOW_US` is Redis's clock in microseconds, and `SHARED` passes values along a chain.
-- A reply with `stop = true` ends the chain.
-- A line `-- Uses: a, b` puts `lua/lib/a.lua` and `lua/lib/b.lua` in scope.
-
 Arguments and replies travel as MessagePack, because Redis's JSON encoder keeps only 14 digits of a number.
 """
 
-import functools
-import hashlib
+import random
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgpack
@@ -27,34 +18,15 @@ from redis.retry import Retry
 
 from tokenpace.config import ConfigError, Settings
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.notices import Notices
+from tokenpace.limiter.scripts import Replies, Step, link
 
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
-Reply = dict[str, Any]
 
-_FRAME = (Path(__file__).parent / "lua" / "chain.lua").read_text(encoding="utf-8")
-# Replies that mean "not now": a replica, a full memory or disk, or another client's long script.
-_NOT_NOW = re.compile(r"READONLY|read only replica|maxmemory|MISCONF|BUSY |MASTERDOWN")
-
-
-class Script:
-    """The operation in `lua/<name>.lua`, beside `module_file`."""
-
-    def __init__(self, module_file: str, name: str) -> None:
-        self.path = Path(module_file).parent / "lua" / f"{name}.lua"
-
-
-class Step(NamedTuple, Generic[T]):
-    """An operation with its arguments, and the function that gives its reply a type."""
-
-    script: Script
-    args: dict[str, Any]
-    parse: Callable[[Reply], T]
-
-
-def ignore(_reply: Reply) -> None:
-    """The `parse` of a step whose reply says nothing."""
+# Replies that mean "not now": a replica, a full memory or disk, another client's long script, or a missing right.
+_NOT_NOW = re.compile(r"READONLY|read only replica|maxmemory|MISCONF|BUSY |MASTERDOWN|NOREPLICAS|no permissions")
 
 
 class Store:
@@ -63,6 +35,8 @@ class Store:
         self.prefix = f"{settings.prefix}:v{FORMAT_VERSION}:"
         self._settings = settings
         self._clock = clock
+        self._notices = Notices()
+        # This pool notices a fork by itself.
         pool = redis.BlockingConnectionPool.from_url(
             settings.redis_address,
             max_connections=32,
@@ -81,15 +55,15 @@ class Store:
         return f"{self.prefix}{kind}:{name}" if name else self.prefix + kind
 
     def run(self, step: Step[T]) -> T:
-        result: T = self.chain(step)[0]
-        return result
+        return self.chain(step)[step]
 
-    def chain(self, *steps: Step[Any]) -> list[Any]:
-        """Run the steps as one script. The list ends early, with the reply of a step that stopped the chain."""
-        source, digest = _link(tuple(step.script for step in steps))
+    def chain(self, *steps: Step[Any]) -> Replies:
+        """Run the steps as one script, up to the first that says stop."""
+        source, digest = link(tuple(step.script for step in steps))
         now_us = None if self._clock is None else round(self._clock() * 1e6)
+        frame = [self.prefix, [step.args for step in steps], [step.is_optional for step in steps], now_us]
         # Redis's MessagePack predates the binary type.
-        packed = msgpack.packb([self.prefix, [step.args for step in steps], now_us], use_bin_type=False)
+        packed = msgpack.packb(frame, use_bin_type=False, unicode_errors="backslashreplace")
         try:
             try:
                 raw = self.redis.execute_command("EVALSHA", digest, 0, packed, NEVER_DECODE=True)
@@ -98,8 +72,14 @@ class Store:
         except redis.RedisError:
             with self.reachable():
                 raise
-        # Lua cannot tell an empty map from an empty list.
-        return [step.parse(reply or {}) for step, reply in zip(steps, msgpack.unpackb(raw), strict=False)]
+        replies = {}
+        for step, reply in zip(steps, msgpack.unpackb(raw), strict=False):
+            if "step_error" in reply:
+                self._notices.warn(f"Went on without the step {step.script.path.stem!r}: {reply['step_error']}")
+            else:
+                # Lua cannot tell an empty map from an empty list.
+                replies[step] = step.parse(reply or {})
+        return Replies(replies)
 
     def now(self) -> float:
         """Redis's clock, in epoch seconds."""
@@ -115,7 +95,7 @@ class Store:
 
     @contextmanager
     def reachable(self) -> Iterator[None]:
-        """Turn an outage met by plain `self.redis` commands into `RedisUnavailable`."""
+        """Turn an outage met by commands sent straight to `self.redis` into `RedisUnavailable`."""
         try:
             yield
         except redis.RedisError as error:
@@ -137,18 +117,12 @@ def unavailable(settings: Settings, cause: Exception) -> RedisUnavailable:
     return RedisUnavailable(f"Redis at {url.netloc.rpartition('@')[2] or url.path} is not available: {cause}")
 
 
-@functools.cache
-def _link(scripts: tuple[Script, ...]) -> tuple[str, str]:
-    libraries: dict[Path, str] = {}
-
-    def read(path: Path, folder: Path) -> str:
-        text = path.read_text(encoding="utf-8")
-        for names in re.findall(r"^-- Uses: (.+)$", text, flags=re.MULTILINE):
-            for library in (folder / "lib" / f"{name}.lua" for name in names.split(", ")):
-                if library not in libraries:
-                    libraries[library] = read(library, folder)
-        return text
-
-    steps = [f"STEPS[#STEPS + 1] = function(A)\n{read(s.path, s.path.parent)}\nend" for s in scripts]
-    source = _FRAME.replace("--[[steps]]", "\n".join([*libraries.values(), *steps]))
-    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+def retry_while_away(operation: Callable[[], T], *, gives_up: Callable[[], bool] = lambda: False) -> T:
+    """Repeat an operation for as long as Redis is away. Once `gives_up` says so, its error is raised."""
+    while True:
+        try:
+            return operation()
+        except RedisUnavailable:
+            if gives_up():
+                raise
+        time.sleep(random.uniform(0.2, 0.8))

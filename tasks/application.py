@@ -13,16 +13,18 @@ from kombu.exceptions import OperationalError
 from tokenpace.config import Settings, load_settings
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.forks import reset_after_fork
 from tokenpace.limiter.store import unavailable
-from tokenpace.tasks.broker import Flow, Flows, Inbox
-from tokenpace.tasks.celery_internals import FLOW_HEADER, Consumer, InferRequest, Loader, OwnRedisApp
-from tokenpace.tasks.record import PUBLICATION_HEADER
-from tokenpace.tasks.request import SHARE_HEADER, Request, lane_for_priority, plain_arguments
-from tokenpace.tasks.streaming import InferResult
+from tokenpace.tasks.arguments import InferArguments, as_json_data, lane_for_priority
+from tokenpace.tasks.broker import Flow, Flows, Inbox, headers
+from tokenpace.tasks.broker.app import OwnRedisApp
+from tokenpace.tasks.broker.record import WAITING_KEPT_S
+from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
+from tokenpace.tasks.streaming import InferResult, Readers
 from tokenpace.tasks.task import TASK_NAME, InferTask
 
 if TYPE_CHECKING:
-    from tokenpace.tasks.services import Services
+    from tokenpace.gemini.attempt import Services
 
 
 class App(OwnRedisApp):
@@ -31,14 +33,16 @@ class App(OwnRedisApp):
     # Set while this process is a worker.
     inbox: Inbox | None = None
     event_dispatcher: Any = None
+    _services: "Services | None"
+    _services_lock: threading.Lock
 
     def __init__(self, settings: Settings | Callable[[], Settings] = load_settings) -> None:
-        super().__init__("tokenpace", set_as_current=False, loader=Loader, fixups=[])
+        super().__init__("tokenpace")
         self._load = settings if callable(settings) else lambda: settings
-        self._services: Services | None = None
-        self._services_lock = threading.Lock()
+        self._forget_services()
+        reset_after_fork(self._forget_services)
         self.add_defaults(self._celery_settings)
-        options = {"name": TASK_NAME, "Request": InferRequest, "bind": True, "shared": False, "typing": False}
+        options = {"name": TASK_NAME, "Request": DiscreetRequest, "bind": True, "shared": False, "typing": False}
         self.infer = self.task(base=InferTask, **options)(InferTask.execute)
 
     @cached_property
@@ -51,16 +55,26 @@ class App(OwnRedisApp):
 
     @cached_property
     def flows(self) -> Flows:
-        return Flows(self.limiter.store, self.settings.prefix)
+        return Flows(self.limiter.store, self.settings)
+
+    @cached_property
+    def readers(self) -> Readers:
+        return Readers(self.limiter.store)
 
     @property
     def services(self) -> "Services":
         with self._services_lock:
             if self._services is None:
-                from tokenpace.tasks.services import Services
+                from tokenpace.gemini.attempt import Services
 
-                self._services = Services(self.limiter)
+                self._services = Services(self.limiter.gates)
             return self._services
+
+    def make_inbox(self, threads: int) -> Inbox:
+        settings = self.settings
+        return Inbox(
+            self.limiter.store, endpoint=settings.gemini.name, threads=threads, lease_s=settings.worker.recover_after
+        )
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         if name == TASK_NAME:
@@ -86,27 +100,42 @@ class App(OwnRedisApp):
             return None
         args, kwargs, _ = message.payload
         try:
-            request = Request.build(*plain_arguments(args, kwargs, self.settings), self.settings)
+            arguments = InferArguments.build(*as_json_data(args, kwargs, self.settings), self.settings)
         except InvalidRequest:
             return None
-        return request.flow(queue, message.headers.get(SHARE_HEADER))
+        endpoint = str(message.headers.get(headers.ENDPOINT) or "")
+        return arguments.flow(queue, " ".join(endpoint.split()), message.headers.get(headers.SHARE))
+
+    def _forget_services(self) -> None:
+        self._services = None
+        self._services_lock = threading.Lock()
 
     def _prepare(self, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if options.get("priority") is not None and kwargs.get("lane") is None:
             kwargs["lane"] = lane_for_priority(options["priority"])
-        headers = options["headers"] = {**(options.get("headers") or {}), PUBLICATION_HEADER: uuid.uuid4().hex}
+        sent = options["headers"] = {**(options.get("headers") or {}), headers.PUBLICATION: uuid.uuid4().hex}
+        endpoint = sent.pop(headers.ENDPOINT, self.settings.gemini.name)
+        # A task that is sent again with its old headers may have new arguments.
+        sent.pop(headers.REQUEST, None)
         options["serializer"] = "json"
-        options["result_cls"] = lambda task_id: InferResult(task_id, app=self)
+        options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST))
         try:
-            args, kwargs = plain_arguments(args, kwargs, self.settings)
-            request = Request.build(args, kwargs, self.settings)
+            args, kwargs = as_json_data(args, kwargs, self.settings)
+            arguments = InferArguments.build(args, kwargs, self.settings)
         except InvalidRequest:
             # Inside a worker this is the next link of a chain, and it is that task which should fail.
             if self.inbox is None:
                 raise
+            sent[headers.ENDPOINT] = endpoint
             return args, kwargs
-        headers[FLOW_HEADER] = request.flow("", headers.get(SHARE_HEADER))
-        return args, kwargs | {"model": request.model}
+        sent[headers.REQUEST] = arguments.fingerprint(endpoint)
+        sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
+        return args, kwargs | {"model": arguments.model}
+
+    def _result(self, task_id: str, fingerprint: str | None) -> InferResult:
+        result = InferResult(task_id, app=self)
+        result.fingerprint = fingerprint
+        return result
 
     def _route(self, name: str, *_args: Any, **_options: Any) -> dict[str, str]:
         """A task that this app does not know, such as the user's own at the end of a chain, goes to Celery's queue."""
@@ -132,11 +161,13 @@ class App(OwnRedisApp):
             "event_exchange": f"{settings.prefix}.events",
             "task_acks_late": True,
             "result_expires": round(settings.result_ttl),
+            # A chord's count of its finished tasks must last as long as the others may wait.
+            "result_chord_expires": max(round(settings.result_ttl), WAITING_KEPT_S),
             "result_backend_always_retry": True,
             "result_backend_thread_safe": True,
             "worker_pool": "threads",
             "worker_concurrency": settings.worker.concurrency,
-            "worker_consumer": f"{Consumer.__module__}:Consumer",
+            "worker_consumer": f"{InboxConsumer.__module__}:InboxConsumer",
             "worker_prefetch_multiplier": 1,
             "worker_disable_rate_limits": True,
             "worker_enable_prefetch_count_reduction": False,

@@ -7,14 +7,14 @@ Keys: `stream:<task>` holds the text. `stream-reader:<task>` is "here" or "left"
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
 import redis
-from celery.result import AsyncResult
 
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.store import Script, Step, Store, ignore
+from tokenpace.limiter.scripts import Script, Step, ignore
+from tokenpace.limiter.store import Store
+from tokenpace.tasks.broker.backend import CheckedResult
 
 _PUSH = Script(__file__, "push_chunks")
 # A reader who comes later gets the whole text from the result.
@@ -63,7 +63,7 @@ class Readers:
                     self._is_watching = False
                     return
             states, now = {}, time.monotonic()
-            with suppress(RedisUnavailable):
+            with suppress(RedisUnavailable, redis.RedisError):
                 states = dict(zip(tasks, self.states(tasks), strict=True))
             # A reader falls silent in an outage too, and then needs a moment to renew.
             silent_since = {task: silent_since.get(task, now) for task, state in states.items() if state == "silent"}
@@ -86,7 +86,7 @@ class StreamWriter:
         """While Redis is away the text waits here, and the call goes on."""
         if text:
             self._pending.append(text.encode(errors="replace").decode())
-            with suppress(RedisUnavailable):
+            with suppress(RedisUnavailable, redis.RedisError):
                 self._store.run(self._push_step(self._pending))
                 self._written += len(self._pending)
                 self._pending.clear()
@@ -117,13 +117,19 @@ class StreamWriter:
         return Step(_PUSH, {"task": self._task, "first": self._written, "texts": texts, "ttl_s": _KEEP_S}, ignore)
 
 
-class InferResult(AsyncResult):  # type: ignore[misc]
-    def revoke(self, *args: Any, **options: Any) -> None:
-        """Celery only tells the workers that are running now."""
-        super().revoke(*args, **options)
-        if not self.ready():
-            self.backend.mark_as_revoked(self.id, "revoked")
+class DiscardingSink:
+    """For a streamed call in the sender's own thread, which has no reader."""
 
+    reader_left = False
+
+    def push(self, text: str) -> None:
+        pass
+
+    def watching(self, stop: Callable[[], None]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class InferResult(CheckedResult):
     def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
         """The answer's text, piece by piece as it comes when the task has `stream=True`.
 

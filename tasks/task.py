@@ -1,19 +1,17 @@
-"""The `infer` task: from a Celery delivery to a `Call`, and back."""
+"""The `infer` task, as Celery sees it."""
 
-import time
-import uuid
-from contextlib import suppress
 from typing import Any
 
 from celery import Task
 from celery.exceptions import Ignore
 
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.tasks.arguments import InferArguments, as_json_data
+from tokenpace.tasks.broker import Delivery, Inbox, headers
+from tokenpace.tasks.broker.record import TaskRecord
+from tokenpace.tasks.callers import ComeBackLater, Unwanted
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
-from tokenpace.tasks.record import PUBLICATION_HEADER, Record
-from tokenpace.tasks.request import SHARE_HEADER, Request, plain_arguments
-from tokenpace.tasks.seat import ComeBackLater, Seat, Unwanted, WorkerSeat
-from tokenpace.tasks.streaming import InferResult
+from tokenpace.tasks.streaming import InferResult, StreamWriter
 
 TASK_NAME = "tokenpace.infer"
 
@@ -25,16 +23,16 @@ class InferTask(Task):  # type: ignore[misc]
 
     def execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Call Gemini through the ledger and the pacer. docs/api.md has the arguments, the result and the errors."""
-        request = Request.build(*plain_arguments(args, kwargs, self.app.settings), self.app.settings)
+        # Only a process that makes calls loads the SDK.
+        from tokenpace.tasks.execution import run_directly
+
+        arguments = InferArguments.build(*as_json_data(args, kwargs, self.app.settings), self.app.settings)
         inbox = self.app.inbox
         delivery = inbox and inbox.find((self.request.get("properties") or {}).get("delivery_tag"))
         if not delivery:
-            return self._execute_here(request)
-        seat = WorkerSeat(inbox, delivery)
-        record = Record(self.request.id, seat.owner, self._header(PUBLICATION_HEADER), leased=True)
-        delivery.on_ack = record.close_step()
+            return run_directly(self.app.services, arguments)
         try:
-            result = self._try(request, record, seat)
+            result = self._try_once(arguments, inbox, delivery)
         except ComeBackLater as later:
             inbox.hand_back(delivery, delay_s=later.delay_s, snooze_s=later.snooze_s)
             delivery.send_event("task-queued")
@@ -51,32 +49,26 @@ class InferTask(Task):  # type: ignore[misc]
 
     def signature(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         """A signature may travel inside another task's message, or through the user's own app, before it is sent."""
-        signature = super().signature(*plain_arguments(args, kwargs, self.app.settings), *more, **options)
-        signature.options.setdefault("queue", self.app.settings.prefix)
+        settings = self.app.settings
+        signature = super().signature(*as_json_data(args, kwargs, settings), *more, **options)
+        signature.options.setdefault("queue", settings.prefix)
+        signature.options["headers"] = {headers.ENDPOINT: settings.gemini.name, **signature.options.get("headers", {})}
         return signature
 
     def AsyncResult(self, task_id: str, **options: Any) -> InferResult:
         return InferResult(task_id, app=self.app, **options)
 
-    def _execute_here(self, request: Request) -> dict[str, Any]:
-        seat = Seat()
-        record = Record(uuid.uuid4().hex, seat.owner, "", leased=False)
-        try:
-            while True:
-                try:
-                    return self._try(request, record, seat)
-                except ComeBackLater as later:
-                    time.sleep(later.delay_s or later.snooze_s or 1.0)
-        finally:
-            with suppress(RedisUnavailable):
-                self.app.limiter.store.run(record.close_step())
+    def _try_once(self, arguments: InferArguments, inbox: Inbox, delivery: Delivery) -> dict[str, Any]:
+        from tokenpace.tasks.execution import DeliveredTry
 
-    def _try(self, request: Request, record: Record, seat: Seat) -> dict[str, Any]:
-        # Only a process that makes calls loads the SDK.
-        from tokenpace.tasks.call import Call
-
-        flow = request.flow("", self._header(SHARE_HEADER)).whose
-        return Call(self.app.services, request, record, seat, flow).run()
-
-    def _header(self, name: str) -> str:
-        return str((self.request.headers or {}).get(name) or "")
+        delivery.begun = True
+        sent = self.request.headers = self.request.headers or {}
+        if headers.REQUEST not in sent:
+            sent[headers.REQUEST] = arguments.fingerprint(self.app.settings.gemini.name)
+        record = TaskRecord(
+            self.request.id, delivery.lease, str(sent.get(headers.PUBLICATION, "")), sent[headers.REQUEST]
+        )
+        delivery.on_ack = record.close_step()
+        stream = StreamWriter(self.app.readers, record.task) if arguments.stream else None
+        flow = arguments.flow("", "", sent.get(headers.SHARE)).whose
+        return DeliveredTry(self.app.services, inbox, delivery, record, stream).run(arguments, flow)

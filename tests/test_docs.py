@@ -11,8 +11,9 @@ import pytest
 from bench.fleet import Fleet
 from bench.servers import RedisServer
 from tokenpace.config import ModelSettings, Settings, parse_settings
+from tokenpace.config.endpoint import Endpoint
 from tokenpace.config.estimates import EstimateSettings
-from tokenpace.config.settings import GeminiSettings, WorkerSettings
+from tokenpace.config.settings import WorkerSettings
 from tokenpace.standin import StandIn
 
 ROOT = Path(__file__).parent.parent
@@ -53,7 +54,7 @@ def test_every_toml_example_loads():
 
 def test_every_setting_is_documented():
     manual = (ROOT / "docs/configuration.md").read_text() + (ROOT / "docs/budgets.md").read_text()
-    sections = (Settings, ModelSettings, GeminiSettings, WorkerSettings, EstimateSettings)
+    sections = (Settings, ModelSettings, Endpoint, WorkerSettings, EstimateSettings)
     assert [key for section in sections for key in section.model_fields if not re.search(rf"`\[?{key}\b", manual)] == []
 
 

@@ -1,6 +1,7 @@
 """Starting and stopping a worker's own parts along with Celery's."""
 
 import gc
+import importlib
 import logging
 import resource
 import threading
@@ -12,7 +13,6 @@ from celery.concurrency.thread import TaskPool
 from tokenpace.config import ConfigError
 from tokenpace.limiter.estimators import Refitter
 from tokenpace.tasks import App
-from tokenpace.tasks.broker import Inbox
 from tokenpace.workers.upkeep import Upkeep
 
 logger = logging.getLogger(__name__)
@@ -31,9 +31,7 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         _warm_up(app)
         # The next link of a chain must get out, however long Redis is away.
         app.conf.task_publish_retry_policy = {"max_retries": 100_000, "interval_step": 0.2, "interval_max": 2}
-        self._inbox = app.inbox = Inbox(
-            app.limiter.store, threads=worker.concurrency, lease_s=app.settings.worker.recover_after
-        )
+        self._inbox = app.inbox = app.make_inbox(worker.concurrency)
         self._stop = threading.Event()
         jobs = {
             "upkeep": Upkeep(app.limiter, self._inbox, worker.hostname).run,
@@ -74,9 +72,10 @@ def _raise_file_limit() -> None:
 
 def _warm_up(app: App) -> None:
     """Load now what the first call would otherwise load after the pacer had let it go."""
+    importlib.import_module("tokenpace.tasks.execution")
     _ = app.services
     for model in app.settings.models:
-        if app.limiter.pricer.line(model, 1) is None:
+        if app.limiter.pricer.tariff(model, 1) is None:
             logger.warning("Model %r has no known price, so its cost will be unknown; set its prices", model)
     # What is loaded by now stays, so the collector need not stop every thread to look through it.
     gc.freeze()

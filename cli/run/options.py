@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.config import ConfigError, Settings, config_path, load_settings, parse_settings
-from tokenpace.tasks.bulk.job import BulkError, read_text
+from tokenpace.tasks.arguments import default_model
+from tokenpace.tasks.bulk.job import BulkError, Job, read_text
 from tokenpace.tasks.bulk.source import digest
-from tokenpace.tasks.request import default_model
 
 
 def settings_for(model: str | None, tpm: int | None) -> Settings:
@@ -36,12 +36,12 @@ def _with_quota(data: dict[str, Any], model: str, tpm: int) -> Settings:
     return settings
 
 
-def own_queue(settings: Settings) -> str | None:
-    """A worker made from --tpm shares the pacer with all others, but tasks only with its like: it knows one model."""
-    if settings.path is not None or settings.redis_url is not None:
-        return None
-    likeness = settings.model_dump_json(exclude={"models"}) + default_model(settings)
-    return f"{settings.prefix}.run-{digest(likeness)[:8]}"
+def own_queue(settings: Settings, job: Job) -> str | None:
+    """A run that starts its own worker shares the pacer and the ledger with others, but no tasks.
+
+    Their workers may have another key or other settings. Only one run at a time can write an output, so that names it.
+    """
+    return None if settings.redis_url else f"{settings.prefix}.run-{digest(str(job.output_path))[:12]}"
 
 
 def text_or_file(option: str, text: str | None, file: Path | None) -> str | None:

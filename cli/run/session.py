@@ -27,7 +27,8 @@ def forecast(job: bulk.Job, settings: Settings) -> int:
 
 def execute(job: bulk.Job, settings: Settings) -> int:
     view = View(job)
-    session = _Session(settings, view)
+    queue = own_queue(settings, job)
+    session = _Session(settings, queue, view)
     summary = bulk.run(
         job,
         app=App(settings),
@@ -35,15 +36,15 @@ def execute(job: bulk.Job, settings: Settings) -> int:
         on_problem=view.problem,
         stop=session.stop,
         fleet=session.fleet(),
-        queue=own_queue(settings),
+        queue=queue,
     )
     view.summary(summary)
     return _EXIT_CODES[summary.stopped] if summary.stopped else int(not summary.ok)
 
 
 class _Session:
-    def __init__(self, settings: Settings, view: View) -> None:
-        self._settings, self._view = settings, view
+    def __init__(self, settings: Settings, queue: str | None, view: View) -> None:
+        self._settings, self._queue, self._view = settings, queue, view
         self._worker: Process | None = None
         self._log: Path | None = None
         self._left_at_start: int | None = None
@@ -53,10 +54,10 @@ class _Session:
     def fleet(self) -> Iterator[None]:
         """With no `redis_url`, the embedded Redis and one worker."""
         with ExitStack() as stack:
-            if self._settings.redis_url is None:
+            if self._queue is not None:
                 stack.enter_context(redis_for(self._settings))
                 self._log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenpace-")), "worker.log")
-                options = ["--queues", queue] if (queue := own_queue(self._settings)) else []
+                options = ["--queues", self._queue]
                 self._worker = stack.enter_context(child_process(self._settings, "worker", *options, log=self._log))
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
@@ -72,6 +73,10 @@ class _Session:
             if self._worker:
                 check_running(self._worker, "the worker", self._log)
             self._check_quota(progress)
+            if progress.could_overshoot:
+                self._view.notice(
+                    "Few rows run at once, lest they pass --max-cost. --max-output-tokens would let more."
+                )
         self._view.progress(progress, has_own_worker=self._worker is not None)
 
     def _check_quota(self, progress: bulk.Progress) -> None:

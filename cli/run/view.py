@@ -8,7 +8,7 @@ from rich.table import Column
 
 from tokenpace.tasks import bulk
 
-_PLAIN_EVERY_S = 5.0
+_LOG_EVERY_S = 5.0
 # Past this, failures of rows with keys are only in the output.
 _MOST_PROBLEMS = 100
 _LIMITS = {
@@ -53,7 +53,7 @@ class View:
         if self._console.is_terminal:
             self._draw(progress)
         elif time.monotonic() >= self._line_at:
-            self._line_at = time.monotonic() + _PLAIN_EVERY_S
+            self._line_at = time.monotonic() + _LOG_EVERY_S
             self._say(_figures(progress))
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Workers and Flower as child processes."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -90,4 +91,4 @@ def write_settings(settings: Settings, folder: Path) -> Path:
 def _toml(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
-    return json.dumps(value, ensure_ascii=False)
+    return "inf" if value == math.inf else json.dumps(value, ensure_ascii=False)

@@ -67,7 +67,7 @@ def supervise(settings: Settings, worker_count: int, port: int) -> None:
     stop, port = StopSignal(can_force=True), claim_port(port)
     with redis_for(settings), ExitStack() as stack:
         services = [stack.enter_context(closing(Service("A worker", settings, "worker"))) for _ in range(worker_count)]
-        pids, flows = [worker.process.pid for worker in services], Flows(Store(settings), settings.prefix)
+        pids, flows = [worker.process.pid for worker in services], Flows(Store(settings), settings)
         # Flower asks about the workers as it starts, and warns if there are none.
         if _wait_until(lambda: have_joined(flows.census(), pids), services, stop):
             services.append(stack.enter_context(closing(Service("Flower", settings, *flower_command(port)))))

@@ -24,9 +24,11 @@ class Features(NamedTuple):
     unsized: bool
     # The name of content that the provider keeps and adds to the request.
     cache: str | None = None
+    # The length of the signatures that stand for hidden input.
+    signature_bytes: int = 0
 
     @property
-    def is_plain(self) -> bool:
+    def is_text_only(self) -> bool:
         return not (self.media_tokens or self.hidden or self.unsized or self.cache)
 
 

@@ -1,6 +1,6 @@
 """The hold estimator: how much a whole call will use, at a quantile.
 
-The line is evaluated and kept up in Lua, in the same scripts as the ledger's reserve and settle.
+The fit is evaluated and kept up in Lua, in the same scripts as the ledger's reserve and settle.
 """
 
 import hashlib
@@ -11,10 +11,11 @@ from typing import Any, Literal, NamedTuple
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.estimators.notices import Notices
 from tokenpace.limiter.estimators.refit import Refitter
 from tokenpace.limiter.ledger import UNLIMITED, Ledger
-from tokenpace.limiter.store import Reply, Script, Step, Store
+from tokenpace.limiter.notices import Notices
+from tokenpace.limiter.scripts import LuaTable, Script, Step
+from tokenpace.limiter.store import Store
 
 _PREDICT = Script(__file__, "predict_hold")
 _ESTIMATE = Script(__file__, "estimate_hold")
@@ -40,6 +41,7 @@ class HoldEstimator:
         self._store = store
         self._settings = own = settings.estimates
         self._rules = (own.quantile, own.window, own.max_segments, round(own.forget_after))
+        self._server = settings.gemini.server
         self._ledger = Ledger(store, settings)
         self._refitter = Refitter(store, settings)
         self._notices = Notices()
@@ -54,12 +56,12 @@ class HoldEstimator:
     ) -> Step[int | None]:
         """Chain it after the ledger's account step, which resolves the entitlement."""
         args = {"customer": _own(customer), "context": _fields(context), "floor": floor, "ceiling": ceiling}
-        return Step(_PREDICT, args, _value)
+        return Step(_PREDICT, {"server": self._server, **args}, _value)
 
     def observe_step(self, customer: str | None, context: Mapping[str, Any], used: int) -> Step[None]:
         """Chain it after the ledger's settle step."""
         args = {"customer": _own(customer), "context": _fields(context), "used": used, "rules": self._rules}
-        return Step(_OBSERVE, args, self._observed)
+        return Step(_OBSERVE, {"server": self._server, **args}, self._observed)
 
     def estimate(
         self, customer: str | None, entitlement: str | None, context: Mapping[str, Any], quantile: float | None = None
@@ -69,35 +71,35 @@ class HoldEstimator:
             raise InvalidRequest(f"quantile must lie between 0 and 1, such as 0.95; got {quantile!r}")
         usual = self._settings.quantile
         args = {
+            "server": self._server,
             "customer": _own(customer),
             "context": _fields(context),
             "quantile": None if quantile == usual else quantile,
         }
-        _, reply = self._store.chain(
-            self._ledger.account_step(_own(customer), entitlement), Step(_ESTIMATE, args, dict)
-        )
+        step: Step[LuaTable] = Step(_ESTIMATE, args, dict)
+        reply = self._store.chain(self._ledger.account_step(_own(customer), entitlement), step)[step]
         if not reply:
             return None
         source: Literal["customer", "segment"] = "customer" if reply["own"] else "segment"
         return Estimate(reply["value"], source, reply["samples"], quantile or usual, reply["fixed"], reply["slope"])
 
     def health(self, model: str) -> dict[str, Any]:
-        """The line of the model's busiest entitlement, and the share of recent predicted holds that were enough."""
-        lines = self._store.run(Step(_HEALTH, {"segment": _label(model)}, dict))["lines"]
-        busiest: Reply = max(lines, key=lambda line: line["calls"], default={})
-        checked = sum(line["checked"] for line in lines)
+        """The fit of the model's busiest entitlement, and the share of recent predicted holds that were enough."""
+        fits = self._store.run(Step(_HEALTH, {"server": self._server, "segment": _label(model)}, dict))["fits"]
+        busiest: LuaTable = max(fits, key=lambda fit: fit["calls"], default={})
+        checked = sum(fit["checked"] for fit in fits)
         return {
             "fixed": busiest.get("fixed"),
             "slope": busiest.get("slope"),
             "regressed": "regressed_slope" in busiest,
             "quantile": self._settings.quantile,
-            "coverage": sum(line["covered"] for line in lines) / checked if checked else None,
-            "samples": sum(line["calls"] for line in lines),
+            "coverage": sum(fit["covered"] for fit in fits) / checked if checked else None,
+            "samples": sum(fit["calls"] for fit in fits),
         }
 
-    def _observed(self, reply: Reply) -> None:
+    def _observed(self, reply: LuaTable) -> None:
         if reply.get("unattended"):
-            self._refitter.stand_in()
+            self._refitter.run_while_unattended()
         elif reply.get("skipped") == "basis":
             self._notices.warn(
                 f"A call under entitlement {reply['entitlement']!r} was metered but not learned from: "
@@ -116,7 +118,7 @@ def _own(customer: str | None) -> str | None:
     return None if customer == UNLIMITED else customer
 
 
-def _value(reply: Reply) -> int | None:
+def _value(reply: LuaTable) -> int | None:
     return reply.get("value")
 
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from tokenpace.config import Settings
 from tokenpace.limiter.estimators import regression
 from tokenpace.limiter.estimators.features import Features
-from tokenpace.limiter.estimators.notices import Notices
 from tokenpace.limiter.estimators.regression import NEUTRAL, Fit, Vector
-from tokenpace.limiter.store import Reply, Script, Step, Store
+from tokenpace.limiter.notices import Notices
+from tokenpace.limiter.scripts import LuaTable, Script, Step
+from tokenpace.limiter.store import Store
 
 _READ = Script(__file__, "read_input")
 _OBSERVE = Script(__file__, "observe_input")
@@ -53,6 +54,7 @@ class _Guess(NamedTuple):
 class InputEstimator:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
+        self._server = settings.gemini.server
         self._max_languages = settings.estimates.max_languages
         self._ttl_s = round(settings.estimates.forget_after)
         self._copies: dict[tuple[str, str], _Copy] = {}
@@ -60,8 +62,10 @@ class InputEstimator:
 
     def estimate(self, model: str, features: Features) -> InputEstimate:
         sizes = regression.row(features)
-        guess = self._text(model, features, sizes) if features.is_plain else self._with_extras(model, features, sizes)
-        # A line can dip too low for a request unlike any seen.
+        guess = (
+            self._text(model, features, sizes) if features.is_text_only else self._with_extras(model, features, sizes)
+        )
+        # A fit can dip too low for a request unlike any seen.
         tokens = max(regression.dot(guess.coefficients, sizes), regression.dot(NEUTRAL, sizes) / 50, 1)
         return InputEstimate(round(tokens), math.ceil(tokens + _CAUTION * guess.error), guess.known)
 
@@ -71,9 +75,10 @@ class InputEstimator:
         """Learn from the provider's count. `estimated` is what was expected, for the record of live error."""
         sizes = regression.row(features)
         keys = {"detected": features.kind, "named": features.language}
-        if not features.is_plain:
+        if not features.is_text_only:
             keys = {"cached" if features.cache else "detected": _extras_key(features)}
         args = {
+            "server": self._server,
             "id": os.urandom(6).hex(),
             "model": model,
             "keys": keys,
@@ -87,7 +92,7 @@ class InputEstimator:
 
     def health(self, model: str) -> dict[str, Any]:
         """`error` (mean, relative) and `bias` (of the sum) of recent estimates; None until one has been checked."""
-        reply = self._store.run(Step(_HEALTH, {"model": model}, dict))
+        reply = self._store.run(Step(_HEALTH, {"server": self._server, "model": model}, dict))
         return {
             "error": reply.get("error"),
             "bias": reply.get("bias"),
@@ -135,7 +140,7 @@ class InputEstimator:
             if copy is not None:
                 # Other threads use the old copy meanwhile.
                 copy.stale_at = time.monotonic() + _FRESH_UNSEEN_S
-            reply = self._store.run(Step(_READ, {"model": model, "key": key}, dict))
+            reply = self._store.run(Step(_READ, {"server": self._server, "model": model, "key": key}, dict))
             copy = self._keep(model, key, reply.get("sums"))
         if not copy.sums:
             return None
@@ -151,7 +156,7 @@ class InputEstimator:
         copy = self._copies[model, key] = _Copy(sums)
         return copy
 
-    def _observed(self, model: str, reply: Reply) -> None:
+    def _observed(self, model: str, reply: LuaTable) -> None:
         for key, sums in (reply.get("sums") or {}).items():
             self._keep(model, key, sums)
         if reply.get("full"):

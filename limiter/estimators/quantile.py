@@ -9,8 +9,8 @@ from sklearn.linear_model import QuantileRegressor
 _CHANCE_GAIN_CALLS = 4
 
 
-def better_slope(bases: Sequence[float], used: Sequence[float], quantile: float, plain_slope: float) -> float | None:
-    """The regression's slope, unless it beats `plain_slope` by no more than chance would."""
+def better_slope(bases: Sequence[float], used: Sequence[float], quantile: float, simple_slope: float) -> float | None:
+    """The regression's slope, unless it beats `simple_slope` by no more than chance would."""
     x, y = np.array(bases, dtype=float), np.array(used, dtype=float)
     if np.ptp(x) == 0 or np.ptp(y) == 0:
         return None
@@ -24,4 +24,4 @@ def better_slope(bases: Sequence[float], used: Sequence[float], quantile: float,
         misses = rests - np.quantile(rests, quantile, method="inverted_cdf")
         return float(np.maximum(quantile * misses, (quantile - 1) * misses).mean())
 
-    return slope if pinball_loss(slope) * (1 + _CHANCE_GAIN_CALLS / len(x)) < pinball_loss(plain_slope) else None
+    return slope if pinball_loss(slope) * (1 + _CHANCE_GAIN_CALLS / len(x)) < pinball_loss(simple_slope) else None

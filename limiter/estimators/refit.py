@@ -10,8 +10,10 @@ import uuid
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.estimators.notices import logger
-from tokenpace.limiter.store import Script, Step, Store, ignore
+from tokenpace.limiter.forks import reset_after_fork
+from tokenpace.limiter.notices import logger
+from tokenpace.limiter.scripts import Script, Step, ignore
+from tokenpace.limiter.store import Store
 
 _LEASE = Script(__file__, "lease")
 _NEXT_SEGMENT = Script(__file__, "next_segment")
@@ -27,6 +29,11 @@ class Refitter:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings.estimates
+        self._server = settings.gemini.server
+        self._reset()
+        reset_after_fork(self._reset)
+
+    def _reset(self) -> None:
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
 
@@ -35,29 +42,31 @@ class Refitter:
         deadline = time.monotonic() + budget_s
         fitted, waiting = 0, math.inf
         while fitted < waiting and (fitted == 0 or time.monotonic() < deadline):
-            segment = self._store.run(Step(_NEXT_SEGMENT, {}, dict))
+            segment = self._store.run(Step(_NEXT_SEGMENT, {"server": self._server}, dict))
             if not segment["waiting"]:
                 break
             # Segments that change during the pass wait for the next, or it might never end.
             waiting = min(waiting, fitted + segment["waiting"])
-            self._fit(segment["name"], segment["bases"], segment["used"], segment["plain_slope"])
+            self._fit(segment["name"], segment["bases"], segment["used"], segment["simple_slope"])
             fitted += 1
         return fitted
 
     def run(self, stop: threading.Event) -> None:
-        """Refit whenever this process holds the lease, until `stop` is set. Outlasts an outage of Redis."""
+        """Refit whenever this process holds the lease, until `stop` is set. Goes on through an outage of Redis."""
         owner = uuid.uuid4().hex
         while not stop.is_set():
             self._pass(owner, stop)
             stop.wait(self._settings.refit_every)
         self._resign(owner)
 
-    def stand_in(self) -> None:
+    def run_while_unattended(self) -> None:
         """Do the daemon's work in a thread, for as long as there is some and no other process has the lease."""
         with self._starting:
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run_while_needed, name="tokenpace-refit", daemon=True)
-                self._thread.start()
+                # With no thread to be had, the next settled call asks again.
+                with contextlib.suppress(RuntimeError):
+                    self._thread.start()
 
     def _run_while_needed(self) -> None:
         owner, stop, idle = uuid.uuid4().hex, threading.Event(), 0
@@ -78,7 +87,8 @@ class Refitter:
         """How many segments were fitted; None without the lease, or on failure."""
         every_s = self._settings.refit_every
         try:
-            lease = self._store.run(Step(_LEASE, {"owner": owner, "ttl_ms": round(3000 * every_s) + 500}, dict))
+            args = {"server": self._server, "owner": owner, "ttl_ms": round(3000 * every_s) + 500}
+            lease = self._store.run(Step(_LEASE, args, dict))
             return self.refit(budget_s=_DUTY * every_s) if lease["held"] else None
         except RedisUnavailable:
             # The calls themselves report the outage.
@@ -89,21 +99,22 @@ class Refitter:
                 logger.exception("The quantile regression failed; holds are predicted without it meanwhile")
             return None
 
-    def _fit(self, name: str, bases: list[float], used: list[float], plain_slope: float) -> None:
+    def _fit(self, name: str, bases: list[float], used: list[float], simple_slope: float) -> None:
         from tokenpace.limiter.estimators.quantile import better_slope
 
         quantile, slope = self._settings.quantile, None
         try:
             if bases:
-                slope = better_slope(bases, used, quantile, plain_slope)
+                slope = better_slope(bases, used, quantile, simple_slope)
         finally:
-            # A segment that the solver fails on must not stay at the head of the line.
-            self._store.run(Step(_SET_SLOPE, {"name": name, "slope": slope, "quantile": quantile}, ignore))
+            # A segment that the solver fails on must not keep the others waiting.
+            args = {"server": self._server, "name": name, "slope": slope, "quantile": quantile}
+            self._store.run(Step(_SET_SLOPE, args, ignore))
 
     def _resign(self, owner: str) -> None:
         # The lease expires by itself if Redis is away.
         with contextlib.suppress(RedisUnavailable):
-            self._store.run(Step(_LEASE, {"owner": owner}, ignore))
+            self._store.run(Step(_LEASE, {"server": self._server, "owner": owner}, ignore))
 
 
 def _stop_and_join(stop: threading.Event, thread: threading.Thread) -> None:

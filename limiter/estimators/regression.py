@@ -1,6 +1,6 @@
 """The input estimator's regression: weighted least squares, drawn towards a prior while calls are few.
 
-Redis keeps only sums of products, so a fit is one 6 x 6 inverse, which is quicker in plain Python than loading NumPy.
+Redis keeps only sums of products, so a fit is one 6 x 6 inverse, which is quicker in pure Python than loading NumPy.
 """
 
 import math
@@ -49,7 +49,7 @@ class Fit(NamedTuple):
 
     def error(self, sizes: Vector) -> float:
         """The standard error of a prediction. It grows for a request unlike those seen."""
-        doubt = dot(sizes, [dot(line, sizes) for line in self.covariance])
+        doubt = dot(sizes, [dot(values, sizes) for values in self.covariance])
         # Near copies of one prompt fit exactly, which says nothing of other prompts.
         return math.sqrt(self.noise * _noise_shape(sizes) + max(self.noise, _PRIOR_NOISE) * max(doubt, 0))
 
@@ -58,14 +58,14 @@ def fit(sums: Vector, prior: Vector, *, open_ended: bool = False) -> Fit:
     """`sums` is as lua/lib/sums.lua lays it out. `open_ended` requests have a part that no feature measures."""
     totals, products = sums[: _TOKENS + 1], _square(sums[_TOKENS + 1 :])
     start = _start(totals, prior, open_ended)
-    precision = [line[:_TOKENS] for line in products[:_TOKENS]]
-    gradient = [line[_TOKENS] - dot(line, start) for line in products[:_TOKENS]]
+    precision = [values[:_TOKENS] for values in products[:_TOKENS]]
+    gradient = [values[_TOKENS] - dot(values, start) for values in products[:_TOKENS]]
     # Where counts scatter widely about the start, it takes more to move a coefficient.
     stiffness = max(_noise(start, products, totals), _PRIOR_NOISE) if open_ended else _PRIOR_NOISE
     for index, spread in enumerate(_PRIOR_SPREAD):
         precision[index][index] += stiffness / spread**2
     inverse = _invert(precision)
-    coefficients = [value + dot(line, gradient) for value, line in zip(start, inverse, strict=True)]
+    coefficients = [value + dot(values, gradient) for value, values in zip(start, inverse, strict=True)]
     # Weights favour short texts, but the pacer needs the sum to be right.
     scale = (totals[_TOKENS] + 4) / (max(dot(coefficients, totals), 0) + 4)
     return Fit([scale * value for value in coefficients], inverse, _noise(coefficients, products, totals), totals)
@@ -73,7 +73,7 @@ def fit(sums: Vector, prior: Vector, *, open_ended: bool = False) -> Fit:
 
 def _noise(coefficients: Vector, products: Sequence[Vector], totals: Vector) -> float:
     signed = [*coefficients, -1.0]
-    squares = max(dot(signed, [dot(line, signed) for line in products]), 0)
+    squares = max(dot(signed, [dot(values, signed) for values in products]), 0)
     return (squares + _PRIOR_NOISE * _PRIOR_NOISE_CALLS) / (totals[_CONSTANT] - 1 + _PRIOR_NOISE_CALLS)
 
 
@@ -106,8 +106,8 @@ def _invert(matrix: list[list[float]]) -> list[list[float]]:
     for index in range(len(matrix)):
         pivot, matrix[index][index] = matrix[index][index], 1.0
         unit = matrix[index] = [value / pivot for value in matrix[index]]
-        for other, line in enumerate(matrix):
+        for other, values in enumerate(matrix):
             if other != index:
-                factor, line[index] = line[index], 0.0
-                matrix[other] = [value - factor * step for value, step in zip(line, unit, strict=True)]
+                factor, values[index] = values[index], 0.0
+                matrix[other] = [value - factor * step for value, step in zip(values, unit, strict=True)]
     return matrix

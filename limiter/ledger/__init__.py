@@ -3,7 +3,7 @@
 from tokenpace.limiter.ledger.checks import UNLIMITED, validate_customer
 from tokenpace.limiter.ledger.events import Consumer, Event, EventsLost
 from tokenpace.limiter.ledger.export import UsageRow
-from tokenpace.limiter.ledger.ledger import Ledger
+from tokenpace.limiter.ledger.ledger import HoldSize, Ledger
 from tokenpace.limiter.ledger.results import Balance, Denial, Hold, Settlement, Spend, Totals, UnknownOutcome
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Event",
     "EventsLost",
     "Hold",
+    "HoldSize",
     "Ledger",
     "Settlement",
     "Spend",

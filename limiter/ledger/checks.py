@@ -57,6 +57,13 @@ def usage(counts: Usage) -> Usage:
     return Usage._make(0 if count is None else amount("a token count", count) for count in counts)
 
 
+def used(what: str, value: int | Usage) -> int | Usage:
+    if not isinstance(value, Usage):
+        return amount(what, value)
+    amount(what, (counts := usage(value)).total)
+    return counts
+
+
 def nano(what: str, usd: Any) -> int:
     if not _within(usd, MAX_USD):
         raise InvalidRequest(f"{what} must be a number of USD from 0 to {MAX_USD:,}; got {usd!r:.60}")

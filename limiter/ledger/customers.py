@@ -13,7 +13,8 @@ from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import starts_at
 from tokenpace.limiter.ledger.policy import account_error, cap_record, lua_policy
 from tokenpace.limiter.ledger.results import Balance, Spend
-from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
+from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
+from tokenpace.limiter.store import Store
 
 _ACCOUNT, _BALANCES, _SPEND, _SWEEP, _SET_LIMIT, _SET_CAP, _GRANT = (
     Script(__file__, name) for name in ("account", "balances", "spend", "sweep", "set_limit", "set_cap", "grant")
@@ -81,7 +82,8 @@ class Customers:
             "most": _MOST_GRANTS,
         }
         account = self.account_step(checks.name("customer", customer), entitlement)
-        reply = self._store.chain(account, Step(_GRANT, args, dict))[-1]
+        grant: Step[LuaTable] = Step(_GRANT, args, dict)
+        reply = self._store.chain(account, grant)[grant]
         if "full" in reply:
             raise InvalidRequest(f"customer {customer!r} already has {_MOST_GRANTS} unspent grants, which is the most")
         if reply.get("before", amount) != amount:
@@ -144,20 +146,21 @@ class Customers:
         while self._store.run(self._sweep_step())["more"]:
             pass
 
-    def _sweep_step(self) -> Step[Reply]:
+    def _sweep_step(self) -> Step[LuaTable]:
         return Step(_SWEEP, {"policy": self._policy}, dict)
 
-    def _after_expiry(self, script: Script, **args: Any) -> Reply:
-        step: Step[Reply] = Step(script, {"policy": self._policy, **args}, dict)
-        while (replies := self._store.chain(self._sweep_step(), step))[0]["more"]:
+    def _after_expiry(self, script: Script, **args: Any) -> LuaTable:
+        step: Step[LuaTable] = Step(script, {"policy": self._policy, **args}, dict)
+        sweep = self._sweep_step()
+        while (replies := self._store.chain(sweep, step))[sweep]["more"]:
             self.expire_overdue()
-        return dict(replies[1])
+        return replies[step]
 
-    def _read(self, meters: Sequence[Sequence[str | None]]) -> list[Reply]:
+    def _read(self, meters: Sequence[Sequence[str | None]]) -> list[LuaTable]:
         batches = (meters[start : start + _READ_BATCH] for start in range(0, len(meters), _READ_BATCH))
         return [row for batch in batches for row in self._after_expiry(_BALANCES, meters=batch)["rows"]]
 
-    def _purse(self, customer: str | None) -> Reply:
+    def _purse(self, customer: str | None) -> LuaTable:
         return self._after_expiry(_SPEND, customer=customer)
 
     def _ranked(self, count: int, search: str) -> list[str]:
@@ -173,7 +176,7 @@ class Customers:
         matches = [each for each in scores if search.lower() in each.partition("\t")[0].lower()]
         return sorted(matches, key=lambda each: (scores[each], each), reverse=True)[:count]
 
-    def _balance(self, row: Reply) -> Balance:
+    def _balance(self, row: LuaTable) -> Balance:
         row["resets_at"] = starts_at(row["to"], self._settings.timezone)
         return Balance._make(map(row.get, Balance._fields))
 
@@ -185,7 +188,7 @@ class Customers:
         cap = None if usd is None else cap_record(usd, reset)
         self._store.run(Step(_SET_CAP, {"customer": customer, "cap": cap}, ignore))
 
-    def _entitlement(self, reply: Reply) -> str:
+    def _entitlement(self, reply: LuaTable) -> str:
         if "problem" in reply:
             raise account_error(self._settings, reply)
         return str(reply["entitlement"])

@@ -10,7 +10,8 @@ from tokenpace.config import TokenpaceError
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import to_date
-from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
+from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
+from tokenpace.limiter.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +69,8 @@ class Consumer:
         """Accept the loss, and go on from the oldest event that is kept."""
         self._store.run(Step(_ACKNOWLEDGE, {"name": self.name, "seq": self._position()["dropped"]}, ignore))
 
-    def _position(self) -> Reply:
-        reply: Reply = self._store.run(Step(_REGISTER, {"name": self.name, "most": _MOST_CONSUMERS}, dict))
+    def _position(self) -> LuaTable:
+        reply: LuaTable = self._store.run(Step(_REGISTER, {"name": self.name, "most": _MOST_CONSUMERS}, dict))
         if "full" in reply:
             raise InvalidRequest(f"there are already {_MOST_CONSUMERS} consumers; reuse a name, or remove one")
         return reply

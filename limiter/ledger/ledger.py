@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -12,8 +12,9 @@ from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.customers import Customers
 from tokenpace.limiter.ledger.events import Events
 from tokenpace.limiter.ledger.results import Denial, Hold, Settlement, Totals, UnknownOutcome
-from tokenpace.limiter.pricing import CostLine
-from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
+from tokenpace.limiter.pricing import Tariff
+from tokenpace.limiter.scripts import LuaTable, Replies, Script, Step, ignore
+from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
 
 _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
@@ -24,42 +25,41 @@ _RENEW_BATCH = 2000
 _KEYED_ALLOW_S, _UNKEYED_ALLOW_S = 86400, 120
 
 
+class HoldSize(NamedTuple):
+    """How much to hold: `strict_value` on a strict limit; else `value`, the prediction, `cold`, or the increment."""
+
+    value: int | None = None
+    strict_value: int | None = None
+    # For when too little is learned. It shrinks to the room that is left, down to `at_least`.
+    cold: int | None = None
+    at_least: int | None = None
+    # The most that the call can use, for the overshoot bound.
+    largest: int | None = None
+    tariff: Tariff | None = None
+    largest_tariff: Tariff | None = None
+    # The call may be settled at the credit's overhead cost in place of the tariff, so the larger is held.
+    either_cost: bool = False
+
+
+class _OverdueHolds(Exception):
+    """A call was denied for holds of which some should have expired."""
+
+
 class Ledger(Customers):
-    """Steps do no I/O while they are built. Those that decide must follow `account_step` in their chain."""
+    """Steps do no I/O while they are built. Those that decide follow `account_step`, in a chain run by `decide`."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
         super().__init__(store, settings)
         self._ttl_us = round(settings.hold_ttl * 1e6)
         self.events = Events(store)
 
-    def reserve_step(
-        self,
-        *,
-        hold_id: str,
-        model: str | None = None,
-        value: int | None = None,
-        cold: int | None = None,
-        at_least: int | None = None,
-        strict_value: int | None = None,
-        cost: CostLine | None = None,
-        priced_by_usage: bool = True,
-    ) -> Step[Hold | Denial]:
-        """Hold `strict_value` on a strict limit, else `value`, the prediction, `cold`, or the limit's increment.
-
-        `cold` shrinks to the room that is left, down to `at_least`. Unless the call will be `priced_by_usage`, the
-        money held is the larger of `cost` and the credit's overhead cost. A denial stops the chain.
-        """
-        args: dict[str, Any] = {"id": hold_id, "ttl_us": self._ttl_us, "model": checks.optional_name("model", model)}
-        for key, amount in (("value", value), ("cold", cold), ("at_least", at_least), ("strict_value", strict_value)):
-            if amount is not None:
-                args[key] = checks.amount(key, amount)
-        if cost is not None:
-            args["line"], args["either_cost"] = cost, not priced_by_usage
+    def reserve_step(self, hold_id: str, model: str | None, size: HoldSize) -> Step[Hold | Denial]:
+        """A denial stops the chain."""
+        args = {"id": hold_id, "ttl_us": self._ttl_us, "model": checks.optional_name("model", model), **size._asdict()}
         return Step(_RESERVE, args, self._hold_or_denial)
 
-    def check_step(self, *, value: int | None = None, cost: CostLine | None = None) -> Step[Denial | None]:
-        args = {"value": checks.optional_amount("value", value), "line": cost, "either_cost": True}
-        return Step(_CHECK, args, self._denial)
+    def check_step(self, size: HoldSize) -> Step[Denial | None]:
+        return Step(_CHECK, size._asdict(), self._denial)
 
     def allow_step(
         self,
@@ -67,7 +67,7 @@ class Ledger(Customers):
         *,
         key: str | None = None,
         model: str | None = None,
-        cost: CostLine | None = None,
+        tariff: Tariff | None = None,
         cost_nano: int | None = None,
     ) -> Step[Denial | None]:
         value = checks.amount("value", value)
@@ -75,8 +75,9 @@ class Ledger(Customers):
             "id": uuid.uuid4().hex if key is None else checks.name("key", key),
             "remember_s": _UNKEYED_ALLOW_S if key is None else _KEYED_ALLOW_S,
             "value": value,
+            "strict_value": value,
             "model": checks.optional_name("model", model),
-            "line": cost if cost_nano is None else CostLine(value, cost_nano, 0),
+            "tariff": tariff if cost_nano is None else Tariff(value, cost_nano, 0),
             "either_cost": cost_nano is None,
             "cost": cost_nano,
         }
@@ -85,35 +86,32 @@ class Ledger(Customers):
     def settle_step(
         self,
         hold_id: str,
-        value: int,
+        used: int | Usage,
         *,
-        usage: Usage | None = None,
         cost_nano: int | None = None,
         estimated: bool = False,
         task_id: str | None = None,
         hold: Hold | None = None,
     ) -> Step[Settlement]:
-        """Record `value` and free the hold. Given the `hold` itself, it records even if Redis lost the reserve."""
-        args = {"policy": self._policy, "id": hold_id, "value": checks.amount("value", value), "cost": cost_nano}
-        if usage is not None:
-            args["tokens"] = checks.usage(usage)
+        """Record the use and free the hold. Given the `hold` itself, it records even if Redis lost the reserve."""
+        tokens, value = (used, used.total) if isinstance(used, Usage) else (None, used)
+        args = {"policy": self._policy, "id": hold_id, "value": value, "tokens": tokens, "cost": cost_nano}
         if estimated:
             args["estimated"], args["task_id"] = True, task_id
         if hold is not None:
             args["copy"] = hold.record
         return Step(_SETTLE, args, self._settlement)
 
-    def release_step(self, hold_id: str, *, hold: Hold | None = None) -> Step[bool]:
-        """Its result is False if the hold had already ended."""
-        return Step(_RELEASE, {"id": hold_id, "copy": hold and hold.record}, bool)
+    def release_step(self, hold_id: str, *, hold: Hold | None = None) -> Step[Settlement]:
+        return Step(_RELEASE, {"id": hold_id, "copy": hold and hold.record}, self._settlement)
 
-    def decide(self, *steps: Step[Any]) -> Any:
-        """Run a chain that ends in a decision, and give it. Overdue holds are never the reason for a denial."""
-        *before, last = steps
-        raw: Step[Reply] = Step(last.script, last.args, dict)
-        while (reply := self._store.chain(*before, raw)[-1]).get("overdue"):
-            self.expire_overdue()
-        return last.parse(reply)
+    def decide(self, *steps: Step[Any]) -> Replies:
+        """Run a chain with a decision in it. Overdue holds are never the reason for a denial."""
+        while True:
+            try:
+                return self._store.chain(*steps)
+            except _OverdueHolds:
+                self.expire_overdue()
 
     def renew(self, hold_ids: Sequence[str]) -> None:
         """Give each hold that is still open a full `hold_ttl` from now."""
@@ -133,17 +131,28 @@ class Ledger(Customers):
             packed = self._store.redis.execute_command("LRANGE", key, 0, limit, NEVER_DECODE=True)
         return [UnknownOutcome(**msgpack.unpackb(each)) for each in packed[:limit]]
 
-    def _hold_or_denial(self, reply: Reply) -> Hold | Denial:
-        return Hold.from_reply(reply) if "hold" in reply else Denial.from_reply(reply, self._settings.timezone)
+    def overshoot_waits(self, since: float) -> list[tuple[str, str]]:
+        """Customer and model of the calls that lately had to wait for the overshoot bound alone, latest first."""
+        with self._store.reachable():
+            waits = self._store.redis.zrevrangebyscore(self._store.key("overshoot-waits"), "+inf", since * 1e6, 0, 1000)
+        return [(customer, model) for customer, model in (wait.split("\t") for wait in waits)]
 
-    def _denial(self, reply: Reply) -> Denial | None:
+    def _hold_or_denial(self, reply: LuaTable) -> Hold | Denial:
+        return Hold.from_reply(reply) if "hold" in reply else self._read_denial(reply)
+
+    def _read_denial(self, reply: LuaTable) -> Denial:
+        if reply.get("overdue"):
+            raise _OverdueHolds
+        return Denial.from_reply(reply, self._settings.timezone)
+
+    def _denial(self, reply: LuaTable) -> Denial | None:
         if "before" in reply:
             raise InvalidRequest(f"this key has already recorded {reply['before']:,}; a new charge needs a new key")
         if "lagging" in reply:
             self.events.warn_lagging(*reply["lagging"])
-        return Denial.from_reply(reply, self._settings.timezone) if "reason" in reply else None
+        return self._read_denial(reply) if "reason" in reply else None
 
-    def _settlement(self, reply: Reply) -> Settlement:
+    def _settlement(self, reply: LuaTable) -> Settlement:
         if "lagging" in reply:
             self.events.warn_lagging(*reply["lagging"])
         return Settlement(reply.get("state", "repeat"), reply.get("used"), reply.get("cost"))

@@ -1,6 +1,7 @@
 """The policy in the form that the Lua reads (lua/lib/policy.lua), and the errors for an account that it cannot find."""
 
 import json
+import math
 from typing import Any
 
 from tokenpace.config.fields import suggest
@@ -8,16 +9,17 @@ from tokenpace.config.policy import Credit, Entitlement, Plan, Policy
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import offset_table
-from tokenpace.limiter.store import Reply
+from tokenpace.limiter.scripts import LuaTable
 
 
 def lua_policy(policy: Policy) -> dict[str, Any]:
     """Sent with each call, so Redis keeps no copy that could be stale or lost. Hence plans are as short as can be."""
     return {
-        "plans": "".join(f"\n{name}\t{_plan_line(policy, plan)}\n" for name, plan in policy.plans.items()),
+        "plans": "".join(f"\n{name}\t{_plan_json(policy, plan)}\n" for name, plan in policy.plans.items()),
         "default": policy.default_plan,
         "zone": offset_table(policy.timezone),
         "cap": policy.cap and cap_record(policy.cap.usd, policy.cap.reset),
+        "overshoot": None if policy.overshoot == math.inf else policy.overshoot,
         "events": policy.retention.events,
         "unread_events": policy.retention.unread_events,
         "usage_s": round(policy.retention.usage),
@@ -28,7 +30,7 @@ def cap_record(usd: float, reset: str) -> dict[str, Any]:
     return {"nano": checks.nano("cap", usd), "reset": _reset(reset)}
 
 
-def account_error(policy: Policy, reply: Reply) -> InvalidRequest:
+def account_error(policy: Policy, reply: LuaTable) -> InvalidRequest:
     customer, plan, entitlement = reply["customer"], reply.get("plan"), reply.get("entitlement")
     if plan is None:
         return InvalidRequest(f"customer {customer!r} has no plan and none is the default; give them one with set_plan")
@@ -43,7 +45,7 @@ def account_error(policy: Policy, reply: Reply) -> InvalidRequest:
     return InvalidRequest(f"plan {plan!r} has no entitlement {entitlement!r}; {suggest(entitlement, known)}")
 
 
-def _plan_line(policy: Policy, plan: Plan) -> str:
+def _plan_json(policy: Policy, plan: Plan) -> str:
     rules = {name: _rule(policy, entitlement) for name, entitlement in plan.entitlements.items()}
     return json.dumps(rules, separators=(",", ":"), ensure_ascii=False)
 

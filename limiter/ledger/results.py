@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, Self
 
-from tokenpace.limiter.errors import BudgetExceeded
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest
 from tokenpace.limiter.ledger.calendar import starts_at
 from tokenpace.limiter.ledger.checks import NANO
-from tokenpace.limiter.store import Reply
+from tokenpace.limiter.scripts import LuaTable
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Hold:
         return cls(**data)
 
     @classmethod
-    def from_reply(cls, reply: Reply) -> Self:
+    def from_reply(cls, reply: LuaTable) -> Self:
         record = reply["hold"]
         return cls(
             reply["id"], record["amount"], record["customer"], record["entitlement"], record.get("model"), record
@@ -57,6 +57,8 @@ class Denial:
     held: float
     granted: int
     clears_at: float | None
+    # The hold fits, but the open calls at their largest could pass the limit by more than `overshoot`.
+    could_overshoot: bool = False
 
     def __bool__(self) -> bool:
         """False, so that `if limiter.check(...)` and `if limiter.allow(...)` mean what they seem to."""
@@ -76,6 +78,8 @@ class Denial:
         text = f"{who} needs {needed}, but {which[self.reason]} of {limit} has {used} used and {held} held"
         if self.granted:
             text += f", with {self.granted:,} left in grants"
+        if self.could_overshoot:
+            return f"{text}; at their largest, the open calls could pass it too far, so this one must wait for them"
         if self.blocked:
             return f"{text}; it may fit once other calls end"
         if self.clears_at is None:
@@ -85,11 +89,17 @@ class Denial:
     def _show(self, figure: float) -> str:
         return f"${figure:,.9f}".rstrip("0").rstrip(".") if self.unit == "usd" else f"{figure:,}"
 
+    def checked(self) -> Self:
+        """For callers to whom a strict limit's demand for a size is a mistake in the call, not a lack of room."""
+        if self.reason == "needs_exact":
+            raise InvalidRequest(f"{self}; pass it as value or as largest")
+        return self
+
     def error(self) -> BudgetExceeded:
         return BudgetExceeded(str(self), asdict(self))
 
     @classmethod
-    def from_reply(cls, reply: Reply, timezone: str) -> Self:
+    def from_reply(cls, reply: LuaTable, timezone: str) -> Self:
         money = reply.get("money", False)
         figures: dict[str, Any] = {key: reply.get(key) for key in ("needed", "limit", "used", "held")}
         return cls(
@@ -98,6 +108,7 @@ class Denial:
             plan=reply.get("plan"),
             reason=reply["reason"],
             blocked=reply.get("blocked", False),
+            could_overshoot=reply.get("could_overshoot", False),
             unit="usd" if money else "units",
             granted=reply.get("granted", 0),
             clears_at=_clears_at(reply, timezone),
@@ -105,7 +116,7 @@ class Denial:
         )
 
 
-def _clears_at(reply: Reply, timezone: str) -> float | None:
+def _clears_at(reply: LuaTable, timezone: str) -> float | None:
     if reply.get("blocked") or "needed" not in reply:
         return None
     reset_helps = max(1, reply["needed"]) <= reply["limit"] + reply.get("granted", 0)
@@ -114,7 +125,7 @@ def _clears_at(reply: Reply, timezone: str) -> float | None:
 
 
 class Settlement(NamedTuple):
-    """`state` is what the hold was when the settle arrived; "repeat" means that the settle had no effect."""
+    """`state` is what the hold was when it was ended; "repeat" means that it had ended before."""
 
     state: Literal["open", "expired", "lost", "repeat"]
     used: int | None = None

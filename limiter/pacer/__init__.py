@@ -2,6 +2,18 @@
 
 from tokenpace.limiter.pacer.booking import LANES, Answer, Booking, Pushback
 from tokenpace.limiter.pacer.control import HistoryPoint, PacerControl, PacerView
-from tokenpace.limiter.pacer.pacer import Pacer, Slot
+from tokenpace.limiter.pacer.pacer import Pacer
+from tokenpace.limiter.pacer.quota import QuotaId, quota_of
 
-__all__ = ["LANES", "Answer", "Booking", "HistoryPoint", "Pacer", "PacerControl", "PacerView", "Pushback", "Slot"]
+__all__ = [
+    "LANES",
+    "Answer",
+    "Booking",
+    "HistoryPoint",
+    "Pacer",
+    "PacerControl",
+    "PacerView",
+    "Pushback",
+    "QuotaId",
+    "quota_of",
+]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pacer.quota import QuotaId
 
 # Most urgent first.
 LANES = ("interactive", "default", "bulk")
@@ -21,7 +22,7 @@ def lane_rank(lane: object) -> int:
 class Booking:
     """One call that wants a slot. `tokens` is its expected input, and `cautious` that plus the usual error."""
 
-    model: str
+    quota: QuotaId
     tokens: int
     cautious: int | None = None
     lane: str = "default"

@@ -6,14 +6,14 @@ from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer.quota import file_quota
-from tokenpace.limiter.store import Reply, Script, Step, Store
+from tokenpace.limiter.pacer.quota import file_limits, quota_of
+from tokenpace.limiter.scripts import LuaTable, Script, Step
+from tokenpace.limiter.store import Store
 
-_CONTROL, _VIEW = Script(__file__, "control"), Script(__file__, "view")
+_CONTROL, _VIEW, _HISTORY = (Script(__file__, name) for name in ("control", "view", "history"))
 
-# These two match history_add in lua/lib/pacer_meter.lua.
+# This matches history_add in lua/lib/pacer_meter.lua.
 HISTORY_STEP_S = 10
-_HISTORY_BLOCK_S = 600
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,15 @@ class PacerControl:
         self._change(model, operator=True, resume=True)
 
     def view(self, model: str) -> PacerView:
-        return self._store.run(Step(_VIEW, {"model": model, "file": file_quota(self._settings, model)}, _parse_view))
+        return self._store.run(Step(_VIEW, self._named(model), _parse_view))
 
     def history(self, model: str, span_s: int = 3600) -> list[HistoryPoint]:
         """One point for each step of the last `span_s` (two hours are kept), oldest first. The last is unfinished."""
-        now = int(self._store.now())
+        reply = self._store.run(Step(_HISTORY, {**self._named(model), "span_us": span_s * 10**6}, dict))
+        now = reply["now_us"] // 10**6
         totals: Counter[str] = Counter()
-        with self._store.reachable(), self._store.redis.pipeline(transaction=False) as pipe:
-            for block in range((now - span_s) // _HISTORY_BLOCK_S, now // _HISTORY_BLOCK_S + 1):
-                pipe.hgetall(self._store.key("pacer-history", f"{block}:{model}"))
-            for fields in pipe.execute():
-                totals.update({name: int(total) for name, total in fields.items()})
+        for block in reply["blocks"]:
+            totals.update({name: int(total) for name, total in zip(block[::2], block[1::2], strict=True)})
         return [
             HistoryPoint(
                 at=step * HISTORY_STEP_S,
@@ -112,12 +110,16 @@ class PacerControl:
             for step in range((now - span_s) // HISTORY_STEP_S + 1, now // HISTORY_STEP_S + 1)
         ]
 
+    def _named(self, model: str) -> dict[str, Any]:
+        quota = quota_of(self._settings, model)
+        return {"quota": quota, "file": file_limits(self._settings, quota)}
+
     def _change(self, model: str, **change: Any) -> bool:
-        args = {"model": model, "file": file_quota(self._settings, model), **change}
+        args = self._named(model) | change
         return self._store.run(Step(_CONTROL, args, lambda reply: bool(reply["follows_file"])))
 
 
-def _parse_view(reply: Reply) -> PacerView:
+def _parse_view(reply: LuaTable) -> PacerView:
     def scaled(name: str, divisor: float) -> float | None:
         return None if name not in reply else reply[name] / divisor
 

@@ -1,13 +1,24 @@
-"""A model's configured quota, in the form that the scripts take."""
+"""Which quota a model's calls draw on, and its configured limits in the form that the scripts take."""
 
 import functools
 from datetime import UTC, datetime, time, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from tokenpace.config import Settings
 from tokenpace.config.fields import suggest
 from tokenpace.limiter.errors import InvalidRequest
+
+
+class QuotaId(NamedTuple):
+    """What the provider meters: one model at one endpoint."""
+
+    model: str
+    endpoint: str
+
+
+def quota_of(settings: Settings, model: object) -> QuotaId:
+    return QuotaId(check_model(settings, model), settings.gemini.name)
 
 
 def check_model(settings: Settings, model: object) -> str:
@@ -21,16 +32,16 @@ def check_model(settings: Settings, model: object) -> str:
     return model
 
 
-def file_quota(settings: Settings, model: str) -> dict[str, Any]:
-    table = settings.models[check_model(settings, model)]
-    quota = {
+def file_limits(settings: Settings, quota: QuotaId) -> dict[str, Any]:
+    table = settings.models[quota.model]
+    limits = {
         "tpm": table.tpm,
         "rpm": table.rpm,
         "rpd": table.rpd,
         "spend": table.spend_per_10m and round(table.spend_per_10m * 1e9),
         "window_us": round(table.window * 1e6),
     }
-    return quota | {"id": " ".join(map(str, quota.values())), "written_us": round(settings.written_at * 1e6)}
+    return limits | {"id": " ".join(map(str, limits.values())), "written_us": round(settings.written_at * 1e6)}
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,13 +1,17 @@
-"""The broker's side of a Celery queue: one list for each lane, model and customer. See `lua/lib/queue.lua`."""
+"""A Celery queue as one list for each lane, model, endpoint and customer. See `lua/lib/queue.lua`."""
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tokenpace.limiter.store import Reply, Script, Step, Store, ignore
+from tokenpace.config import Settings
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
+from tokenpace.limiter.store import Store
+from tokenpace.tasks.broker.record import WAITING_KEPT_S, id_taken, result_key, stream_keys
 
-_PUT, _CENSUS, _PURGE = (Script(__file__, name) for name in ("put", "census", "purge"))
+_PUT, _CENSUS, _PURGE, _MOVE = (Script(__file__, name) for name in ("put", "census", "purge", "move"))
 _LENGTH, _LOCATE, _RECALL = (Script(__file__, name) for name in ("length", "locate", "recall"))
 
 # As many as lua/fetch.lua looks at.
@@ -20,11 +24,13 @@ class Flow(NamedTuple):
     rank: int
     queue: str
     model: str
+    # Empty if the sender named none, as a stock Celery app does not.
+    endpoint: str
     whose: str
 
     @property
     def group(self) -> str:
-        return f"{self.rank}{self.queue}\n{self.model}"
+        return f"{self.rank}{self.queue}\n{self.model}" + (self.endpoint and f"\t{self.endpoint}")
 
     @property
     def name(self) -> str:
@@ -36,11 +42,21 @@ class Flow(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Flow | None":
-        """None for one of Celery's plain lists."""
-        return None if name[0] == "=" else cls(int(name[0]), *name[1:].split("\n", 2))
+        """None for one of stock Celery's own lists."""
+        if name[0] == "=":
+            return None
+        queue, target, whose = name[1:].split("\n", 2)
+        return cls(int(name[0]), *_split_group(f"{queue}\n{target}"), whose)
 
 
-def plain_lists(queue: str) -> list[str]:
+def _split_group(group: str) -> tuple[str, str, str]:
+    """Queue, model and endpoint."""
+    queue, _, target = group.partition("\n")
+    model, _, endpoint = target.partition("\t")
+    return queue, model, endpoint
+
+
+def stock_lists(queue: str) -> list[str]:
     """The lists in which a stock Celery app puts a queue's messages, most urgent first."""
     return [queue, *(f"{queue}\x06\x16{priority}" for priority in (3, 6, 9))]
 
@@ -60,50 +76,75 @@ class WorkerReport:
 
 @dataclass(frozen=True)
 class Census:
-    # Messages in the broker, for each model.
+    """The broker as one endpoint's settings see it."""
+
+    # Messages in the broker that its workers may take, for each model.
     queued: dict[str, int]
     # Messages that no worker has sorted yet; those waiting out a countdown or a retry; those in workers.
     unsorted: int
     delayed: int
     leased: int
     workers: list[WorkerReport]
+    # For each other endpoint, its live workers.
+    other_workers: dict[str, int] = field(default_factory=dict)
+    # Messages for each endpoint that has no live worker. Under "" are those that name none, while workers differ.
+    stranded: dict[str, int] = field(default_factory=dict)
 
 
 class Flows:
-    def __init__(self, store: Store, default_queue: str) -> None:
+    def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
-        self._default_queue = default_queue
+        self._default_queue, self._endpoint = settings.prefix, settings.gemini.name
 
-    def put(self, flow: Flow, message: str, publication: str) -> None:
-        self._store.run(Step(_PUT, {"flow": flow.name, "message": message, "publication": publication}, ignore))
+    def put(self, flow: Flow, message: str, publication: str, task: str, fingerprint: str | None) -> None:
+        """With a `fingerprint`, it raises `InvalidRequest` if the task id belongs to another request."""
+        args = {
+            "flow": flow.name,
+            "message": message,
+            "publication": publication,
+            "task": task,
+            "fingerprint": fingerprint,
+            "result_key": result_key(task),
+            "ttl_s": WAITING_KEPT_S,
+            "leftovers": stream_keys(self._store, task),
+        }
+        if self._store.run(Step(_PUT, args, bool)):
+            raise id_taken(task)
 
     def census(self, queue: str | None = None) -> Census:
         """Of every queue, unless one is named."""
-
-        def parse(reply: Reply) -> Census:
-            queued: Counter[str] = Counter()
-            for group, count in zip(reply["depth"][::2], reply["depth"][1::2], strict=True):
-                its_queue, _, model = group.partition("\n")
-                if queue in (None, its_queue):
+        reply = self._store.run(Step(_CENSUS, {"stock": stock_lists(queue or self._default_queue)}, dict))
+        serving = Counter(report.get("endpoint", self._endpoint) for report in reply["workers"])
+        queued: Counter[str] = Counter()
+        stranded: Counter[str] = Counter()
+        for group, count in zip(reply["depth"][::2], reply["depth"][1::2], strict=True):
+            its_queue, model, endpoint = _split_group(group)
+            if queue in (None, its_queue):
+                if endpoint in (self._endpoint, ""):
                     queued[model] += int(count)
-            workers = [_report(report) for report in reply["workers"]]
-            return Census(dict(queued), reply["plain"], reply["delayed"], reply["leased"], workers)
-
-        return self._store.run(Step(_CENSUS, {"plain": plain_lists(queue or self._default_queue)}, parse))
+                on_queue = {each.get("endpoint") for each in reply["workers"] if its_queue in each.get("queues", ())}
+                if endpoint not in serving if endpoint else len(on_queue) > 1:
+                    stranded[endpoint] += int(count)
+        workers = [_report(each) for each in reply["workers"] if each.get("endpoint", self._endpoint) == self._endpoint]
+        del serving[self._endpoint]
+        counts = (reply["stock"], reply["delayed"], reply["leased"])
+        return Census(dict(queued), *counts, workers, dict(serving), dict(stranded))
 
     def served_at(self) -> dict[str, float]:
         """For each model with tasks, when its most neglected queue was last taken from, or ceased to be empty."""
         with self._store.reachable():
             groups = self._store.redis.zrange(self._store.key("queue-groups"), 0, _GROUPS_SCAN - 1, withscores=True)
-        return {group.partition("\n")[2]: at_us / 1e6 for group, at_us in reversed(groups)}
+        parsed = ((_split_group(group), at_us) for group, at_us in reversed(groups))
+        return {model: at_us / 1e6 for (_, model, endpoint), at_us in parsed if endpoint in (self._endpoint, "")}
+
+    def move_here(self, endpoint: str) -> int:
+        """Give the tasks that wait for another endpoint, or with "" for none, to this one. Says how many."""
+        if endpoint == self._endpoint:
+            raise InvalidRequest(f"{endpoint!r} is this configuration's own endpoint; name the one to take tasks from")
+        return self._in_batches(_MOVE, {"from": endpoint, "to": self._endpoint}, "moved")
 
     def purge(self, queue: str) -> int:
-        reply: Reply = {"cursor": "0", "more": True}
-        dropped = 0
-        while reply["more"]:
-            reply = self._store.run(Step(_PURGE, {"queue": queue, "cursor": reply["cursor"]}, dict))
-            dropped += reply["dropped"]
-        return dropped
+        return self._in_batches(_PURGE, {"queue": queue}, "dropped")
 
     def length(self, flow: str) -> int:
         """How many messages wait for a worker. Here and below, a flow's name also covers its recovered messages."""
@@ -122,6 +163,14 @@ class Flows:
         """Drop the messages that wait for a worker."""
         if flows:
             self._store.run(Step(_RECALL, {"flows": list(flows)}, ignore))
+
+    def _in_batches(self, script: Script, args: dict[str, str], counted: str) -> int:
+        reply: LuaTable = {"cursor": "0", "more": True}
+        total = 0
+        while reply["more"]:
+            reply = self._store.run(Step(script, {**args, "cursor": reply["cursor"]}, dict))
+            total += reply[counted]
+        return total
 
 
 def _report(data: dict[str, Any]) -> WorkerReport:

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.store import Script, Step, Store, ignore
-from tokenpace.tasks.broker.flows import Flow, plain_lists
-from tokenpace.tasks.outage import outlast
+from tokenpace.limiter.scripts import Script, Step, ignore
+from tokenpace.limiter.store import Store, retry_while_away
+from tokenpace.tasks.broker.flows import Flow, stock_lists
 
 _FETCH, _ACK, _HAND_BACK, _HEARTBEAT = (Script(__file__, name) for name in ("fetch", "ack", "hand_back", "heartbeat"))
-_RING = Script(__file__, "ring")
+_WAKE = Script(__file__, "wake")
 _FLOW_LIMIT = 32
 # A waiting request is in memory several times over.
 _FLOW_BYTES = 8_000_000
@@ -54,11 +54,16 @@ class Delivery:
 
 
 class Inbox:
-    def __init__(self, store: Store, *, threads: int, lease_s: float) -> None:
+    def __init__(self, store: Store, *, endpoint: str, threads: int, lease_s: float) -> None:
         self.id = uuid.uuid4().hex[:12]
         self.closing = threading.Event()
-        self.bells = [store.key("queue-bell", self.id), store.key("queue-bell")]
+        # An idle worker blocks on these lists: its own, and the fleet's.
+        self.wake_keys = [store.key("queue-bell", self.id), store.key("queue-bell")]
         self._store = store
+        self._endpoint = endpoint
+        self._queues: list[str] = []
+        # Whether only workers of this endpoint serve those queues. Otherwise a task that names none is left to wait.
+        self._is_only_endpoint = False
         self._threads = threads
         self._lease_us = round(lease_s * 1e6)
         self._batches = itertools.count()
@@ -74,6 +79,7 @@ class Inbox:
         self._was_full = False
 
     def fetch(self, queues: list[str]) -> list[tuple[Delivery, str]]:
+        self._queues = list(queues)
         with self._lock:
             slots = min(self._threads - len(self._deliveries), _BATCH)
             self._was_full = slots <= 0
@@ -86,8 +92,10 @@ class Inbox:
             "batch": f"{self.id}-{next(self._batches)}",
             "lease_us": self._lease_us,
             "slots": slots,
+            "endpoint": self._endpoint,
+            "is_only_endpoint": self._is_only_endpoint,
             "queues": dict.fromkeys(queues, True),
-            "plain": [name for queue in queues for name in plain_lists(queue)],
+            "stock": [name for queue in queues for name in stock_lists(queue)],
         }
         messages = self._store.run(Step(_FETCH, args, lambda reply: list(reply["messages"])))
         fetched = [(Delivery(lease, Flow.parse(lease.partition(" ")[2]), len(text)), text) for lease, text in messages]
@@ -97,10 +105,10 @@ class Inbox:
                 self._enter(delivery, "waiting" if delivery.flow else "other")
             peak.update(delivery.flow for delivery, _ in fetched if delivery.flow)
             self._watch_crowded(peak, room["flow_limit"], room["group_limit"])
-            # Tasks may have moved on during the fetch, before there was a mark for them to pass.
+            # Tasks that stopped waiting during the fetch may already have made room for another.
             wake = any(self._waiting[flow] <= mark for flow, mark in self._wake_at.items())
         if wake:
-            self._ring()
+            self._wake_fetcher()
         return fetched
 
     def find(self, tag: str | None) -> Delivery | None:
@@ -110,7 +118,7 @@ class Inbox:
         with self._lock:
             wake = self._enter(delivery, stage)
         if wake:
-            self._ring()
+            self._wake_fetcher()
 
     def passed_budget(self, delivery: Delivery) -> None:
         if delivery.flow in self._allowance:
@@ -171,32 +179,40 @@ class Inbox:
         with self._lock:
             deliveries = list(self._deliveries.values())
         report: dict[str, Any] = {"name": name, "threads": self._threads, "busy": len(deliveries)}
+        queues = self._queues
+        report |= {"endpoint": self._endpoint, "queues": queues}
         for stage in ("waiting", "blocked", "calling"):
             report[stage] = dict(Counter(d.flow.model for d in deliveries if d.flow and d.stage == stage))
         args = {
             "worker": self.id,
+            "endpoint": self._endpoint,
             "leases": [delivery.lease for delivery in deliveries],
             "lease_us": self._lease_us,
             "report": report if name else None,
             "report_us": _REPORT_S * 10**6,
             "recover": recover,
         }
-        return self._store.run(Step(_HEARTBEAT, args, lambda reply: int(reply["recovered"])))
+        reply = self._store.run(Step(_HEARTBEAT, args, dict))
+        self._is_only_endpoint = bool(queues) and set(queues).isdisjoint(reply["shared_queues"])
+        return int(reply["recovered"])
 
     def _close(self, delivery: Delivery, script: Script, args: dict[str, Any], also: Step[None] | None) -> None:
         if delivery.tag not in self._deliveries:
             return
         # The lease is forgotten first, so that the fetch which this wakes finds the room. It has most of its time left.
         wake = self.id if self.forget(delivery) else None
-        steps = [Step(script, {**args, "lease": delivery.lease, "wake": wake}, ignore), *([also] if also else [])]
+        steps = [
+            Step(script, {**args, "lease": delivery.lease, "wake": wake}, ignore),
+            *([also.optional()] if also else []),
+        ]
         # A worker that is stopping need not wait for Redis: the lease lapses, and the message returns by itself.
         with suppress(RedisUnavailable):
-            outlast(lambda: self._store.chain(*steps), until=self.closing)
+            retry_while_away(lambda: self._store.chain(*steps), gives_up=self.closing.is_set)
 
-    def _ring(self) -> None:
-        # Without the bell, the next fetch is a fraction of a second away.
+    def _wake_fetcher(self) -> None:
+        # If this fails, the next fetch is still only a fraction of a second away.
         with suppress(RedisUnavailable):
-            self._store.run(Step(_RING, {"worker": self.id}, ignore))
+            self._store.run(Step(_WAKE, {"worker": self.id}, ignore))
 
     def _enter(self, delivery: Delivery, stage: Stage) -> bool:
         """Change the stage, and say whether that makes room worth a fetch."""

@@ -44,7 +44,7 @@ def ledger_mean(limiter: Limiter, model: str, customer: str | None) -> float | N
         calls: Counter[str] = Counter()
         generated: Counter[str] = Counter()
         for row in limiter.export(whose, since=since, by="day"):
-            # A call that was settled with a plain amount has no counts.
+            # A call that was settled with a bare amount has no counts.
             if row.model == model and row.input_tokens:
                 calls[row.period] += row.calls
                 generated[row.period] += row.output_tokens + row.thinking_tokens

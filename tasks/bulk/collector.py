@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from tokenpace.tasks.broker.backend import stored_error
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.output import Line, Output, answer_fields, error_fields
 from tokenpace.tasks.bulk.remote import Remote
@@ -46,11 +47,11 @@ class Collector:
             ended: list[tuple[Note, Line]] = []
             denied = []
             for task_id, meta in self._remote.results([note.task_id for note in batch]).items():
-                if meta["status"] == "FAILURE" and meta["result"].get("exc_type") == "BudgetExceeded":
+                if meta["status"] == "FAILURE" and stored_error(meta)[0] == "BudgetExceeded":
                     denied.append(task_id)
                     # An earlier run's denial says nothing of the budget now.
                     if task_id not in self._inherited:
-                        self.denial = meta["result"]["exc_message"][0]
+                        self.denial = stored_error(meta)[1]
                 else:
                     ended.append((self._journal.notes[task_id], _fields(meta)))
             # These keep their notes until `audit` finds their messages gone.
@@ -80,6 +81,7 @@ class Collector:
             return
         self.collect()
         lost = notes.keys() - present
+        self._remote.free(lost)
         self._journal.strike(lost)
         self._inherited -= lost
 
@@ -106,9 +108,9 @@ def _fields(meta: dict[str, Any]) -> Line:
         return answer_fields(meta["result"])
     if meta["status"] == "REVOKED":
         return error_fields("revoked", "the task was revoked")
-    name, arguments = meta["result"]["exc_type"], meta["result"]["exc_message"]
+    name, message, fields = stored_error(meta)
     if name in ("InvalidRequest", "ProviderError"):
-        return error_fields(arguments[1].get("kind", "invalid"), arguments[0])
+        return error_fields(fields.get("kind", "invalid"), message)
     return error_fields("internal", f"the worker raised {name}; its log has the cause")
 
 

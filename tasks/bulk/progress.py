@@ -8,6 +8,7 @@ from typing import Literal
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.tasks.application import App
+from tokenpace.tasks.bulk.spending import Ceiling
 from tokenpace.tasks.bulk.worklist import Worklist
 
 Stop = Literal["interrupted", "max_cost", "budget"]
@@ -39,6 +40,8 @@ class Progress(Tally):
     left_s: float | None
     # An outage or a pause.
     waiting_for: str | None
+    # Rows wait because at their largest they could pass the maximum cost too far.
+    could_overshoot: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,11 @@ class Summary(Tally):
 
 
 class Watch:
-    def __init__(self, app: App, model: str, worklist: Worklist) -> None:
+    def __init__(self, app: App, model: str, worklist: Worklist, ceiling: Ceiling | None) -> None:
+        self._ceiling = ceiling
         self._app, self._model, self._worklist = app, model, worklist
         self._control = PacerControl(app.limiter.store, app.settings)
-        self._is_priced = app.limiter.pricer.line(model, 1) is not None
+        self._is_priced = app.limiter.pricer.tariff(model, 1) is not None
         self._samples: deque[tuple[float, float]] = deque()
 
     def tally(self, in_flight: int) -> Tally:
@@ -85,6 +89,7 @@ class Watch:
             quota_per_minute=quota,
             left_s=self._left_s(),
             waiting_for=waiting_for,
+            could_overshoot=self._ceiling is not None and self._ceiling.could_overshoot,
         )
 
     def _left_s(self) -> float | None:

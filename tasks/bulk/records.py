@@ -156,7 +156,7 @@ class Table:
 def missing_fix(name: str, known: list[str]) -> str:
     if name == "prompt":
         return f"add one, or give a --template with fields from: {', '.join(known) or '(none)'}"
-    return f"{suggest(name, known)} (in a template, {{{{{name}}}}} is plain text)"
+    return f"{suggest(name, known)} (in a template, {{{{{name}}}}} is literal text)"
 
 
 def _folded(cells: list[str]) -> list[str]:

@@ -53,11 +53,11 @@ def run(
         for problem in worklist.problems():
             on_problem(problem)
         output.mend()
-        remote = Remote(app, source.request, journal.run_id, queue or app.settings.prefix)
+        remote = Remote(app, source.common, journal.run_id, queue or app.settings.prefix)
         collector = Collector(worklist, output, journal, remote, on_problem)
         collector.write_bad_rows()
         ceiling = None if job.max_cost is None else Ceiling(app.limiter, source.model, job.max_cost)
-        watch = Watch(app, source.model, worklist)
+        watch = Watch(app, source.model, worklist, ceiling)
         loop = _Loop(worklist, journal, remote, collector, Feeder(worklist, journal, remote, collector, ceiling))
         if worklist.left or journal.notes:
             with fleet or nullcontext():

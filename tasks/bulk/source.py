@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenpace.config import Settings
+from tokenpace.gemini.batch import from_rest, snake_keys
 from tokenpace.limiter.pacer.quota import check_model
+from tokenpace.tasks.arguments import InferArguments, default_model
 from tokenpace.tasks.bulk import records
-from tokenpace.tasks.bulk.batch import from_rest, snake_keys
 from tokenpace.tasks.bulk.job import BulkError, Job, read_text, unreadable
 from tokenpace.tasks.bulk.records import KEY_FIELDS, Record, missing_fix
 from tokenpace.tasks.bulk.template import Template, as_text
-from tokenpace.tasks.plain import Flattener
-from tokenpace.tasks.request import Request, default_model
+from tokenpace.tasks.json_data import Flattener
 
 _LONGEST_KEY = 1000
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -52,15 +52,15 @@ class Source:
         self._config_text = _canonical(self.config)
         # What every row's request has in common.
         common = {"model": self.model, "customer": job.customer, "entitlement": job.entitlement, "lane": "bulk"}
-        self.request = Request.build(["-"], common, settings)
+        self.common = InferArguments.build(["-"], common, settings)
         if self.config:
             # The SDK is slow to load, so only a run with a config to check pays for it.
-            from tokenpace.tasks.gemini.prompt import Prompt
+            from tokenpace.gemini.sdk import to_wire
 
-            Prompt.parse("-", self.config)
+            to_wire(settings.gemini, self.model, "-", self.config)
         self.is_folder = self._path.is_dir()
-        plain = "{text}" if self.is_folder else "{prompt}"
-        self._template = Template(plain if job.template is None else job.template)
+        bare = "{text}" if self.is_folder else "{prompt}"
+        self._template = Template(bare if job.template is None else job.template)
         self.records = self._folder() if self.is_folder else self._file()
 
     def row(self, record: Record) -> Row:

@@ -2,18 +2,16 @@
 
 from typing import NamedTuple
 
+from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call, largest_input, request_features, shown_input
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pricing import STANDARD, Terms
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.source import Row
-from tokenpace.tasks.gemini.sizing import request_features
 
-# Allowed for an answer until this many have been seen. Thinking models often use 10,000 tokens.
-_COLD_OUTPUT, _WARM_ANSWERS = 16_384, 20
-# Reserved for a row that may search. No setting bounds its queries, and each costs more than most whole answers.
-_MANY_SEARCHES = 20
+# Until this many answers have been seen, the next is allowed `COLD_OUTPUT`.
+_WARM_ANSWERS = 20
 
 
 class RowSize(NamedTuple):
@@ -24,6 +22,8 @@ class RowSize(NamedTuple):
     known: bool
     output_max: int | None
     terms: Terms = STANDARD
+    # The most that the call can cost.
+    largest_usd: float = 0.0
     # Why the worker will refuse the row.
     problem: str | None = None
 
@@ -33,27 +33,36 @@ class RowSize(NamedTuple):
 
 
 def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
-    # The SDK is slow to load, and a plain run has no use for it.
-    from tokenpace.tasks.gemini.prompt import Prompt
+    # The SDK is slow to load, and a run with no maximum cost has no use for it.
+    from tokenpace.gemini.sdk import to_wire
 
     try:
-        prompt = Prompt.parse(row.contents, row.config)
+        request = to_wire(limiter.settings.gemini, model, row.contents, row.config)
     except InvalidRequest as error:
         # The worker will refuse it too, at no cost.
         return RowSize.refused(str(error))
-    features = request_features(model, *prompt.as_data(), None)
+    request = request.with_output_limit(limiter.settings.models[model].max_output_tokens)
+    features = request_features(request, None)
     estimate = limiter.inputs.estimate(model, features)
-    # No token is shorter than a byte.
-    most = max(features.bytes + 2 * features.media_tokens, 2 * estimate.cautious)
-    return RowSize(estimate.tokens, estimate.cautious, most, estimate.known, prompt.output_max, prompt.terms)
+    largest, tariff = largest_call(limiter.pricer, request, largest_input(request, features, estimate), features)
+    largest_usd = tariff.cost_nano(largest) / 1e9 if tariff else 0.0
+    return RowSize(
+        estimate.tokens,
+        estimate.cautious,
+        shown_input(features, estimate),
+        estimate.known,
+        request.output_max,
+        request.terms,
+        largest_usd,
+    )
 
 
 def price_usd(
     limiter: Limiter, model: str, input_tokens: float, output_tokens: float, terms: Terms = STANDARD
 ) -> float | None:
     """Tokens may be fractions, as a mean is."""
-    line = limiter.pricer.line(model, round(input_tokens), terms)
-    return None if line is None else (line.input_nano + output_tokens * line.nano_per_output) / 1e9
+    tariff = limiter.pricer.tariff(model, round(input_tokens), terms)
+    return None if tariff is None else tariff.cost_nano(tariff.input_tokens + output_tokens) / 1e9
 
 
 def require_price(limiter: Limiter, model: str) -> None:
@@ -62,34 +71,44 @@ def require_price(limiter: Limiter, model: str) -> None:
         raise BulkError(f"a maximum cost cannot be kept, since model {model!r} has no known price; {fix}")
 
 
+class _Reserve(NamedTuple):
+    likely_usd: float
+    largest_usd: float
+
+
 class Ceiling:
-    """Admits a row only if it fits beside what is spent and the most that the rows in flight should cost."""
+    """Admits a row by the ledger's two tests: its reserve must fit, and the overshoot must stay in its bound."""
 
     def __init__(self, limiter: Limiter, model: str, max_cost_usd: float) -> None:
         self._limiter, self._model, self._max_usd = limiter, model, max_cost_usd
-        self._reserved: dict[str, float] = {}
-        self._free_usd = 0.0
+        self._reserved: dict[str, _Reserve] = {}
+        self._free_usd = self._free_at_worst_usd = 0.0
         self._allowed_output = self._longest_output = 0
+        # The last row was held back by the overshoot bound alone.
+        self.could_overshoot = False
 
     def update(self, spent_usd: float, in_flight: list[str], answers: int, most_generated: int) -> None:
         # A task from an earlier run was sized by nobody, so it takes all the room until it ends.
-        self._reserved = {task_id: self._reserved.get(task_id, self._max_usd) for task_id in in_flight}
-        self._free_usd = self._max_usd - spent_usd - sum(self._reserved.values())
+        unknown = _Reserve(self._max_usd, self._max_usd)
+        self._reserved = {task_id: self._reserved.get(task_id, unknown) for task_id in in_flight}
+        self._free_usd = self._max_usd - spent_usd - sum(each.likely_usd for each in self._reserved.values())
+        self._free_at_worst_usd = self._max_usd - spent_usd - sum(each.largest_usd for each in self._reserved.values())
         self._longest_output = most_generated
-        self._allowed_output = max(2 * most_generated, _COLD_OUTPUT if answers < _WARM_ANSWERS else 0)
+        self._allowed_output = max(2 * most_generated, COLD_OUTPUT if answers < _WARM_ANSWERS else 0)
 
     def admit(self, task_id: str, row: Row) -> bool:
         size = size_row(self._limiter, self._model, row)
-        terms = size.terms.cautious
-        generous = terms._replace(searches=terms.searches and _MANY_SEARCHES)
-        reserve = needed = self._price(size, self._allowed_output, generous)
+        reserve = needed = self._price(size, self._allowed_output, size.terms.dearest)
         if not self._reserved:
             # A row that goes alone needs less, or a small sum would send nothing.
-            needed = self._price(size, self._longest_output, terms)
-        if needed > self._free_usd:
+            needed = self._price(size, self._longest_output, size.terms.cautious)
+        overshoot_usd = max(self._limiter.settings.overshoot * self._max_usd, size.largest_usd)
+        self.could_overshoot = needed <= self._free_usd and size.largest_usd - self._free_at_worst_usd > overshoot_usd
+        if needed > self._free_usd or self.could_overshoot:
             return False
-        self._reserved[task_id] = reserve
+        self._reserved[task_id] = _Reserve(reserve, size.largest_usd)
         self._free_usd -= reserve
+        self._free_at_worst_usd -= size.largest_usd
         return True
 
     def _price(self, size: RowSize, unbounded_output: int, terms: Terms) -> float:

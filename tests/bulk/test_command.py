@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from bench.servers import wait_for
-from tokenpace.cli.run.options import own_queue, settings_for, text_or_file
+from tokenpace.cli.run.options import settings_for, text_or_file
 from tokenpace.cli.stack.embedded_redis import redis_for
 from tokenpace.cli.stack.processes import child_process
 from tokenpace.config import TokenpaceError, load_settings
@@ -76,7 +76,6 @@ def test_options_that_would_mislead_are_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(TokenpaceError, match="pass --model and --tpm"):
         settings_for("m", None)
-    assert own_queue(settings_for("m", 5)) == own_queue(settings_for("m", 6)) != own_queue(settings_for("other", 5))
     Path("tokenpace.toml").write_text("max_attempts = 2")
     settings = settings_for("m", 5)
     assert (settings.models["m"].tpm, settings.max_attempts) == (5, 2)
@@ -99,3 +98,17 @@ def test_the_walk_through_runs(fleet, files):
     files.output = files.folder / "labels.jsonl"
     assert [line["parsed"] for line in files.lines().values()] == [{"topic": "billing"}] * 100
     assert len(files.calls()) == 200
+
+
+def test_a_run_with_its_own_worker_is_served_by_that_worker_alone(files, monkeypatch):
+    prompts, config = files.write(files.prompts(30)), files.folder / "tokenpace.toml"
+    config.write_text(
+        f'gemini.base_url = "{files.standin.url}"\nmodels.m = {{ tpm = 10_000_000, max_output_tokens = 7 }}'
+    )
+    (other := files.folder / "other.toml").write_text(config.read_text().replace("= 7", "= 3"))
+    with tempfile.TemporaryDirectory() as state:
+        monkeypatch.setenv("TOKENPACE_STATE_DIR", state)
+        with App(settings := load_settings(other)) as app, redis_for(settings), child_process(settings, "worker"):
+            wait_for(lambda: app.flows.census().workers)
+            assert "30 of 30 rows succeeded" in files.start(os.environ).communicate()[0]
+    assert [line["usage"]["output"] for line in files.lines().values()] == [7] * len(prompts)

@@ -107,7 +107,9 @@ def test_a_replaced_line_goes_after_a_crash_and_a_damaged_one_is_named(fleet, fi
 def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings, files, monkeypatch, taken_again):
     monkeypatch.setattr(runner, "_AUDIT_S", 0)
     app, stop, in_flight = App(make_settings()), threading.Event(), []
-    dead, live = (Inbox(app.limiter.store, threads=100, lease_s=lease_s) for lease_s in (0, 60))
+    dead, live = (
+        Inbox(app.limiter.store, endpoint=app.settings.gemini.name, threads=100, lease_s=lease_s) for lease_s in (0, 60)
+    )
     queues, held = [app.settings.prefix], []
     files.write(files.prompts(5))
 
@@ -130,7 +132,7 @@ def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings,
 
 def test_rows_that_come_back_to_a_queue_with_no_worker_are_sent_again(fleet, files):
     prompts, held = files.write(files.prompts(3)), []
-    leaving, deadline = Inbox(fleet.limiter.store, threads=100, lease_s=60), threading.Event()
+    leaving, deadline = fleet.app.make_inbox(100), threading.Event()
 
     def crash(_):
         held.extend(leaving.fetch(["own"]))

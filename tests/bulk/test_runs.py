@@ -243,3 +243,11 @@ def test_a_forecast_names_what_the_run_would_refuse(fleet, files):
     assert forecast.input_tokens < 100 and "can never fit" in problems[0].message
     with pytest.raises(InvalidRequest, match="video"):
         bulk.forecast(files.job(model="unpriced", customer="ada", entitlement="video"), app=fleet.app)
+
+
+def test_answers_that_turn_long_pass_the_maximum_cost_by_at_most_one_row(fleet, files):
+    files.write(files.prompts(25, "[[output=1]]") | files.prompts(60, "[[output=30000 latency=0.2]]", start=25))
+    reports = []
+    summary = bulk.run(files.job(max_cost=2.0), app=fleet.app, on_progress=reports.append)
+    assert (summary.stopped, any(report.could_overshoot for report in reports)) == ("max_cost", True)
+    assert 1.5 < summary.cost_usd <= 2.0 + 65_536 * 1e-5

@@ -50,6 +50,7 @@ def test_each_import_contract_can_fail(machine):
     wrong = {
         "cli": "",
         "config": "",
+        "gemini": "import kombu",
         "limiter": "import celery, google.genai",
         "standin": "import tokenpace.config",
         "tasks": "import tokenpace.workers",
@@ -58,7 +59,9 @@ def test_each_import_contract_can_fail(machine):
     for name, source in wrong.items():
         (package := machine.tmp / "tokenpace" / name).mkdir(parents=True)
         (package / "__init__.py").write_text(source)
+    for name, other in ("ab", "ba"):
+        (machine.tmp / "tokenpace/limiter" / f"{name}.py").write_text(f"import tokenpace.limiter.{other}")
     output = machine.run(Path(sys.executable).with_name("lint-imports"), env={"PYTHONPATH": str(machine.tmp)}, code=1)
-    assert "0 kept, 4 broken" in output
+    assert "0 kept, 6 broken" in output
     assert "tokenpace.limiter -> celery" in output
     assert "tokenpace.limiter -> google" in output

@@ -115,7 +115,7 @@ def test_the_quantile_is_a_setting_and_an_argument(make_limiter):
 def test_floor_and_ceiling_bound_the_prediction(limiter):
     def predict(**bounds):
         step = limiter.holds.predict_step("ada", {"model": "m", "input": 800}, **bounds)
-        return limiter.store.chain(limiter.ledger.account_step("ada", None), step)[1]
+        return limiter.store.chain(limiter.ledger.account_step("ada", None), step)[step]
 
     assert predict(floor=800) is None
     settle(limiter, 200, 580)

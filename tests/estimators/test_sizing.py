@@ -7,7 +7,9 @@ from google.genai import types
 from PIL import Image
 from pypdf import PdfWriter
 
-from tokenpace.tasks.gemini.sizing import request_features
+from tokenpace.config.endpoint import Endpoint
+from tokenpace.gemini.sdk import to_wire
+from tokenpace.gemini.sizing import request_features
 
 NEW, OLD = "gemini-3.5-flash-lite", "gemini-2.5-flash-lite"
 
@@ -15,7 +17,7 @@ NEW, OLD = "gemini-3.5-flash-lite", "gemini-2.5-flash-lite"
 def features(*parts, model=NEW, **config):
     content = types.Content(role="user", parts=list(parts)).model_dump(mode="json", exclude_none=True)
     options = types.GenerateContentConfig(**config).model_dump(mode="json", exclude_none=True)
-    return request_features(model, [content], options, None)
+    return request_features(to_wire(Endpoint(), model, [content], options), None)
 
 
 def inline(data, mime_type, **fields):
@@ -101,7 +103,7 @@ def test_every_kind_of_text_in_a_request_counts():
         response_json_schema={"type": "string", "description": long},
     )
     assert 7000 < found.chars < 7300
-    assert found.is_plain
+    assert found.is_text_only
 
 
 def test_an_image_by_uri_has_a_known_size_where_the_rules_give_one():
@@ -115,5 +117,7 @@ def test_a_signature_or_a_continuation_stands_for_hidden_input():
 
 
 def test_a_system_instruction_may_be_a_content_and_a_cache_is_named():
-    found = features(system_instruction=types.Content(parts=[types.Part(text="Be brief")]), cached_content="caches/a")
-    assert (found.chars, found.cache) == (8, "caches/a")
+    found = features(
+        system_instruction=types.Content(parts=[types.Part(text="Be brief")]), cached_content="cachedContents/a"
+    )
+    assert (found.chars, found.cache) == (8, "cachedContents/a")

@@ -2,14 +2,18 @@ import random
 
 import pytest
 
-from tests.infer.conftest import POLICY, ROOMY, answers, billed, limited, sent
+from bench.servers import wait_for
+from tests.fleets import POLICY, ROOMY, answers, billed, limited, sent
 from tokenpace.tasks import BudgetExceeded, InvalidRequest
+from tokenpace.workers.dashboard import figures
+from tokenpace.workers.dashboard.monitor import Monitor
 
 
 @pytest.fixture(scope="module")
 def running(open_fleet):
     plans = {**POLICY["plans"], "strict": limited(100_000, strict=True), "tiny": limited(500)}
     models = {"m": ROOMY, "cold": ROOMY, "colder": ROOMY, "thinker": ROOMY, "unpriced": {"tpm": 10**9}}
+    models["shifting"] = ROOMY | {"max_output_tokens": 4000}
     models["searcher"] = ROOMY | {"prices": ROOMY["prices"] | {"search": 1.0}}
     with open_fleet(2, plans=plans, models=models, default_model="m", standin={"latency_per_token_s": 0.0005}) as fleet:
         yield fleet
@@ -31,7 +35,7 @@ def race(fleet, customer, **options):
 
 def test_a_cold_race_fills_a_hard_limit_and_overshoots_by_less_than_a_call(fleet, customer):
     fleet.limiter.ensure_customer(customer, plan="small")
-    used, results = race(fleet, customer, model="cold")
+    used, results = race(fleet, customer, model="cold", config={"max_output_tokens": 2048})
     assert 95_000 <= used < 100_000 + max(call.billed_tokens for call in sent(fleet))
     denial = next(result for result in results if isinstance(result, BudgetExceeded))
     assert (denial.customer, denial.reason, denial.limit) == (customer, "limit", 100_000)
@@ -87,3 +91,43 @@ def test_a_denied_call_uses_no_quota(fleet, customer):
     with pytest.raises(BudgetExceeded, match="no known price"):
         fleet.infer.delay("hi", customer=customer, model="unpriced").get(timeout=60)
     assert (sent(fleet), fleet.control.view("unpriced").calls_today) == ([], 0)
+
+
+@pytest.mark.parametrize("gate", ["limit", "cap"])
+def test_answers_that_turn_long_stay_within_the_bound_and_status_says_what_would_help(fleet, customer, gate):
+    fleet.limiter.ensure_customer(customer, plan="small" if gate == "limit" else "big")
+    fleet.limiter.set_cap(customer, 0.2 if gate == "cap" else None)
+    options = {"customer": customer, "model": "shifting"}
+    answers([fleet.infer.delay("[[output=5]]", **options) for _ in range(30)])
+    jobs = [fleet.infer.delay("[[output=9000 latency=0.5]]", **options) for _ in range(60)]
+    monitor = Monitor(fleet.settings)
+    wait_for(lambda: "max_output_tokens" in " ".join(figures.notices(monitor.snapshot())))
+    assert {type(result) for result in answers(jobs)} == {dict, BudgetExceeded}
+    used = fleet.limiter.value(customer) / 100_000 if gate == "limit" else fleet.limiter.spend(customer).used_usd / 0.2
+    assert 0.9 < used <= 1.1
+    assert max(call.output_tokens for call in sent(fleet)) == 4000
+
+
+VIDEO = {"file_data": {"file_uri": "gs://a/b.mp4", "mime_type": "video/mp4"}}
+
+
+@pytest.mark.parametrize(
+    ("contents", "config"),
+    [
+        ([VIDEO | {"media_processing": "AGENTIC"}], {}),
+        ([VIDEO | {"mediaProcessing": "auto"}], {}),
+        ("Read it", {"tools": [{"url_context": {}}]}),
+    ],
+)
+def test_a_call_that_nothing_bounds_gets_an_allowance_and_a_strict_limit_refuses_it(fleet, customer, contents, config):
+    options = {"config": config | {"max_output_tokens": 10}, "input_tokens": 10, "hold": 10}
+    fleet.limiter.ensure_customer(customer, plan="strict")
+    with pytest.raises(InvalidRequest, match="strict"):
+        fleet.infer.delay(contents, customer=customer, **options).get(timeout=60)
+    fleet.limiter.set_plan(customer, "small")
+    fleet.standin.configure(latency_s=0.1)
+    assert {
+        type(result)
+        for result in answers([fleet.infer.delay(contents, customer=customer, **options) for _ in range(3)])
+    } == {dict}
+    assert fleet.standin.stats().peak_in_flight == 1

@@ -1,17 +1,16 @@
-"""`infer` as an ordinary Celery task, beside the user's own app. Covers the overrides in celery_internals.py."""
+"""`infer` as an ordinary Celery task, beside the user's own app."""
 
 import json
 import subprocess
 import sys
 import threading
-import uuid
 
 import pytest
 from celery import Celery, chain, chord, group
 from celery.exceptions import NotRegistered, TaskRevokedError
 
 from bench.servers import RedisServer, wait_for
-from tests.infer.conftest import ROOMY, answers, sent, stage_count, wait_until_idle
+from tests.fleets import ROOMY, answers, sent, stage_count, wait_until_idle
 from tokenpace.standin import answer_for
 from tokenpace.tasks import InvalidRequest
 
@@ -128,17 +127,6 @@ def test_a_message_that_arrives_twice_makes_one_call(fleet, server, customer, ig
     [call] = sent(fleet)
     assert fleet.limiter.value(customer) == call.billed_tokens
     assert fleet.infer.AsyncResult(job.id).state == ("PENDING" if ignore_result else "SUCCESS")
-
-
-def test_an_id_with_a_result_is_not_run_again_until_it_is_forgotten(fleet):
-    task_id = uuid.uuid4().hex
-    for prompt in ("first", "second"):
-        job = fleet.infer.apply_async([prompt], task_id=task_id)
-        wait_until_idle(fleet)
-    job.forget()
-    fleet.infer.apply_async(["third"], task_id=task_id)
-    wait_until_idle(fleet)
-    assert [call.prompt_start for call in sent(fleet)] == ["first", "third"]
 
 
 def test_revoked_and_expired_tasks_are_not_sent_and_free_their_holds(fleet, customer):

@@ -3,7 +3,7 @@
 import pytest
 
 from bench.servers import wait_for
-from tests.infer.conftest import ROOMY, answers, sent, stage_count
+from tests.fleets import ROOMY, answers, sent, stage_count
 
 BACKLOG = 10_000
 # Twenty calls a second.

@@ -7,7 +7,7 @@ import pytest
 import tomli_w
 
 from bench.servers import RedisServer, wait_for
-from tests.infer.conftest import ROOMY, answers, billed, sent, stage_count, wait_until_idle
+from tests.fleets import ROOMY, answers, billed, sent, stage_count, wait_until_idle
 from tokenpace.standin import answer_for
 from tokenpace.tasks import App, RedisUnavailable
 
@@ -50,7 +50,8 @@ def test_a_dead_workers_holds_do_not_keep_its_own_tasks_from_coming_back(open_fl
     with open_fleet(**QUICK) as fleet:
         fleet.limiter.ensure_customer(customer, plan="small")
         fleet.standin.fault("silent", times=3)
-        jobs = [fleet.infer.delay("hi", model="m", customer=customer, hold=33_000) for _ in range(10)]
+        options = {"model": "m", "customer": customer, "hold": 33_000, "config": {"max_output_tokens": 100}}
+        jobs = [fleet.infer.delay("hi", **options) for _ in range(10)]
         wait_for(lambda: len(sent(fleet)) == 3)
         fleet.add_workers()
         fleet.workers[0].kill()
@@ -95,7 +96,7 @@ def test_a_warm_shutdown_finishes_calls_and_hands_back_the_rest_first(open_fleet
 def test_an_answer_settled_by_a_worker_that_then_died_is_delivered_without_a_second_call(open_fleet, customer):
     with open_fleet(0, **QUICK) as fleet:
         (fleet.folder / "dies.py").write_text(
-            "import os\nfrom tokenpace.tasks.celery_internals import Backend\n"
+            "import os\nfrom tokenpace.tasks.broker.backend import Backend\n"
             "Backend.store_result = lambda *args, **kwargs: os._exit(1)\n"
         )
         [doomed] = fleet.add_workers(1, "--include", "dies")

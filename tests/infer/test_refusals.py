@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from bench.servers import free_port, wait_for
-from tests.infer.conftest import ROOMY, answers, billed, sent
+from tests.fleets import ROOMY, answers, billed, sent
 from tokenpace.standin import answer_for
 from tokenpace.tasks import InvalidRequest, ProviderError
 

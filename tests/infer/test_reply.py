@@ -2,17 +2,16 @@
 
 import genai_prices
 import pytest
-from google.genai import types
 
+from tokenpace.gemini.reply import Reply
 from tokenpace.limiter.pricing import Pricer, Terms
 from tokenpace.limiter.usage import Usage
-from tokenpace.tasks.gemini.reply import Reply
 
 
 def reply(text, **counts):
     parts = [{"text": text}] if text else []
     gathered = Reply()
-    gathered.add(types.GenerateContentResponse(candidates=[{"content": {"parts": parts}}], usage_metadata=counts))
+    gathered.add({"candidates": [{"content": {"parts": parts}}], "usageMetadata": counts}, {})
     return gathered
 
 
@@ -41,7 +40,7 @@ def test_distinct_queries_count_and_a_cut_answer_is_taken_to_have_searched():
     assert answer.terms(asked) == asked
     for queries in (["a", ""], ["a", "b"]):
         chunk = {"grounding_metadata": {"web_search_queries": queries}}
-        answer.add(types.GenerateContentResponse(candidates=[chunk]))
+        answer.add({"candidates": [chunk]}, {})
     assert answer.terms(asked) == Terms("flex", 2)
 
 

@@ -9,7 +9,7 @@ from google.genai import types
 from PIL import Image
 from pydantic import BaseModel
 
-from tests.infer.conftest import ROOMY, billed, sent
+from tests.fleets import ROOMY, billed, sent
 from tokenpace.standin import answer_for
 from tokenpace.tasks import InvalidRequest
 

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from bench.servers import wait_for
-from tests.infer.conftest import ROOMY, answers, billed, sent
+from tests.fleets import ROOMY, answers, billed, sent
 from tokenpace.standin import answer_for
 from tokenpace.tasks import ProviderError
 
@@ -46,8 +46,10 @@ def test_a_reader_who_falls_silent_is_given_a_moment_and_then_counts_as_gone(fle
     fleet.standin.configure(latency_per_token_s=0.02)
     store = fleet.limiter.store
     for task_id, output in (("short", 20), ("long", 5000)):
-        store.redis.set(store.key("stream-reader", f"{store.prefix}{task_id}"), "here")
+        fleet.control.pause("m")
         job = fleet.infer.apply_async([f"[[output={output}]]"], {"stream": True}, task_id=f"{store.prefix}{task_id}")
+        store.redis.set(store.key("stream-reader", job.id), "here")
+        fleet.control.resume("m")
         assert isinstance(answers([job])[0], dict if task_id == "short" else ProviderError)
 
 

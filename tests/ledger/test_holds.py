@@ -10,15 +10,15 @@ import redis
 from bench.servers import wait_for
 from tests.ledger.conftest import events
 from tokenpace.limiter import Denial, Hold, InvalidRequest, Limiter, Usage
-from tokenpace.limiter.ledger import UNLIMITED
+from tokenpace.limiter.ledger import UNLIMITED, HoldSize
 
 DAY = 86400
 
 
-def reserve(limiter, hold_id="h", customer="ada", **amounts):
+def reserve(limiter, hold_id="h", customer="ada", model=None, **amounts):
     ledger = limiter.ledger
-    steps = ledger.account_step(customer, None), ledger.reserve_step(hold_id=hold_id, **amounts)
-    return limiter.store.chain(*steps)[-1]
+    step = ledger.reserve_step(hold_id, model, HoldSize(**amounts))
+    return limiter.store.chain(ledger.account_step(customer, None), step)[step]
 
 
 def snapshot(limiter):
@@ -184,9 +184,9 @@ def test_the_renewer_keeps_a_hold_through_an_outage(make_limiter, clock, monkeyp
 
     monkeypatch.setattr(limiter.ledger, "renew", flaky)
     clock.advance(0.15)
-    limiter.renewer.add(kept.id)
+    limiter.gates.renewer.add(kept.id)
     wait_for(lambda: "renewed" in tries)
-    limiter.renewer.discard(kept.id)
+    limiter.gates.renewer.discard(kept.id)
     clock.advance(0.15)
     assert limiter.held("ada") == 100
 
@@ -214,13 +214,13 @@ def test_a_cold_hold_shrinks_to_the_room_left_once_no_other_is_open(limiter):
     assert reserve(limiter, cold=5000, at_least=200).amount == 700
 
     limiter.set_cap("bo", 0.0011)
-    line = limiter.pricer.line("m", 100)
-    assert reserve(limiter, "i", "bo", cold=5000, at_least=150, cost=line).amount == 200
-    assert isinstance(reserve(limiter, "j", "bo", cold=5000, at_least=150, cost=line), Denial)
+    tariff = limiter.pricer.tariff("m", 100)
+    assert reserve(limiter, "i", "bo", cold=5000, at_least=150, tariff=tariff).amount == 200
+    assert isinstance(reserve(limiter, "j", "bo", cold=5000, at_least=150, tariff=tariff), Denial)
 
 
 def test_an_unknown_outcome_is_charged_marked_and_listed(limiter):
-    reserve(limiter, value=300, model="m", cost=limiter.pricer.line("m", 100))
+    reserve(limiter, value=300, model="m", tariff=limiter.pricer.tariff("m", 100))
     step = limiter.ledger.settle_step("h", 300, estimated=True, task_id="t1")
     assert limiter.store.run(step) == ("open", 300, 100 * 1000 + 200 * 10_000)
     assert limiter.store.run(step).state == "repeat"

@@ -45,7 +45,7 @@ def test_older_models_pay_one_search_fee_for_a_call(limiter):
 def test_a_name_that_only_starts_like_a_known_model_has_no_price(limiter):
     for name in (f"{LITE}-ultra", "gemini-3.8-flash-lite", "gemini-99", "large"):
         assert limiter.pricer.cost_nano(name, Usage(1000)) is None
-        assert limiter.pricer.line(name, 1000) is None
+        assert limiter.pricer.tariff(name, 1000) is None
     for name in (f"models/{LITE}", f"{LITE}-001", f"{LITE}-preview-09-2026", "gemini-flash-lite-latest"):
         assert limiter.pricer.cost_nano(name, Usage(1000)) == limiter.pricer.cost_nano(LITE, Usage(1000)) > 0
 

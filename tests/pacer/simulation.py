@@ -5,9 +5,11 @@ import itertools
 import statistics
 from collections import Counter, deque
 
-from tokenpace.limiter.pacer import Booking, Pacer, Pushback, Slot
+from tokenpace.limiter.pacer import Booking, Pacer, Pushback, QuotaId
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
+
+QUOTA = QuotaId("m", "developer")
 
 
 class Simulation:
@@ -43,7 +45,7 @@ class Simulation:
 
     def _take(self, calls):
         estimate, cautious, true = next(calls)
-        self._ask(calls, Booking("m", estimate, cautious), true, self.clock.now)
+        self._ask(calls, Booking(QUOTA, estimate, cautious), true, self.clock.now)
 
     def _book(self, booking, since):
         step = self.pacer.book_step(booking)
@@ -63,14 +65,14 @@ class Simulation:
         if self._book(booking, self.clock.now).verdict != "go":
             self.store.run(self.pacer.cancel_step(booking))
             return
-        at, slot = self.clock.now - self.began, Slot("m", booking.id, 0, self.pacer)
+        at = self.clock.now - self.began
         while self._window and self._window[0][0] <= at - 60:
             self._in_window -= self._window.popleft()[1]
         if self._in_window + true > self.true_tpm:
             self.refused.append(at)
-            self._after(0.05, self.store.run, self.pacer.refused_step(slot, self.refusal))
+            self._after(0.05, self.store.run, self.pacer.refused_step(booking, self.refusal))
         else:
             self._window.append((at, true))
             self._in_window += true
             self.accepted.append((at, true))
-            self._after(self.latency_s, self.store.run, self.pacer.correct_step(slot, Usage(true)))
+            self._after(self.latency_s, self.store.run, self.pacer.correct_step(booking, Usage(true)))

@@ -5,29 +5,34 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from tokenpace.limiter import Limiter, Slot
+from tokenpace.limiter.admission import Admission
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer import Booking, Pacer, PacerControl, Pushback, Slot
-from tokenpace.limiter.store import Store
+from tokenpace.limiter.pacer import Booking, PacerControl, Pushback, QuotaId
 from tokenpace.limiter.usage import Usage
+
+QUOTA = QuotaId("m", "developer")
 
 
 class Rig:
     def __init__(self, settings, clock):
-        self.clock, self.store = clock, Store(settings, clock=clock)
-        self.pacer, self.control = Pacer(self.store, settings), PacerControl(self.store, settings)
+        self.clock, self.limiter, self.bookings = clock, Limiter(settings, clock=clock), {}
+        self.store = self.limiter.store
+        self.pacer, self.control = self.limiter.gates.pacer, PacerControl(self.store, settings)
 
     def ask(self, booking):
         return self.store.run(self.pacer.book_step(booking))
 
     def start(self, tokens, cautious=None, **more):
         """Wait on the test's clock until the call may go."""
-        booking, began = Booking("m", tokens, cautious or tokens, **more), self.clock.now
+        booking, began = Booking(QUOTA, tokens, cautious or tokens, **more), self.clock.now
         while (answer := self.ask(booking)).verdict != "go":
             self.clock.advance(min(answer.wait_s + 1e-5, 1 if answer.verdict == "full" else 1e9))
-        return Slot("m", booking.id, self.clock.now - began, self.pacer)
+        self.bookings[booking.id] = booking
+        return Slot(self.limiter.gates, Admission(booking.id, None, booking, self.clock.now - began))
 
     def refuse(self, slot, *pushback, **more):
-        self.store.run(self.pacer.refused_step(slot, Pushback(*pushback, **more)))
+        self.store.run(self.pacer.refused_step(self.bookings[slot.id], Pushback(*pushback, **more)))
 
     @property
     def view(self):
@@ -49,10 +54,10 @@ def test_a_call_moves_the_timestamp_by_its_tokens(rig):
 def test_nanoseconds_are_not_rounded_away(rig):
     r = rig(tpm=60 * 10**9)
     r.start(10**9)
-    before = r.ask(Booking("m", 0, 0)).wait_s
+    before = r.ask(Booking(QUOTA, 0, 0)).wait_s
     for _ in range(200):
-        r.ask(Booking("m", 400, 400))
-    assert r.ask(Booking("m", 0, 0)).wait_s - before == pytest.approx(200 * 400e-9 / 0.99, abs=2e-6)
+        r.ask(Booking(QUOTA, 400, 400))
+    assert r.ask(Booking(QUOTA, 0, 0)).wait_s - before == pytest.approx(200 * 400e-9 / 0.99, abs=2e-6)
 
 
 def test_requests_and_tokens_are_paced_together(rig):
@@ -77,16 +82,16 @@ def test_the_guard_counts_the_cautious_size_until_the_truth_is_known(rig):
     r = rig()
     slot = r.start(1000, cautious=59_500)
     r.clock.advance(5)
-    assert r.ask(Booking("m", 1000, 1000)).verdict == "full"
+    assert r.ask(Booking(QUOTA, 1000, 1000)).verdict == "full"
     slot.correct(1000)
     assert r.start(1000).waited_s == 0
 
 
 def test_without_a_cautious_size_the_guard_learns_the_callers_error(rig):
     r = rig()
-    r.pacer.pace("m", 1000).correct(1100)
+    r.limiter.pace("m", 1000).correct(1100)
     r.clock.advance(5)
-    r.pacer.pace("m", 1000)
+    r.limiter.pace("m", 1000)
     assert r.view.window_tokens == 1100 + 1200
 
 
@@ -94,7 +99,7 @@ def test_a_late_request_leaves_the_window_late(rig):
     r = rig()
     slot = r.start(100)
     r.clock.advance(5)
-    r.store.run(r.pacer.correct_step(slot, Usage(100), late_s=4))
+    r.store.run(r.pacer.correct_step(r.bookings[slot.id], Usage(100), late_s=4))
     r.clock.advance(58)
     assert r.view.window_tokens == 100
     r.clock.advance(2)
@@ -105,14 +110,14 @@ def test_slots_are_booked_only_a_moment_ahead_and_urgent_lanes_further(rig):
     r = rig()
     granted = {}
     for lane in ("bulk", "default", "interactive"):
-        answers = [r.ask(Booking("m", 100, 100, lane)) for _ in range(30)]
+        answers = [r.ask(Booking(QUOTA, 100, 100, lane)) for _ in range(30)]
         granted[lane] = [answer.wait_s for answer in answers if answer.verdict != "full"]
     assert 0 < max(granted["bulk"]) < min(granted["default"]) < min(granted["interactive"]) < 1.5
 
 
 def test_a_repeated_booking_takes_one_slot_and_a_cancelled_one_none(rig):
     r = rig()
-    booking = Booking("m", 700, 700)
+    booking = Booking(QUOTA, 700, 700)
     assert [r.ask(booking).verdict for _ in range(3)] == ["go"] * 3
     assert (r.view.window_tokens, r.view.calls_today) == (700, 1)
     for _ in range(2):
@@ -122,7 +127,7 @@ def test_a_repeated_booking_takes_one_slot_and_a_cancelled_one_none(rig):
 
 def test_slots_missed_in_an_outage_are_not_made_up_in_a_burst(rig):
     r = rig()
-    bookings = [Booking("m", 100, 100) for _ in range(10)]
+    bookings = [Booking(QUOTA, 100, 100) for _ in range(10)]
     for booking in bookings:
         r.ask(booking)
     r.clock.advance(30)
@@ -132,7 +137,7 @@ def test_slots_missed_in_an_outage_are_not_made_up_in_a_burst(rig):
 def test_a_call_that_can_never_fit_fails_and_books_nothing(rig):
     r = rig()
     with pytest.raises(InvalidRequest, match=r"60,001 .* 60,000"):
-        r.pacer.pace("m", 60_001)
+        r.limiter.pace("m", 60_001)
     assert r.view.window_tokens == 0
     assert r.start(60_000, cautious=70_000).waited_s == 0
 
@@ -140,7 +145,7 @@ def test_a_call_that_can_never_fit_fails_and_books_nothing(rig):
 @pytest.mark.parametrize("tokens", [-1, float("nan"), "5", True, 10**14])
 def test_a_bad_count_is_refused(rig, tokens):
     with pytest.raises(InvalidRequest, match="token count"):
-        rig().pacer.pace("m", tokens)
+        rig().limiter.pace("m", tokens)
 
 
 def test_output_is_weighed_at_its_mean_and_corrected(rig):
@@ -189,7 +194,7 @@ def test_a_probe_that_is_not_refused_ends_the_pause_before_its_answer(rig):
 
 def test_a_retry_delay_stops_booked_calls_too_and_the_named_quota_is_learned(rig):
     r = rig()
-    slot, booked = r.start(500), Booking("m", 100, 100)
+    slot, booked = r.start(500), Booking(QUOTA, 100, 100)
     assert (r.ask(booked).verdict, r.view.window_tokens) == ("booked", 500)
     r.refuse(slot, "window", "minute_quota", delay_s=20, meter="tpm", limit=30_000)
     assert r.ask(booked).verdict == "parked"
@@ -229,7 +234,7 @@ def test_a_pause_sends_single_probes_ever_more_slowly_until_one_succeeds(rig):
         r.refuse(slot, "probe", "credentials", "bad key", delay_s=2)
         slot = r.start(1)
         gaps.append(round(slot.waited_s))
-        assert r.ask(Booking("m", 1, 1)).verdict == "parked"
+        assert r.ask(Booking(QUOTA, 1, 1)).verdict == "parked"
     assert gaps == [2, 4, 8, 16, 32, 60, 60]
     assert (r.view.paused_for, r.view.pause_detail) == ("credentials", "bad key")
     slot.correct(1)
@@ -239,7 +244,7 @@ def test_a_pause_sends_single_probes_ever_more_slowly_until_one_succeeds(rig):
 def test_an_operator_steers_every_process(rig):
     r = rig()
     r.control.pause("m", "maintenance")
-    assert (r.ask(Booking("m", 1, 1)).reason, r.view.pause_detail) == ("operator", "maintenance")
+    assert (r.ask(Booking(QUOTA, 1, 1)).reason, r.view.pause_detail) == ("operator", "maintenance")
     r.control.resume("m")
     r.control.set_quota("m", tpm=120_000)
     assert r.start(100_000).waited_s == 0
@@ -260,7 +265,7 @@ def test_files_that_disagree_give_one_quota_the_newest_in_use(make_settings, clo
 
 def test_history_has_true_tokens_refusals_and_cost(rig):
     r = rig()
-    r.store.run(r.pacer.correct_step(r.start(100), Usage(130), cost_nano=2 * 10**9))
+    r.store.run(r.pacer.correct_step(r.bookings[r.start(100).id], Usage(130), cost_nano=2 * 10**9))
     r.clock.advance(700)
     r.refuse(r.start(100), "window", "busy", status=429)
     points = [(p.tokens, p.calls, p.refused, p.cost_usd) for p in r.control.history("m") if p.calls or p.refused]

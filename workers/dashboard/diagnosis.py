@@ -9,7 +9,7 @@ from tokenpace.limiter.pacer import HistoryPoint, PacerView
 from tokenpace.limiter.pacer.control import HISTORY_STEP_S
 from tokenpace.tasks.broker import Census
 from tokenpace.workers.dashboard.snapshot import Bottleneck, Tasks
-from tokenpace.workers.dashboard.wording import count, duration, money, names, per
+from tokenpace.workers.dashboard.wording import count, duration, money, names, overshoot_advice, per
 
 _MINUTE_STEPS = 60 // HISTORY_STEP_S
 # Besides the threads that call, a worker keeps some waiting for their turn.
@@ -44,6 +44,7 @@ class Diagnosis:
     refused_customers: list[str]
     # The longest that one of the queues with this model's tasks has gone without a worker taking any.
     unserved_s: float
+    bounded_customers: Sequence[str] = ()
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -115,6 +116,8 @@ class Diagnosis:
         # A program that uses the limiter without Celery fills a quota with no worker.
         if self.census.workers or (self.view.bound_by and not self.tasks.queued):
             return None
+        if others := ", ".join(self.census.other_workers):
+            return Bottleneck("no_worker", f"No worker serves this endpoint; those that run are set up for {others}.")
         return Bottleneck("no_worker", "No worker is listening; start one with “tokenpace worker”.")
 
     def _threads(self) -> Bottleneck | None:
@@ -153,6 +156,8 @@ class Diagnosis:
         return Bottleneck("token_quota", f"The token quota is the limit: {view.tpm:,} tokens {window}.")
 
     def _budget(self) -> Bottleneck | None:
+        if self.bounded_customers:
+            return Bottleneck("budget_wait", f"A budget is the limit. {overshoot_advice(self.bounded_customers)}")
         if self.tasks.blocked:
             return Bottleneck(
                 "budget_wait", "A budget is the limit: calls wait for their customer's other holds to end."
@@ -172,7 +177,12 @@ class Diagnosis:
             return Bottleneck("empty", f"The queue is empty: {state}.")
         queued = count(tasks.queued, "queued task")
         if self.unserved_s > _PICK_UP_S and not (tasks.waiting or self._are_threads_busy):
-            return Bottleneck("no_worker", f"No worker is taking the {queued}; check their --queues.")
+            cause = (
+                "they name no endpoint, and the workers' differ"
+                if "" in self.census.stranded
+                else "check their --queues"
+            )
+            return Bottleneck("no_worker", f"No worker is taking the {queued}; {cause}.")
         if not self._is_behind:
             return Bottleneck("arriving", f"Workers are taking the {queued}, and no limit shows yet.")
         state = "have no free thread and" if self._are_threads_busy else "have free threads but"

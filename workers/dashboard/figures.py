@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tokenpace.limiter.ledger import Balance, UnknownOutcome
 from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot
-from tokenpace.workers.dashboard.wording import UNKNOWN, count, duration, money, names, short
+from tokenpace.workers.dashboard.wording import UNKNOWN, count, duration, money, names, overshoot_advice, short
 
 CUSTOMER_COLUMNS = ("Customer", "Plan", "Entitlement", "Used", "Held", "Limit", "Left")
 UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
@@ -40,6 +40,14 @@ def notices(snapshot: Snapshot) -> list[str]:
         f"The broker holds {count(tasks, 'task')} for “{name}”, which has no [models] table in this configuration."
         for name, tasks in snapshot.unconfigured.items()
     ]
+    found += [
+        _stranded(snapshot, endpoint, tasks)
+        for endpoint, tasks in snapshot.stranded.items()
+        # With no worker at all, each model's own sentence says so.
+        if endpoint != snapshot.endpoint or snapshot.other_workers
+    ]
+    if snapshot.bounded_customers:
+        found.append(overshoot_advice(snapshot.bounded_customers))
     if snapshot.refused_customers:
         found.append(f"A budget refused calls for {names(snapshot.refused_customers)} in the last minute.")
     return found
@@ -104,6 +112,19 @@ def customer_row(balance: Balance) -> tuple[str, ...]:
 def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:
     when = f"{duration(max(now - call.at, 0))} ago"
     return (when, call.customer, call.model or "–", call.task_id or "–", f"{call.amount:,}")
+
+
+def _stranded(snapshot: Snapshot, endpoint: str, tasks: int) -> str:
+    held = f"The broker holds {count(tasks, 'task')}"
+    if not endpoint:
+        return (
+            f"{held} that name no endpoint, and the workers have more than one. Stop the workers that should not "
+            f"answer, or give the tasks to {snapshot.endpoint} with “tokenpace move unnamed”."
+        )
+    return (
+        f"{held} for the endpoint {endpoint}, which no worker serves. Start one with the sender's settings, "
+        f"or run “tokenpace move {endpoint}” with the settings of the endpoint that should answer."
+    )
 
 
 def _quota_used(model: ModelStatus) -> Figure:

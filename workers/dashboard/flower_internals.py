@@ -198,7 +198,7 @@ class _Metrics(Metrics):  # type: ignore[misc]
 
 
 async def _queues(handler: BaseHandler) -> list[dict[str, Any]]:
-    """Flower would count one plain list, over a connection of its own that has no password."""
+    """Flower would count one stock list, over a connection of its own that has no password."""
     names = sorted({handler.capp.conf.task_default_queue, *handler.get_active_queue_names()})
     lengths = await handler.settings["feed"].queue_lengths(names)
     return [{"name": name, "messages": length, "messages_ready": length} for name, length in lengths.items()]

@@ -19,6 +19,8 @@ TIMEOUT_S = 2.0
 _REFUSALS_SPAN_S = 65
 # Refusals are what limits a fleet only when it settles few calls, and then its stream of events is short.
 _REFUSALS_SCAN = 1000
+# A call that waits for the overshoot bound asks again twice a second.
+_OVERSHOOT_SPAN_S = 3
 
 
 class Monitor:
@@ -28,7 +30,7 @@ class Monitor:
         self._settings = settings
         self._store = store = Store(settings, timeout_s=TIMEOUT_S)
         self._control = PacerControl(store, settings)
-        self._flows = Flows(store, settings.prefix)
+        self._flows = Flows(store, settings)
         self._ledger = Ledger(store, settings)
         self._inputs, self._holds = InputEstimator(store, settings), HoldEstimator(store, settings)
         self._pricer = Pricer(settings)
@@ -36,12 +38,14 @@ class Monitor:
     def snapshot(self) -> Snapshot:
         now, census = self._store.now(), self._flows.census()
         refusals, served_at = self._refusals(now), self._flows.served_at()
+        overshoot_waits = self._ledger.overshoot_waits(since=now - _OVERSHOOT_SPAN_S)
         models = []
         for name in self._settings.models:
             refused = [customer for customer, model in refusals if model == name]
             view, history = self._control.view(name), self._control.history(name)
             unserved_s = now - served_at.get(name, now)
-            models.append(self._model(Diagnosis(name, now, view, history, census, refused, unserved_s)))
+            bounded = [customer for customer, model in overshoot_waits if model == name]
+            models.append(self._model(Diagnosis(name, now, view, history, census, refused, unserved_s, bounded)))
         return Snapshot(
             at=now,
             models=models,
@@ -52,10 +56,14 @@ class Monitor:
             unsorted=census.unsorted,
             delayed=census.delayed,
             unconfigured={name: tasks for name, tasks in census.queued.items() if name not in self._settings.models},
+            endpoint=self._settings.gemini.name,
+            other_workers=census.other_workers,
+            stranded=census.stranded,
             holds=self._ledger.totals(),
             spend=self._ledger.spend(),
             customers=self.customers(""),
             refused_customers=list(dict.fromkeys(customer for customer, _ in refusals)),
+            bounded_customers=list(dict.fromkeys(customer for customer, _ in overshoot_waits)),
             unknown_outcomes=self._ledger.unknown_outcomes(ROWS),
             unread_events=self._ledger.events.unread(),
             unread_events_limit=self._settings.retention.unread_events,
@@ -90,7 +98,7 @@ class Monitor:
     def _usage(self, name: str, history: list[HistoryPoint], steps: int) -> Traffic:
         recent, span_s = history[-1 - steps : -1], steps * HISTORY_STEP_S
         cost_usd, unpriced = sum(point.cost_usd for point in history), sum(point.unpriced for point in history)
-        is_known = cost_usd or (not unpriced and self._pricer.line(name, 1) is not None)
+        is_known = cost_usd or (not unpriced and self._pricer.tariff(name, 1) is not None)
         return Traffic(
             span_s=span_s,
             tokens_per_minute=sum(point.tokens for point in recent) * 60 / span_s,

@@ -78,11 +78,18 @@ class Snapshot:
     unsorted: int
     delayed: int
     unconfigured: dict[str, int]
+    # This file's endpoint, which everything above is about, and how many workers each other one has.
+    endpoint: str
+    other_workers: dict[str, int]
+    # Tasks for each endpoint that has no worker. Under "" are those that name none, while the workers differ.
+    stranded: dict[str, int]
     holds: Totals
     spend: Spend
     customers: list[Balance]
     # Customers whose calls a budget refused in about the last minute, latest first.
     refused_customers: list[str]
+    # Customers whose calls wait for the overshoot bound.
+    bounded_customers: list[str]
     unknown_outcomes: list[UnknownOutcome]
     unread_events: dict[str, int]
     unread_events_limit: int
@@ -97,7 +104,7 @@ class Snapshot:
         return any(model.usage.unpriced or model.usage.cost_usd is None for model in self.models)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, without the chart's points."""
+        """JSON data, without the chart's points."""
         models = [{name: value for name, value in asdict(model).items() if name != "history"} for model in self.models]
         return vars(self) | {
             "models": models,

@@ -1,5 +1,7 @@
 """Numbers as people read them."""
 
+from collections.abc import Sequence
+
 UNKNOWN = "unknown"
 
 
@@ -33,6 +35,13 @@ def short(number: float) -> str:
     return f"{number:.0f}"
 
 
-def names(customers: list[str]) -> str:
+def names(customers: Sequence[str]) -> str:
     shown = ", ".join(f"“{customer}”" for customer in customers[:3])
     return f"{shown} and {len(customers) - 3:,} more" if len(customers) > 3 else shown
+
+
+def overshoot_advice(customers: Sequence[str]) -> str:
+    return (
+        f"Calls for {names(customers)} wait, since at their largest the open ones could pass a limit or a cap too far. "
+        "Setting max_output_tokens, or a lower one, would let more run at once."
+    )

@@ -1,11 +1,12 @@
 -- Report on one segment, under each entitlement that has it.
 -- Keys:      see lib/windows.lua
--- Arguments: segment
--- Reply:     lines: the segment's records
+-- Arguments: server, segment
+-- Reply:     fits: the segment's records
 -- Uses: windows
-local lines = {}
+open_windows(A.server)
+local fits = {}
 for _, scope in ipairs(redis.call('ZREVRANGE', HOLDS .. 'scopes', 0, 99)) do
-  local line = read_record(HOLDS .. 'line:' .. scope .. '\t' .. A.segment)
-  if line then table.insert(lines, line) end
+  local fit = read_record(HOLDS .. FIT .. scope .. '\t' .. A.segment)
+  if fit then table.insert(fits, fit) end
 end
-return { lines = lines }
+return { fits = fits }

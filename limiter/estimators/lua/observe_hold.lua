@@ -1,46 +1,51 @@
 -- Learn from a settled call. It follows the ledger's settle, which says whether this is a repeat.
 -- Keys:      see lib/windows.lua
--- Arguments: customer (nil for the unlimited account), context, used, rules (quantile, window, max_segments, ttl_s)
+-- Arguments: server, customer (nil for the unlimited account), context, used,
+--            rules (quantile, window, max_segments, ttl_s)
 -- Reply:     skipped ('basis' or 'segments') with entitlement and field; unattended if nobody runs the regression
--- Uses: windows, line
+-- Needs: settled
+-- Uses: windows, fit
+open_windows(A.server, true)
 local OWN_WINDOW, REGRESS_AFTER_CALLS, LIVE_DECAY = 100, 30, 1 - 1 / 512
-if SHARED.repeat_settle or not SHARED.entitlement then return {} end
+local settled = SHARED.settled
+if settled.is_repeat then return {} end
+local account = settled.account
 local quantile, window, max_segments, ttl_s = unpack(A.rules)
-local scope, segment, basis = locate_call(A.context)
-if not basis then return { skipped = 'basis', entitlement = SHARED.entitlement, field = SHARED.estimate_basis } end
+local scope, segment, basis = locate_call(account, A.context)
+if not basis then return { skipped = 'basis', entitlement = account.entitlement, field = account.rule.basis } end
 
 -- A fit costs time in proportion to the window, so a longer one is fitted less often.
-local function learn(name, line, size, pooled)
+local function learn(name, fit, size, pooled)
   local calls_key = HOLDS .. 'calls:' .. name
   local length = redis.call('RPUSH', calls_key, cmsgpack.pack(basis, A.used))
   redis.call('EXPIRE', calls_key, ttl_s)
-  line.calls = line.calls + 1
-  local due = length <= 20 or line.calls - line.fitted_at >= math.min(length, size) / 10
+  fit.calls = fit.calls + 1
+  local due = length <= 20 or fit.calls - fit.fitted_at >= math.min(length, size) / 10
   if due then
     redis.call('LTRIM', calls_key, -size, -1)
-    if line.calls - (line.regressed_at or 0) > size then line.regressed_slope = nil end
+    if fit.calls - (fit.regressed_at or 0) > size then fit.regressed_slope = nil end
     local xs, ys = read_calls(name)
-    fit_line(line, xs, ys, quantile, basis_in_tokens(name), pooled)
-    line.fitted_at = line.calls
+    refit(fit, xs, ys, quantile, basis_in_tokens(name), pooled)
+    fit.fitted_at = fit.calls
   end
-  write_record(HOLDS .. 'line:' .. name, line, ttl_s)
+  write_record(HOLDS .. FIT .. name, fit, ttl_s)
   return due
 end
 
 local function forget(idle)
-  redis.call('DEL', HOLDS .. 'line:' .. scope .. '\t' .. idle, HOLDS .. 'calls:' .. scope .. '\t' .. idle)
+  redis.call('DEL', HOLDS .. FIT .. scope .. '\t' .. idle, HOLDS .. 'calls:' .. scope .. '\t' .. idle)
   redis.call('ZREM', HOLDS .. 'changed', scope .. '\t' .. idle)
 end
 
 local name, index = scope .. '\t' .. segment, HOLDS .. 'segments:' .. scope
-local pooled = read_record(HOLDS .. 'line:' .. name)
+local pooled = read_record(HOLDS .. FIT .. name)
 if not pooled and not has_room(index, segment, max_segments, 86400, forget) then
-  return { skipped = 'segments', entitlement = SHARED.entitlement, field = SHARED.estimate_segment }
+  return { skipped = 'segments', entitlement = account.entitlement, field = account.rule.segment }
 end
 pooled = pooled or { calls = 0, fitted_at = 0, checked = 0, covered = 0, marked_us = 0 }
-if SHARED.predicted_hold then
+if settled.predicted then
   pooled.checked = pooled.checked * LIVE_DECAY + 1
-  pooled.covered = pooled.covered * LIVE_DECAY + (A.used <= SHARED.predicted_hold and 1 or 0)
+  pooled.covered = pooled.covered * LIVE_DECAY + (A.used <= settled.predicted and 1 or 0)
 end
 if NOW_US - pooled.marked_us > 1000000 then
   pooled.marked_us = NOW_US
@@ -55,7 +60,7 @@ if learn(name, pooled, window) and pooled.calls >= REGRESS_AFTER_CALLS then
 end
 if A.customer then
   local own_name = name .. '\t' .. A.customer
-  local own = read_record(HOLDS .. 'line:' .. own_name) or { calls = 0, fitted_at = 0 }
+  local own = read_record(HOLDS .. FIT .. own_name) or { calls = 0, fitted_at = 0 }
   learn(own_name, own, math.min(OWN_WINDOW, window), pooled)
 end
 return reply

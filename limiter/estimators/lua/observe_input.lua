@@ -1,14 +1,16 @@
 -- Learn from the provider's count of one request. A repeat that arrives after other calls counts a true row twice,
 -- which does no harm.
 -- Keys:      see lib/sums.lua; input:<group>:<model>, the index of a group's keys; input:live:<model>, live error
--- Arguments: id, model, keys (group: key), row (the sizes, then the true count), weight, estimated (optional),
+-- Arguments: server, id, model, keys (group: key), row (the sizes, then the true count), weight, estimated (optional),
 --            max_keys, ttl_s
 -- Reply:     sums (key: sums) where the caller should fit again; full if a key found no room
+-- Takes if given: settled
 -- Uses: records, sums
 local BLOCK_CALLS, LIVE_DECAY = 96, 1 - 1 / 256
 local row, reply = A.row, {}
 local tokens = row[#row]
-if SHARED.repeat_settle or tokens <= 0 then return reply end
+if SHARED.settled and SHARED.settled.is_repeat or tokens <= 0 then return reply end
+local prefix = input_prefix(A.server, true)
 
 local function add_row(block)
   local at = #row
@@ -22,11 +24,11 @@ local function add_row(block)
   end
 end
 
-local function forget(key) redis.call('DEL', sums_key(A.model, key)) end
+local function forget(key) redis.call('DEL', sums_key(prefix, A.model, key)) end
 
 for group, key in pairs(A.keys) do
-  local index = P .. 'input:' .. group .. ':' .. A.model
-  local record = read_record(sums_key(A.model, key))
+  local index = prefix .. group .. ':' .. A.model
+  local record = read_record(sums_key(prefix, A.model, key))
   if record and record.id == A.id then return reply end
   -- Caches come and go, so the one least lately used always makes way.
   if record or has_room(index, key, A.max_keys, group == 'cached' and 0 or 86400, forget) then
@@ -34,7 +36,7 @@ for group, key in pairs(A.keys) do
     if record.calls > 0 and record.calls % BLOCK_CALLS == 0 then record.filled, record.filling = record.filling, {} end
     record.calls, record.id = record.calls + 1, A.id
     add_row(record.filling)
-    write_record(sums_key(A.model, key), record, A.ttl_s)
+    write_record(sums_key(prefix, A.model, key), record, A.ttl_s)
     mark_used(index, key, A.ttl_s)
     if record.calls <= 16 or record.calls % 8 == 0 then
       reply.sums = reply.sums or {}
@@ -45,7 +47,7 @@ for group, key in pairs(A.keys) do
   end
 end
 
-local live_key = P .. 'input:live:' .. A.model
+local live_key = prefix .. 'live:' .. A.model
 local live = read_record(live_key) or { calls = 0, checked = 0, error = 0, estimated = 0, counted = 0 }
 live.calls = live.calls + 1
 if A.estimated then

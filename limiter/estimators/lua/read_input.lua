@@ -1,7 +1,7 @@
 -- Read what has been learned under one key.
 -- Keys:      see lib/sums.lua
--- Arguments: model, key
+-- Arguments: server, model, key
 -- Reply:     sums, unless nothing is learned
 -- Uses: records, sums
-local record = read_record(sums_key(A.model, A.key))
+local record = read_record(sums_key(input_prefix(A.server), A.model, A.key))
 return { sums = record and window_sums(record) or nil }

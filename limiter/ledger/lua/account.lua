@@ -2,12 +2,14 @@
 -- Keys:      customer:<id>
 -- Arguments: policy, customer, entitlement (optional)
 -- Reply:     entitlement; or stop, with problem ('plan' or 'entitlement'), customer, entitlement and plan.
+-- Gives: account
 -- Uses: policy
 Ledger.policy = A.policy
 local account = Ledger.find(A.customer, A.entitlement)
 if account.problem then
-  return {stop = true, problem = account.problem, customer = A.customer, entitlement = A.entitlement, plan = account.plan}
+  return {
+    stop = true, problem = account.problem, customer = A.customer, entitlement = A.entitlement, plan = account.plan,
+  }
 end
-Ledger.current = account
-Ledger.share(account)
+SHARED.account = account
 return {entitlement = account.entitlement}

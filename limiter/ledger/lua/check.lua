@@ -1,7 +1,9 @@
--- Decides as reserve.lua does, and holds nothing. Follows account.lua.
+-- Decides as reserve.lua does, and holds nothing.
 -- Keys:      customer:<id>, fleet, holds
--- Arguments: optionally value, line, either_cost
+-- Arguments: those of reserve.lua, but id and ttl_us
 -- Reply:     empty, or a denial.
+-- Needs: account
+-- Takes if given: prediction
 -- Uses: policy, admit
-A.dry = true
-return (Ledger.admit(Ledger.current, A))
+A.dry, A.prediction = true, SHARED.prediction
+return (Ledger.admit(Ledger.use(SHARED.account), A))

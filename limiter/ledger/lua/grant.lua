@@ -1,9 +1,10 @@
--- Adds extra credit, once for each id. Follows account.lua.
+-- Adds extra credit, once for each id.
 -- Keys:      customer:<id>, grants:<id> (ids already granted -> amount), ranking, events
 -- Arguments: id, amount, most (live grants), for_us (optional)
 -- Reply:     empty; or before (the amount that this id already granted); or full.
+-- Needs: account
 -- Uses: policy, events, meters, edit
-local account = Ledger.current
+local account = Ledger.use(SHARED.account)
 local ids, id = P .. 'grants:' .. account.customer, account.entitlement .. '\t' .. A.id
 local before = redis.call('HGET', ids, id)
 if before then return {before = tonumber(before)} end

@@ -2,23 +2,25 @@
 -- Keys:      hold:<id>, holds, finished:*, customer:<id>, fleet, ranking, usage:<day>, events, unknown-outcomes
 -- Arguments: policy, id, value, and optionally copy (of the hold's record), tokens, cost, estimated, task_id
 -- Reply:     state ('open', 'expired' or 'lost'), used, cost (if known), lagging (optional); empty for a repeat.
+-- Gives: settled
 -- Uses: policy, events, meters, holds, record
 local OUTCOMES_KEPT = 1000
 
 Ledger.policy = A.policy
 local hold, state = Ledger.finish(A.id, A.copy)
-SHARED.repeat_settle = not hold
-if not hold then return {} end
+if not hold then
+  SHARED.settled = {is_repeat = true}
+  return {}
+end
 
 local books = Ledger.load(hold.customer, hold.entitlement)
 local account = Ledger.account(hold.customer, hold.entitlement, books.plan)
 if account.new and account.plan then redis.call('HSET', books.key, 'plan', account.plan) end
-Ledger.share(account)
-SHARED.predicted_hold = hold.predicted and hold.amount or nil
 if state == 'open' then Ledger.count_hold(books, hold, -1) end
 -- A strict hold is the most that its call can use, so a guess above it is wrong.
 if A.estimated and account.rule.strict then A.value = math.min(A.value, hold.amount) end
 local used, cost = Ledger.record(books, account.rule, hold, A)
+SHARED.settled = {account = account, cost_nano = cost, predicted = hold.predicted and hold.amount or nil}
 
 if A.estimated then
   Ledger.emit('charge-estimated', hold, 'amount', A.value, 'hold', A.id, 'task_id', A.task_id or '')

@@ -1,6 +1,6 @@
 -- Book a start time for one call against every quota at once. Repeated with the same id, it confirms the slot.
 -- Keys:      see lib/
--- Arguments: model, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us,
+-- Arguments: quota, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us,
 --            tokens and optionally cautious (weighted input), output_weight, output_max, input_nano, nano_per_output
 -- Reply:     {}                               start now
 --            {stop, booked, wait_us}          sleep, then repeat to confirm
@@ -19,7 +19,7 @@ local CLAIM_US = 2.5e6
 local PROBE_VERDICT_US = 3e6
 local COLD_OUTPUT = 1024
 
-local state = pacer_load(A.model)
+local state = pacer_load(A.quota, true)
 pacer_offer(state, A.file)
 local stopped, until_us = pacer_stopped(state)
 
@@ -60,7 +60,7 @@ local function amounts(tokens, output_tokens)
   }
 end
 -- A caller that names no cautious size gets twice the error that such callers' corrections have shown.
-local cautious = A.cautious or A.tokens * (1 + 2 * (state.means.plain_error or 0))
+local cautious = A.cautious or A.tokens * (1 + 2 * (state.means[STATED_ERROR] or 0))
 local expected, counted = amounts(A.tokens, output), amounts(cautious, output_cautious)
 
 -- A call that the guard turned away claims its room, or a stream of smaller calls would starve it.
@@ -127,7 +127,7 @@ end
 
 slot = {
   start_us = start_us, probe = probe, day_end_us = state.day_end_us, expected = expected, counted = counted,
-  plain = not A.cautious and A.tokens or nil,
+  stated = not A.cautious and A.tokens or nil,
 }
 redis.call('SET', P .. 'pacer-slot:' .. A.id, cmsgpack.pack(slot), 'PX', A.ttl_ms)
 pacer_save(state)

@@ -1,10 +1,10 @@
 -- An operator's change, for the whole fleet. With no change it only offers the caller's file.
 -- Keys:      see lib/pacer_state.lua
--- Arguments: model, file, operator (whose own file does not count),
+-- Arguments: quota, file, operator (whose own file does not count),
 --            and any of: override {tpm, rpm, rpd, spend}, reset, pause (a reason), resume
 -- Reply:     {follows_file}: whether the fleet's quota is the one in the caller's file
 -- Uses: pacer_state
-local state = pacer_load(A.model)
+local state = pacer_load(A.quota, true)
 if not A.operator or not state.file then pacer_offer(state, A.file) end
 if A.reset then state.override = {} end
 for name, value in pairs(A.override or {}) do

@@ -1,13 +1,15 @@
 -- Replace a sent call's estimate with what it used. Takes effect once.
 -- Keys:      see lib/
--- Arguments: model, id, late_us (how long after its slot the request left),
+-- Arguments: quota, id, late_us (how long after its slot the request left),
 --            and when the usage is known: tokens and input (both weighted), output, cost_nano
 -- Reply:     {}
+-- Takes if given: settled
 -- Uses: pacer_slot
 local slot = slot_read(A.id)
 if not slot then return end
-local state = pacer_load(A.model)
-slot_close(state, A.id, slot, {tpm = A.tokens, spend = A.cost_nano}, math.min(slot.start_us + A.late_us, NOW_US + 2000))
+local state = pacer_load(A.quota)
+local cost_nano = A.cost_nano or SHARED.settled and SHARED.settled.cost_nano
+slot_close(state, A.id, slot, {tpm = A.tokens, spend = cost_nano}, math.min(slot.start_us + A.late_us, NOW_US + 2000))
 
 if A.tokens then
   local means = state.means
@@ -16,12 +18,12 @@ if A.tokens then
     means[name] = (means[name] or value) + (value - (means[name] or value)) / math.min(means.calls, 100)
   end
   learn('output_error', math.abs(A.output - (means.output or 0)))
-  if slot.plain then learn('plain_error', math.min(math.abs(A.input - slot.plain) / math.max(slot.plain, 1), 1)) end
+  if slot.stated then learn(STATED_ERROR, math.min(math.abs(A.input - slot.stated) / math.max(slot.stated, 1), 1)) end
   learn('output', A.output)
   learn('tokens', A.tokens)
   learn('latency_us', math.max(NOW_US - slot.start_us, 0))
   history_add(state, slot.start_us, 'calls', 1)
-  history_add(state, slot.start_us, A.cost_nano and 'cost' or 'unpriced', A.cost_nano or 1)
+  history_add(state, slot.start_us, cost_nano and 'cost' or 'unpriced', cost_nano or 1)
   state.answered_us = math.max(state.answered_us or 0, slot.start_us)
   state.strain = math.max(state.strain - 0.02, 0)
   if slot.probe and state.pause and state.pause.probe_us then

@@ -1,6 +1,6 @@
 -- The provider turned a call away: slow or pause the whole fleet, once however many calls met the same refusal.
 -- Keys:      see lib/
--- Arguments: model, id, midnights_us, reason, detail, status, counted (it may have used quota), and what to do about it:
+-- Arguments: quota, id, midnights_us, reason, detail, status, counted (it may have used quota), and what to do:
 --            action "window" (a quota is full), "overload", "daily" or "probe" (pause until a trial call succeeds),
 --            delay_us (the provider's own, or the first gap between probes), meter and limit (if it named its quota)
 -- Reply:     {}
@@ -11,7 +11,7 @@ local LONGEST_PROBE_GAP_US = 60e6
 
 local slot = slot_read(A.id)
 if not slot then return end
-local state = pacer_load(A.model)
+local state = pacer_load(A.quota)
 -- The timestamp keeps its advance, so that refused calls are not followed by more at once.
 if A.counted then slot_close(state, A.id, slot, {}, slot.start_us) else slot_undo(state, A.id, slot, true) end
 if A.status == 429 then history_add(state, slot.start_us, 'refused', 1) end

@@ -1,9 +1,9 @@
--- What the pacer is doing for one model.
+-- What the pacer is doing for one quota.
 -- Keys:      see lib/
--- Arguments: model, file (shown until a process has paced this model)
+-- Arguments: quota, file (shown until a process has paced this model)
 -- Reply:     the fields of PacerView in control.py, with times in microseconds and money in nano-USD
 -- Uses: pacer_meter
-local state = pacer_load(A.model)
+local state = pacer_load(A.quota)
 local known = state.file ~= nil
 state.file = state.file or A.file
 local stopped, until_us = pacer_stopped(state)

@@ -1,16 +1,16 @@
 -- What is queued, and what each live worker reports. Changes nothing.
 -- Keys:      see lib/queue.lua and heartbeat.lua
--- Arguments: plain (Celery's own lists)
--- Reply:     {depth = [group, count, ...], plain, delayed, leased, workers = [report, ...]}
-local workers, plain = {}, 0
+-- Arguments: stock (Celery's own lists)
+-- Reply:     {depth = [group, count, ...], stock, delayed, leased, workers = [report, ...]}
+local workers, stock = {}, 0
 for _, packed in ipairs(redis.call('HVALS', P .. 'workers')) do
   local entry = cmsgpack.unpack(packed)
   if entry.until_us > NOW_US then workers[#workers + 1] = entry.report end
 end
-for _, list in ipairs(A.plain) do plain = plain + redis.call('LLEN', list) end
+for _, list in ipairs(A.stock) do stock = stock + redis.call('LLEN', list) end
 return {
   depth = redis.call('HGETALL', P .. 'queue-depth'),
-  plain = plain,
+  stock = stock,
   delayed = redis.call('ZCARD', P .. 'queue-delayed'),
   leased = redis.call('ZCARD', P .. 'queue-leases'),
   workers = workers,

@@ -1,11 +1,12 @@
 -- Take messages and lease them in one step, so that none can vanish in between. Urgent lanes go first; within a
 -- lane, groups and then flows take turns. If the reply is lost, the leases lapse and the messages return.
 -- Keys:      see lib/queue.lua; pacer-parked (read)
--- Arguments: worker, batch (unique), lease_us, slots, queues {name: true}, plain (Celery's own lists),
+-- Arguments: worker, batch (unique), lease_us, slots, queues {name: true}, stock (Celery's own lists),
+--            endpoint (the worker's), is_only_endpoint (so it also takes tasks that name none),
 --            group_room {rank and group: n}, flow_room {flow: n}, crowded (how many flows have no room),
 --            group_limit and flow_limit (the room of the others)
 -- Reply:     {messages = [[lease, message], ...]}
--- Uses: queue
+-- Uses: queue, apart
 local MAX_BYTES = 8e6
 local messages, bytes = {}, 0
 
@@ -56,16 +57,17 @@ end
 queue_restore_due('queue-delayed', '')
 
 -- Other tasks, and messages from a stock Celery app that are yet to be sorted, get up to half of the slots.
-if redis.call('EXISTS', unpack(A.plain)) > 0 then
-  for _, list in ipairs(A.plain) do
+if redis.call('EXISTS', unpack(A.stock)) > 0 then
+  for _, list in ipairs(A.stock) do
     while #messages < A.slots / 2 and has_slot() and take('=' .. list) do end
   end
 end
 
-local groups = {}
+local groups, parked = {}, prefix_for('endpoint', A.endpoint) .. 'pacer-parked'
 for _, group in ipairs(redis.call('ZRANGE', P .. 'queue-groups', 0, 999)) do
-  local queue, model = group:match('^([^\n]*)\n(.*)')
-  if A.queues[queue] and tonumber(redis.call('ZSCORE', P .. 'pacer-parked', model) or 0) <= NOW_US then
+  local queue, model, endpoint = group:match('^([^\n]*)\n([^\t]*)\t?(.*)')
+  local is_ours = A.queues[queue] and (endpoint == A.endpoint or endpoint == '' and A.is_only_endpoint)
+  if is_ours and tonumber(redis.call('ZSCORE', parked, model) or 0) <= NOW_US then
     groups[#groups + 1] = group
   end
 end
@@ -81,5 +83,5 @@ for rank = 0, 2 do
   end
 end
 
-if #messages > 0 and (#messages >= A.slots / 2 or not has_slot()) then queue_ring(A.worker) end
+if #messages > 0 and (#messages >= A.slots / 2 or not has_slot()) then queue_wake(A.worker) end
 return {messages = messages}

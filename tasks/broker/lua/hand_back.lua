@@ -10,4 +10,4 @@ if A.delay_us then
 else
   queue_restore(A.lease, A.flow or queue_home(A.lease), A.flow and 'LEFT' or 'RIGHT', A.snooze_us)
 end
-if A.wake then queue_ring(A.wake) end
+if A.wake then queue_wake(A.wake) end

@@ -1,7 +1,7 @@
 -- A live worker renews its leases and reports; it may also bring back the messages of dead workers.
 -- Keys:      see lib/queue.lua; workers (hash: worker -> MessagePack {until_us, report})
--- Arguments: worker, leases, lease_us, report (nil when leaving), report_us (how long it stands), recover
--- Reply:     {recovered}
+-- Arguments: worker, endpoint, leases, lease_us, report (nil when leaving), report_us (how long it stands), recover
+-- Reply:     {recovered, shared_queues (those that a worker of another endpoint serves)}
 -- Uses: queue
 for first = 1, #A.leases, 500 do
   local entries = {}
@@ -17,7 +17,16 @@ if A.report then
 else
   redis.call('HDEL', P .. 'workers', A.worker)
 end
-local other = redis.call('HRANDFIELD', P .. 'workers', 1, 'WITHVALUES')
-if other[1] and cmsgpack.unpack(other[2]).until_us < NOW_US then redis.call('HDEL', P .. 'workers', other[1]) end
 
-return {recovered = A.recover and queue_restore_due('queue-leases', RECOVERED) or 0}
+local shared_queues = {}
+local workers = redis.call('HGETALL', P .. 'workers')
+for i = 1, #workers, 2 do
+  local entry = cmsgpack.unpack(workers[i + 1])
+  if entry.until_us < NOW_US then
+    redis.call('HDEL', P .. 'workers', workers[i])
+  elseif entry.report.endpoint and entry.report.endpoint ~= A.endpoint then
+    for _, queue in ipairs(entry.report.queues) do shared_queues[#shared_queues + 1] = queue end
+  end
+end
+
+return {recovered = A.recover and queue_restore_due('queue-leases', RECOVERED) or 0, shared_queues = shared_queues}

@@ -3,16 +3,11 @@
 -- Keys:      see lib/queue.lua
 -- Arguments: flows {name: true}, ids (also read every message, for its task id)
 -- Reply:     {count, ids}, or {} if the fleet holds more messages than one script should walk
--- Uses: queue
+-- Uses: queue, celery
 local MOST = 200000
 -- A retry is never further off, while other users' countdowns may be many.
 local RETRY_US = 120e6
 local count, ids = 0, {}
-
-local function note(message)
-  local _, last = message:find('"correlation_id": "', 1, true)
-  ids[#ids + 1] = message:match('^[^"]*', last + 1)
-end
 
 for set, latest in pairs({['queue-leases'] = '+inf', ['queue-delayed'] = NOW_US + RETRY_US}) do
   local leases = redis.call('ZRANGEBYSCORE', P .. set, '-inf', latest, 'LIMIT', 0, MOST)
@@ -21,7 +16,7 @@ for set, latest in pairs({['queue-leases'] = '+inf', ['queue-delayed'] = NOW_US 
     if A.flows[queue_home(lease)] then
       count = count + 1
       local message = A.ids and redis.call('LINDEX', P .. 'queue-out:' .. lease, 0)
-      if message then note(message) end
+      if message then ids[#ids + 1] = celery_task_id(message) end
     end
   end
 end
@@ -29,7 +24,7 @@ for flow in pairs(A.flows) do
   for _, list in ipairs({queue_list(flow), queue_list(flow .. RECOVERED)}) do
     count = count + redis.call('LLEN', list)
     if A.ids then
-      for _, message in ipairs(redis.call('LRANGE', list, 0, MOST)) do note(message) end
+      for _, message in ipairs(redis.call('LRANGE', list, 0, MOST)) do ids[#ids + 1] = celery_task_id(message) end
     end
   end
 end

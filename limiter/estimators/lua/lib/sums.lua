@@ -1,8 +1,14 @@
 -- The input estimator's rolling window, as sums over two blocks of calls: the one being filled, and the one before.
 -- A block lists the sums of a row's values, then the weighted sums of their products (the lower triangle, by rows).
 -- input:sums:<key>\t<model>  record: calls, id (of the last call), filling, filled
-local function sums_key(model, key)
-  return P .. 'input:sums:' .. key .. '\t' .. model
+-- Each server has its own of these and of the other input keys (see apart.lua).
+-- Uses: apart
+local function input_prefix(server, is_writing)
+  return prefix_for('server', server, is_writing) .. 'input:'
+end
+
+local function sums_key(prefix, model, key)
+  return prefix .. 'sums:' .. key .. '\t' .. model
 end
 
 local function window_sums(record)

@@ -1,23 +1,30 @@
 -- The hold estimator's windows. A segment's name is <entitlement>\t<basis field>\t<segment>, and a customer's window
 -- adds \t<customer>.
 -- hold-estimate:calls:<name>   list of (basis, used), oldest first
--- hold-estimate:line:<name>    record: the fields of lib/line.lua, calls (all that were ever seen) and fitted_at.
+-- hold-estimate:line:<name>    record: the fields of lib/fit.lua, calls (all that were ever seen) and fitted_at.
 --                              A segment's also has regressed_slope, regressed_at, checked, covered and marked_us.
 --                              fitted_at and regressed_at count in calls.
 -- hold-estimate:segments:<entitlement>\t<basis field>   index of segments
 -- hold-estimate:scopes         index of <entitlement>\t<basis field>
 -- hold-estimate:changed        segments waiting for the regression, by how long
 -- hold-estimate:lease          who runs the regression
--- Uses: records
-local HOLDS = P .. 'hold-estimate:'
+-- Each server has its own of all these (see apart.lua).
+-- Uses: records, apart
+local FIT = 'line:'
 local OWN_AFTER_CALLS = 5
+local HOLDS
 
--- The scope, segment and basis of a call, from what the ledger's account step shared. The basis may be nil.
-local function locate_call(context)
-  local basis, segment = context[SHARED.estimate_basis], context[SHARED.estimate_segment]
+-- Every operation begins with this.
+local function open_windows(server, is_writing)
+  HOLDS = prefix_for('server', server, is_writing) .. 'hold-estimate:'
+end
+
+-- The scope, segment and basis of a call, under the ledger's account. The basis may be nil.
+local function locate_call(account, context)
+  local basis, segment = context[account.rule.basis], context[account.rule.segment]
   if type(basis) ~= 'number' or basis < 0 then basis = nil end
   if type(segment) == 'number' then segment = string.format('%.17g', segment) end
-  return SHARED.entitlement .. '\t' .. SHARED.estimate_basis, segment or '', basis
+  return account.entitlement .. '\t' .. account.rule.basis, segment or '', basis
 end
 
 local function basis_in_tokens(name)
@@ -32,12 +39,12 @@ local function read_calls(name)
   return xs, ys
 end
 
--- The line that serves a customer (nil for none), its window's name, and whether it is their own.
-local function serving_line(name, customer)
+-- The fit that serves a customer (nil for none), its window's name, and whether it is their own.
+local function serving_fit(name, customer)
   if customer then
     local own_name = name .. '\t' .. customer
-    local own = read_record(HOLDS .. 'line:' .. own_name)
+    local own = read_record(HOLDS .. FIT .. own_name)
     if own and own.calls >= OWN_AFTER_CALLS then return own, own_name, true end
   end
-  return read_record(HOLDS .. 'line:' .. name), name, false
+  return read_record(HOLDS .. FIT .. name), name, false
 end

@@ -1,6 +1,6 @@
 -- The one decision behind reserve, check and allow: does an amount fit the limit, the grants and both caps?
--- A gate is {reason, book, limit, used, held, room, free, to}: `room` ignores open holds, and `free` counts them.
--- Uses: policy, calendar, events, meters, holds, money
+-- A gate is {reason, book, limit, used, held, room, free, from, to}: `room` ignores open holds, and `free` counts them.
+-- Uses: policy, calendar, events, meters, holds, money, overshoot
 
 local REFUSAL_EVENT_GAP_US = 60e6
 
@@ -24,7 +24,7 @@ local function limit_gate(meter, rule, from, to)
   local held, granted = Ledger.sum(meter.held, from, to), Ledger.granted(meter, NOW_US)
   local owed = granted > 0 and math.min(granted, owed_to_grants(meter, limit, rule.reset, from)) or 0
   return {
-    reason = 'limit', book = meter, limit = limit, used = used, held = held, granted = granted, to = to,
+    reason = 'limit', book = meter, limit = limit, used = used, held = held, granted = granted, from = from, to = to,
     room = room + granted, free = room + granted - held - owed,
     restored_us = limit < (rule.limit or math.huge) and meter.override.until_us or nil,
   }
@@ -35,19 +35,19 @@ local function cap_gate(reason, purse, cap)
   local from, to = Ledger.period(cap.reset, Ledger.today())
   local used, held = Ledger.used(purse, from, to), Ledger.sum(purse.held, from, to)
   return {
-    reason = reason, book = purse, money = true, limit = cap.nano, used = used, held = held, to = to,
+    reason = reason, book = purse, money = true, limit = cap.nano, used = used, held = held, from = from, to = to,
     room = cap.nano - used, free = cap.nano - used - held,
   }
 end
 
-local function hold_cost(ask, rule, amount)
-  local by_line, by_unit = Ledger.line_cost(ask.line, amount), Ledger.unit_cost(rule.overhead, amount)
+local function hold_cost(ask, rule, amount, tariff)
+  local by_tariff, by_unit = Ledger.tariff_cost(tariff or ask.tariff, amount), Ledger.unit_cost(rule.overhead, amount)
   -- Unless the call's usage will be priced, settle may charge either figure.
-  if by_line and by_unit and ask.either_cost then return math.max(by_line, by_unit) end
-  return by_line or by_unit
+  if by_tariff and by_unit and ask.either_cost then return math.max(by_tariff, by_unit) end
+  return by_tariff or by_unit
 end
 
--- The first gate whose `space` ('room' or 'free') is too small. Even a hold of nothing needs a budget that is not spent.
+-- The first gate whose `space` ('room' or 'free') is too small. A hold of nothing needs some room too.
 local function first_closed(gates, space, amount, nano)
   for _, gate in ipairs(gates) do
     if math.max(1, gate.money and nano or amount) > gate[space] then return gate end
@@ -71,22 +71,21 @@ local function never_fits(gates, ask, rule, amount)
 end
 
 local function choose_amount(gates, ask, rule, open)
-  -- A caller that gives `cold` sizes calls itself, and the `value` that it passes on is no bound.
-  if rule.strict then return ask.strict_value or not ask.cold and ask.value end
+  if rule.strict then return ask.strict_value end
   if ask.value then return ask.value end
   local least = ask.at_least
-  if SHARED.predicted then
-    local amount, trusted = SHARED.predict_among(open)
+  if ask.prediction then
+    local amount, trusted = ask.prediction(open)
     if not (ask.cold and never_fits(gates, ask, rule, amount)) then
       if trusted or not ask.cold or ask.cold <= amount then return amount, true end
       least = amount
     end
   end
-  if not ask.cold then return rule.increment end
+  if not ask.cold then return math.min(rule.increment, ask.largest or math.huge) end
   return largest_fit(gates, ask, rule, math.min(least or ask.cold, ask.cold), ask.cold)
 end
 
-local function denial(account, gate, reason, needed, blocked)
+local function denial_at(account, gate, reason, needed, blocked)
   return {
     stop = true, customer = account.customer, entitlement = account.entitlement, plan = account.plan,
     reason = reason, needed = needed, blocked = blocked, money = gate.money, limit = gate.limit, used = gate.used,
@@ -130,24 +129,33 @@ function Ledger.admit(account, ask)
   gates[#gates + 1] = cap_gate('deployment_cap', books.fleet, books.fleet.cap or Ledger.policy.cap)
 
   local last = gates[#gates]
-  if last and last.money and not hold_cost(ask, rule, 0) then return denial(account, last, 'unpriced') end
+  if last and last.money and not hold_cost(ask, rule, 0) then return denial_at(account, last, 'unpriced') end
   local amount, predicted = choose_amount(gates, ask, rule, books.meter.open)
-  if not amount then return denial(account, gates[1], 'needs_exact') end
+  if not amount then return denial_at(account, gates[1], 'needs_exact') end
   local nano = hold_cost(ask, rule, amount)
 
   local spent = first_closed(gates, 'room', amount, nano)
-  local gate = spent or first_closed(gates, 'free', amount, nano)
+  if spent then
+    local needed = spent.money and nano or amount
+    if not ask.dry then announce_refusal(account, books, spent, needed, ask.model) end
+    return denial_at(account, spent, spent.reason, needed, false)
+  end
+
+  -- A call that states no largest size is taken at its hold.
+  local largest = ask.largest and math.max(ask.largest, amount)
+  local largest_nano = largest and nano and math.max(hold_cost(ask, rule, largest, ask.largest_tariff), nano)
+  local full = first_closed(gates, 'free', amount, nano)
+  local gate = full or Ledger.first_overshot(gates, largest or amount, largest_nano or nano)
   if gate then
-    local needed = gate.money and nano or amount
-    if spent and not ask.dry then announce_refusal(account, books, gate, needed, ask.model) end
-    local reply = denial(account, gate, gate.reason, needed, not spent)
-    reply.overdue = overdue and not spent
+    local reply = denial_at(account, gate, gate.reason, gate.money and nano or amount, true)
+    reply.overdue, reply.could_overshoot = overdue, not full
+    if not (full or ask.dry) then Ledger.note_overshoot_wait(account, ask.model) end
     return reply
   end
   if not ask.dry then enter_period(account, books, from, to) end
   return nil, {
     customer = account.customer, entitlement = account.entitlement, amount = amount, nano = nano or 0,
-    day = Ledger.today(), at_us = NOW_US, model = ask.model, line = ask.line, predicted = predicted,
-    price = rule.price, overhead = rule.overhead,
+    largest = largest, largest_nano = largest_nano, day = Ledger.today(), at_us = NOW_US, model = ask.model,
+    line = ask.tariff, predicted = predicted, price = rule.price, overhead = rule.overhead,
   }, books
 end

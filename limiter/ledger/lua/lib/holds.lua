@@ -1,5 +1,6 @@
 -- Holds: their records, their expiry, and the marks that finished ones leave.
 -- Keys: hold:<id> (the record, while open or expired), holds (open ids by deadline), finished:<ten seconds> (marks).
+-- A record is made in admit.lua. It keeps the call's tariff under the name `line`.
 -- Uses: policy, meters, events
 
 local EXPIRED_KEPT_S, MARKS_KEPT_S, EXPIRY_BATCH = 30 * 86400, 86400, 100

@@ -3,6 +3,8 @@
 --   tally: {total, day (last added to), latest (its amount), past (day -> amount, left packed as most calls skip it)}
 --   meter: a tally, with held = {day -> amount}, open (holds), and optionally override, grants, drawn (a tally of what
 --          grants paid for), from and to (the last period seen), refused_us
+--          Both a meter and a purse may have unheld = {day -> what the open calls could use beyond their holds}
+--          and biggest = {day, size}, the largest possible size of one open call.
 --   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us, units (held; the fleet's)
 -- Uses: policy, calendar
 
@@ -58,17 +60,31 @@ function Ledger.add(tally, day, amount)
   tally.total, tally.latest = tally.total + amount, tally.latest + amount
 end
 
-local function move_held(meter, day, amount, sign)
-  local held = (meter.held[day] or 0) + sign * amount
-  meter.open, meter.held[day] = meter.open + sign, held > 0 and held or nil
-  if meter.open == 0 then meter.held = {} end
+local function move(days, day, change)
+  local amount = (days[day] or 0) + change
+  days[day] = amount > 0 and amount or nil
+end
+
+local function move_held(book, day, amount, largest, sign)
+  book.open = book.open + sign
+  if book.open == 0 then
+    book.held, book.unheld, book.biggest = {}, nil, nil
+    return
+  end
+  move(book.held, day, sign * amount)
+  if largest then
+    book.unheld = book.unheld or {}
+    move(book.unheld, day, sign * (largest - amount))
+    -- When the biggest call ends, the next is not known. That only makes the bound tighter until another opens.
+    if not book.biggest or largest >= book.biggest[2] then book.biggest = sign > 0 and {day, largest} or nil end
+  end
 end
 
 -- Counts a hold in (sign 1) or out (sign -1).
 function Ledger.count_hold(books, hold, sign)
-  move_held(books.meter, hold.day, hold.amount, sign)
-  move_held(books.purse, hold.day, hold.nano, sign)
-  move_held(books.fleet, hold.day, hold.nano, sign)
+  move_held(books.meter, hold.day, hold.amount, hold.largest, sign)
+  move_held(books.purse, hold.day, hold.nano, hold.largest_nano, sign)
+  move_held(books.fleet, hold.day, hold.nano, hold.largest_nano, sign)
   books.fleet.units = (books.fleet.units or 0) + sign * hold.amount
 end
 

@@ -1,9 +1,9 @@
 -- What an amount costs us, in nano-USD. nil is an unknown cost.
--- A line is {input tokens, their cost, cost of each further token}; an overhead is the credit's cost for one unit.
+-- A tariff is {input tokens, their cost, cost of each further token}; an overhead is the credit's cost for one unit.
 -- Uses: policy
 
-function Ledger.line_cost(line, amount)
-  return line and math.ceil(line[2] + math.max(0, amount - line[1]) * line[3])
+function Ledger.tariff_cost(tariff, amount)
+  return tariff and math.ceil(tariff[2] + math.max(0, amount - tariff[1]) * tariff[3])
 end
 
 function Ledger.unit_cost(nano_per_unit, amount)

@@ -18,18 +18,18 @@ function Ledger.key(customer)
   return P .. 'customer:' .. customer
 end
 
--- Plans are one line each, so that only the plan in use is decoded.
+-- The plans come as one text with a line for each, so that only the plan in use is decoded.
 local function plan_rules(plan)
   local text = Ledger.policy.plans
   local _, tab = string.find(text, '\n' .. plan .. '\t', 1, true)
   return tab and cjson.decode(string.sub(text, tab + 1, string.find(text, '\n', tab, true) - 1))
 end
 
--- Gives {customer, entitlement, plan, rule, new}, or the same with a problem and a rule that limits nothing.
+-- Gives {customer, entitlement, plan, rule, policy, new}, or the same with a problem and a rule that limits nothing.
 -- `stored` is the customer's plan field.
 function Ledger.account(customer, entitlement, stored)
   local policy = Ledger.policy
-  local account = {customer = customer, entitlement = entitlement, rule = read_rule({})}
+  local account = {customer = customer, entitlement = entitlement, rule = read_rule({}), policy = policy}
   if customer == Ledger.UNLIMITED or (policy.plans == '' and not stored) then
     account.entitlement = entitlement or 'default'
     return account
@@ -51,8 +51,8 @@ function Ledger.find(customer, entitlement)
   return Ledger.account(customer, entitlement, redis.call('HGET', Ledger.key(customer), 'plan'))
 end
 
--- Tells the hold estimator's steps what they are looking at.
-function Ledger.share(account)
-  SHARED.entitlement = account.entitlement
-  SHARED.estimate_basis, SHARED.estimate_segment = account.rule.basis, account.rule.segment
+-- For a step that works on an account which an earlier step found.
+function Ledger.use(account)
+  Ledger.policy = account.policy
+  return account
 end

@@ -1,5 +1,6 @@
 -- Recording use: the meter, grants, money, the day's usage row and the events. Settle and allow end here.
--- Keys: usage:<day> (customer, entitlement and model -> counters, in the order of export.py), usage (days that have rows).
+-- Keys: usage:<day> (customer, entitlement and model -> counters, in the order of export.py),
+--       usage (days that have rows).
 -- Uses: policy, calendar, events, meters, money
 
 -- Grants are sorted by expiry. One that was live when the hold was admitted still pays for it.
@@ -46,8 +47,8 @@ end
 -- `use` is {id, value, tokens, cost, estimated}. Gives the period's use and the cost, which is nil when unknown.
 function Ledger.record(books, rule, hold, use)
   local value, tokens = use.value, use.tokens or {0, 0, 0, 0}
-  local by_line = Ledger.line_cost(hold.line, value)
-  local cost = use.cost or (use.estimated and by_line) or Ledger.unit_cost(hold.overhead, value) or by_line
+  local by_tariff = Ledger.tariff_cost(hold.line, value)
+  local cost = use.cost or (use.estimated and by_tariff) or Ledger.unit_cost(hold.overhead, value) or by_tariff
   local revenue, estimated = Ledger.unit_cost(hold.price, value) or 0, use.estimated and 1 or 0
   local used, drawn, overage = add_use(books.meter, rule, hold, value)
   Ledger.add(books.purse, hold.day, cost or 0)

@@ -16,7 +16,7 @@ local function meter_span_us(state, name)
 end
 
 local function meter_key(state, name)
-  return P .. 'pacer-window:' .. name .. ':' .. state.model
+  return state.prefix .. 'pacer-window:' .. name .. ':' .. state.model
 end
 
 -- Calls visit(bucket, amount) for each filled bucket in order, until it returns true.
@@ -86,9 +86,13 @@ local function meter_move(state, name, amount)
   meter.next_us, meter.next_ns = meter.next_us + math.floor(ns / 1000), ns % 1000
 end
 
+local function history_key(state, block)
+  return state.prefix .. 'pacer-history:' .. block .. ':' .. state.model
+end
+
 local function history_add(state, at_us, figure, amount)
   if amount == 0 then return end
-  local key = P .. 'pacer-history:' .. math.floor(at_us / 600e6) .. ':' .. state.model
+  local key = history_key(state, math.floor(at_us / 600e6))
   if redis.call('HINCRBY', key, math.floor(at_us / 10e6) .. ':' .. figure, amount) == amount then
     redis.call('EXPIRE', key, 7200)
   end

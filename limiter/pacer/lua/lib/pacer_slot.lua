@@ -1,7 +1,10 @@
 -- A slot is one booked call. Its record makes booking and correcting safe to repeat.
 -- Keys: pacer-slot:<id>  MessagePack {start_us, probe, expected = {meter: amount}, counted = {meter: amount},
---       day_end_us, plain (its input, if it came with no cautious size)}
+--       day_end_us, stated (its input, if it came with no cautious size)}
 -- Uses: pacer_meter
+
+-- Under this name a quota's means keep the relative error of the inputs that callers state.
+local STATED_ERROR = 'plain_error'
 
 local function slot_read(id)
   local packed = redis.call('GET', P .. 'pacer-slot:' .. id)

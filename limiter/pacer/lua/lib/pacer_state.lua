@@ -1,21 +1,28 @@
--- One model's shared state, and the quota in force.
+-- One quota's shared state, and the limits in force. A quota is named by {model, endpoint}.
 -- Keys: pacer:<model>  the state, as one MessagePack value
 --       pacer-parked   sorted set of models by the time until which they send nothing; the broker skips them
+--       Each endpoint has its own of these and of the meters' keys (see apart.lua).
+-- Uses: apart
 
 local FOREVER_US = 2 ^ 53
 local FILE_ABANDONED_US = 60e6
+-- By key, so that the steps of a chain decode each state once.
+local pacer_states = {}
 
-local function pacer_load(model)
-  if not SHARED.pacer then
-    local packed = redis.call('GET', P .. 'pacer:' .. model)
-    SHARED.pacer = packed and cmsgpack.unpack(packed)
+local function pacer_load(quota, is_writing)
+  local model, prefix = quota[1], prefix_for('endpoint', quota[2], is_writing)
+  local key = prefix .. 'pacer:' .. model
+  if not pacer_states[key] then
+    local packed = redis.call('GET', key)
+    pacer_states[key] = packed and cmsgpack.unpack(packed)
       or {model = model, meters = {}, override = {}, learned = {}, means = {}, strain = 0, day_end_us = 0}
+    pacer_states[key].prefix = prefix
   end
-  return SHARED.pacer
+  return pacer_states[key]
 end
 
 local function pacer_save(state)
-  redis.call('SET', P .. 'pacer:' .. state.model, cmsgpack.pack(state))
+  redis.call('SET', state.prefix .. 'pacer:' .. state.model, cmsgpack.pack(state))
 end
 
 -- The operator's word, else the file's; lowered for a while to what the provider said in a 429.
@@ -36,9 +43,9 @@ end
 local function pacer_post_parking(state)
   local reason, until_us = pacer_stopped(state)
   if reason then
-    redis.call('ZADD', P .. 'pacer-parked', until_us, state.model)
+    redis.call('ZADD', state.prefix .. 'pacer-parked', until_us, state.model)
   else
-    redis.call('ZREM', P .. 'pacer-parked', state.model)
+    redis.call('ZREM', state.prefix .. 'pacer-parked', state.model)
   end
 end
 

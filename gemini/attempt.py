@@ -1,0 +1,201 @@
+"""One try at one request, through the gates: size it, admit it, send it, and work out what to record."""
+
+import logging
+import secrets
+import time
+from typing import Any, NamedTuple
+
+from tokenpace.gemini.answer import answer_of
+from tokenpace.gemini.counting import CountLater, InputSize, Sizer
+from tokenpace.gemini.decision import Circumstances, Decision, Tries, decide
+from tokenpace.gemini.provider import CountFailed, Gemini, Sink
+from tokenpace.gemini.refusals import unknown
+from tokenpace.gemini.reply import Reply
+from tokenpace.gemini.request import Json, WireRequest
+from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call
+from tokenpace.limiter.admission import Admission, BudgetNeed, Caller, CountedInput, Demand, Gates, Outcome, QuotaNeed
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.ledger import Denial, HoldSize
+from tokenpace.limiter.pacer import PacerControl, PacerView, quota_of
+from tokenpace.limiter.store import retry_while_away
+from tokenpace.limiter.usage import Usage
+
+logger = logging.getLogger(__name__)
+
+
+class Services:
+    """What the calls in one process share. A forked child needs its own."""
+
+    def __init__(self, gates: Gates) -> None:
+        self.gates = gates
+        self.gemini = Gemini(gates.settings)
+        self.sizer = Sizer(gates, self.gemini)
+
+
+class CallOptions(NamedTuple):
+    """What the caller says of a call beside the request itself. docs/api.md describes each."""
+
+    customer: str | None = None
+    entitlement: str | None = None
+    language: str | None = None
+    input_tokens: int | None = None
+    hold: int | None = None
+    lane: str = "default"
+    flow: str = ""
+    task_id: str | None = None
+
+
+class Conclusion(NamedTuple):
+    """`outcome` goes to `Gates.finish`. An answered try has a `result`, and a failed one a `decision`."""
+
+    outcome: Outcome
+    result: Json | None = None
+    decision: Decision | None = None
+
+
+class Attempt:
+    def __init__(self, services: Services, request: WireRequest, options: CallOptions) -> None:
+        """Sizes the request, which may ask the provider for a count or raise `CountLater`."""
+        self.id = secrets.token_hex(16)
+        self._since = time.monotonic()
+        self._services, self._gates, self._options = services, services.gates, options
+        self._settings = settings = services.gates.settings
+        self._quota = quota_of(settings, request.model)
+        self._request = request.with_output_limit(settings.models[request.model].max_output_tokens)
+        self.size = services.sizer.size(self._request, options.language, options.input_tokens)
+
+    def admit(self, caller: Caller) -> Admission:
+        """Raises `BudgetExceeded`, `InvalidRequest`, `CountLater`, or what `caller` does."""
+        admission = self._gates.admit(self._demand(), caller)
+        if isinstance(admission, Denial) and admission.reason == "needs_exact":
+            self.size = self._exact_size()
+            admission = self._gates.admit(self._demand(), caller)
+        if isinstance(admission, Denial):
+            raise admission.error()
+        return admission
+
+    def send(self, admission: Admission, tries: Tries, sink: Sink | None = None) -> Conclusion:
+        reply = self._services.gemini.generate(self._request, sink)
+        if reply.failure is None:
+            return self._answered(admission, tries, reply)
+        failure = reply.failure
+        if failure.status == 429 and tries.waits:
+            failure = self._services.sizer.too_large(self._request, self.size) or failure
+        known = Circumstances(
+            self._settings.max_attempts,
+            has_output=reply.has_output,
+            has_counts=reply.counts is not None,
+            is_streamed=sink is not None,
+            reader_left=sink is not None and sink.reader_left,
+        )
+        decision = decide(failure, tries, self._with_other_calls(known) if failure.kind == "access" else known)
+        failure = decision.failure
+        level = logging.INFO if failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
+        logger.log(
+            level, "Task %s on %s: %s: %s", self._options.task_id, self._quota.model, failure.kind, failure.message
+        )
+        if decision.charge == "arrived":
+            return Conclusion(self._arrived(reply), decision=decision)
+        outcome = self._guessed(tries) if decision.charge == "guess" else Outcome(was_sent=failure.cost != "unsent")
+        return Conclusion(outcome._replace(pushback=failure.pushback, late_s=reply.late_s), decision=decision)
+
+    def lost(self, tries: Tries, *, can_repeat: bool) -> Conclusion:
+        """For an earlier try at this request, whose process died after sending it."""
+        failure = unknown("worker_lost", "the worker died during the call")
+        failure = failure if can_repeat else failure._replace(then="fail")
+        return Conclusion(
+            self._guessed(tries), decision=decide(failure, tries, Circumstances(self._settings.max_attempts))
+        )
+
+    def unknown_outcome(self, output: float = 0) -> Outcome:
+        """The charge for a call that may have been sent: its input, and this much output."""
+        usage = Usage(self.size.tokens, output=round(min(output, self._request.output_largest)))
+        cost_nano = self._gates.pricer.cost_nano(self._request.model, usage, terms=self._request.terms)
+        return Outcome(usage, cost_nano, is_estimate=True, task_id=self._options.task_id)
+
+    def _demand(self) -> Demand:
+        request, options, size, pricer = self._request, self._options, self.size, self._gates.pricer
+        largest, largest_tariff = largest_call(pricer, request, size.largest, size.features)
+        is_bounded = size.counted and request.output_max is not None and not request.adds_own_input
+        ceiling = size.cautious + request.output_largest
+        hold_size = HoldSize(
+            value=options.hold,
+            strict_value=largest if is_bounded else None,
+            cold=size.cautious + COLD_OUTPUT if request.output_max is None else ceiling,
+            at_least=size.tokens + 1,
+            largest=largest,
+            tariff=pricer.tariff(request.model, size.tokens, request.terms.cautious),
+            largest_tariff=largest_tariff,
+        )
+        return Demand(
+            BudgetNeed(
+                options.customer, options.entitlement, request.model, hold_size, self._context, size.tokens, ceiling
+            ),
+            QuotaNeed(
+                self._quota, size.tokens, size.cautious, options.lane, options.flow, request.output_max, request.terms
+            ),
+            self.id,
+            self._since,
+        )
+
+    @property
+    def _context(self) -> dict[str, Any]:
+        """Holds are fitted against the input as it was known beforehand, since that is what predicts them."""
+        return {"model": self._request.model, "input": self.size.tokens, "language": self._options.language}
+
+    def _exact_size(self) -> InputSize:
+        if self._request.output_max is None or self._request.adds_own_input:
+            raise InvalidRequest(
+                "the customer's limit is strict, so the call's size must be known beforehand: set max_output_tokens "
+                "in config, and use neither agentic video nor a tool that runs at the provider"
+            )
+        try:
+            return self._services.sizer.count(self._request, self.size)
+        except CountFailed as error:
+            if error.failure.may_pass:
+                raise CountLater from None
+            message = f"the customer's limit is strict, and the input cannot be counted: {error.failure.message}"
+            raise InvalidRequest(message) from None
+
+    def _answered(self, admission: Admission, tries: Tries, reply: Reply) -> Conclusion:
+        request, size, outcome = self._request, self.size, self._arrived(reply)
+        if not outcome.is_estimate:
+            outcome = outcome._replace(context=self._context)
+        if reply.prompt_tokens and not size.counted:
+            counted = CountedInput(request.model, size.features, reply.prompt_tokens, size.estimated)
+            outcome = outcome._replace(counted_input=counted)
+        assert outcome.counted is not None and admission.hold is not None
+        result = {
+            **answer_of(reply, self._settings.gemini.backend, parse_json=request.wants_json),
+            "model": request.model,
+            "usage": {**outcome.counted._asdict(), "total": outcome.counted.total},
+            "usage_estimated": outcome.is_estimate,
+            "cost_usd": None if outcome.cost_nano is None else outcome.cost_nano / 1e9,
+            "waited_s": round(admission.waited_s, 3),
+            "held": admission.hold.amount,
+            "attempts": tries.attempts + 1,
+        }
+        return Conclusion(outcome, result)
+
+    def _arrived(self, reply: Reply) -> Outcome:
+        usage, is_estimate = reply.usage(self.size.tokens)
+        cost_nano = self._gates.pricer.cost_nano(
+            self._request.model, usage, reply.media, reply.terms(self._request.terms)
+        )
+        return Outcome(usage, cost_nano, is_estimate, self._options.task_id, counted=usage, late_s=reply.late_s)
+
+    def _guessed(self, tries: Tries) -> Outcome:
+        """Only the first try is taken to have generated anything, so that a run of timeouts costs little."""
+        return self.unknown_outcome(0 if tries.attempts else self._view().mean_output or 0)
+
+    def _with_other_calls(self, known: Circumstances) -> Circumstances:
+        view = self._view()
+        return known._replace(
+            now=retry_while_away(self._gates.store.now),
+            last_answer_began_at=view.last_answer_began_at or 0,
+            mean_latency_s=view.mean_latency_s or 0,
+        )
+
+    def _view(self) -> PacerView:
+        control = PacerControl(self._gates.store, self._settings)
+        return retry_while_away(lambda: control.view(self._request.model))

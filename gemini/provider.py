@@ -1,0 +1,130 @@
+"""Sending one request to an endpoint, and saying what went wrong if no answer came."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import google.auth.credentials
+import google.auth.exceptions
+import httpx2
+from google.genai import errors
+
+from tokenpace.config import ConfigError, Settings
+from tokenpace.gemini.connections import Connections, Exchange
+from tokenpace.gemini.redact import redact
+from tokenpace.gemini.refusals import Failure, classify, pause, unknown
+from tokenpace.gemini.reply import Reply, token_count
+from tokenpace.gemini.request import Json, WireRequest, read
+from tokenpace.gemini.sdk import SdkSender
+
+_COUNTED_FIELDS = ("systemInstruction", "tools", "cachedContent")
+_COUNTED_SETTINGS = ("responseSchema", "responseJsonSchema", "responseMimeType", "mediaResolution")
+_COUNT_TIMEOUT_S = 15.0
+
+
+class Sink(Protocol):
+    """Where a stream's text goes."""
+
+    reader_left: bool
+
+    def push(self, text: str) -> None: ...
+
+    def watching(self, stop: Callable[[], None]) -> AbstractContextManager[None]:
+        """Call `stop`, from any thread, if the reader leaves during the block."""
+
+
+class CountFailed(Exception):
+    """countTokens gave no count."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class Gemini:
+    def __init__(self, settings: Settings, credentials: google.auth.credentials.Credentials | None = None) -> None:
+        place = settings.gemini
+        self._is_vertex = place.backend == "vertex"
+        self._timeout_s = settings.call_timeout
+        keys = [key for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY") if (key := os.environ.get(name, "").strip())]
+        if not keys and not place.project:
+            other = ", or set project and location under [gemini]" if self._is_vertex else ""
+            raise ConfigError(f"no API key: set GEMINI_API_KEY{other}")
+        if not place.project and not (keys[0].isascii() and keys[0].isprintable()):
+            raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
+        self._secrets = keys
+        self._connections = Connections()
+        api_key = None if place.project else keys[0]
+        self._sender = SdkSender(place, api_key, credentials, self._connections, settings.call_timeout)
+
+    def generate(self, request: WireRequest, sink: Sink | None = None) -> Reply:
+        """Whatever went wrong is in the reply, with whatever had arrived by then."""
+        reply, began = Reply(), time.monotonic()
+        with (
+            self._connections.exchange(self._timeout_s) as exchange,
+            sink.watching(exchange.cut) if sink else nullcontext(),
+        ):
+            try:
+                if sink is None:
+                    reply.add(*self._sender.post(request, "generateContent"))
+                else:
+                    for chunk in self._sender.stream(request, "streamGenerateContent"):
+                        sink.push(reply.add(*chunk))
+            except Exception as error:  # noqa: BLE001 - a call that may have been paid for must reach the ledger
+                reply.failure = self._failure(error, exchange, request)
+        # A body that arrived whole is the provider's answer, with or without a finish reason.
+        if reply.is_complete or (sink is None and reply.has_output):
+            reply.failure = None
+        elif reply.failure is None:
+            reply.failure = self._unanswered(exchange, "the reply ended with no finish reason")
+        reply.late_s = (exchange.sent_at or began) - began
+        return reply
+
+    def count(self, request: WireRequest) -> int:
+        with self._connections.exchange(min(self._timeout_s, _COUNT_TIMEOUT_S)) as exchange:
+            try:
+                counted, _ = self._sender.post(WireRequest(request.model, self._count_body(request)), "countTokens")
+            except Exception as error:  # noqa: BLE001 - the estimate serves, whatever the cause
+                raise CountFailed(self._failure(error, exchange, request)) from None
+        if (total := token_count(read(counted, "totalTokens"))) is None:
+            raise CountFailed(unknown("no_answer", "the reply had no count"))
+        return total
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def _count_body(self, request: WireRequest) -> Json:
+        contents = {"contents": request.body.get("contents")}
+        more = {name: value for name in _COUNTED_FIELDS if (value := read(request.body, name))}
+        if settings := {name: value for name in _COUNTED_SETTINGS if (value := request.setting(name))}:
+            more["generationConfig"] = settings
+        if self._is_vertex or not more:
+            return contents | more
+        # The Developer API counts more than the contents only inside a whole request.
+        return {"generateContentRequest": {"model": self._sender.resource(request.model), **contents, **more}}
+
+    def _failure(self, error: Exception, exchange: Exchange, request: WireRequest) -> Failure:
+        def shown(message: str) -> str:
+            return redact(message, [request.body, dict(request.headers)], self._secrets)
+
+        if isinstance(error, errors.APIError):
+            message = str(error.message or "")
+            status = error.code if isinstance(error.code, int) else 500
+            return classify(status, error.details, message, shown(f"HTTP {status} {error.status or ''}: {message}"))
+        if exchange.sent_at is not None:
+            return self._unanswered(exchange, f"the reply was cut or unreadable ({type(error).__name__})")
+        if isinstance(error, google.auth.exceptions.GoogleAuthError):
+            return pause("credentials", shown(str(error)))
+        if isinstance(error, httpx2.LocalProtocolError):
+            # Its message quotes the header, which may be a secret.
+            return Failure("rejected", "a header has characters that HTTP does not allow", "invalid", "unsent")
+        if isinstance(error, httpx2.TransportError | OSError):
+            return pause("unreachable", shown(f"cannot reach the provider: {type(error).__name__} {error}"), gap_s=0.5)
+        return Failure("rejected", shown(f"the SDK refused the request: {error}"), "invalid", "unsent")
+
+    def _unanswered(self, exchange: Exchange, message: str) -> Failure:
+        if time.monotonic() >= exchange.deadline:
+            return unknown("timeout", f"no complete answer within call_timeout ({self._timeout_s:g} s)")
+        return unknown("no_answer", message)

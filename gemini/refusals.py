@@ -1,0 +1,106 @@
+"""What each of the provider's errors means, for the call and for the fleet."""
+
+import re
+from typing import Any, Literal, NamedTuple
+
+from tokenpace.limiter.pacer import Pushback
+
+# A per-minute quota cannot need longer, whatever the reply says.
+_LONGEST_MINUTE_DELAY_S = 120.0
+_PROBE_S = 2.0
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+    # "wait": try again, with no attempt used. "retry": use an attempt. "fail" and "invalid": raise.
+    then: Literal["wait", "retry", "fail", "invalid"]
+    # "unsent": neither quota nor money was used. "free": perhaps quota. "unknown": perhaps both.
+    cost: Literal["unsent", "free", "unknown"]
+    status: int | None = None
+    pushback: Pushback | None = None
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether another try could go better."""
+        return self.then in ("wait", "retry")
+
+
+def pause(kind: str, message: str, status: int | None = None, gap_s: float = _PROBE_S) -> Failure:
+    """A fault that every call would meet, so the model waits for a probe to succeed."""
+    return Failure(kind, message, "wait", "unsent", status, Pushback("probe", kind, message, status, gap_s))
+
+
+def unknown(kind: str, message: str, status: int | None = None) -> Failure:
+    """The request left and no answer came."""
+    return Failure(kind, message, "retry", "unknown", status, Pushback("overload", kind, message, status, counted=True))
+
+
+def classify(status: int, body: Any, message: str, shown: str) -> Failure:
+    """`message` is the provider's own, and `shown` is what may be repeated of it."""
+    details = _details(body)
+    words = message.lower()
+    if status == 402 or (status == 429 and "prepayment credits" in words):
+        return pause("balance", shown, status)
+    if status == 429:
+        return _quota(details, words, shown)
+    # Only the start of a message is the provider's own; the rest can quote the request.
+    if status == 401 or str(_info(details).get("reason")).startswith("API_KEY") or re.match(r"(your )?api key", words):
+        return pause("credentials", shown, status)
+    if status == 403 or _error(body).get("status") == "FAILED_PRECONDITION":
+        if re.search(r"\bfiles?\b|cached ?content|gs://|storage\.objects", words):
+            return Failure("rejected", shown, "invalid", "free", status)
+        # This may concern the project or only this call, which `decide` finds out.
+        return pause("access", shown, status, gap_s=0.5)
+    if status in (503, 529):
+        return Failure("overload", shown, "wait", "unsent", status, Pushback("overload", "overload", shown, status))
+    if status in (408, 499, 504):
+        return unknown("timeout", shown, status)
+    if status >= 500:
+        return unknown("server", shown, status)._replace(cost="free")
+    return Failure("rejected", shown, "invalid", "free", status)
+
+
+def _quota(details: list[dict[str, Any]], words: str, shown: str) -> Failure:
+    if "monthly spending cap" in words:
+        return pause("spend_cap", shown, 429)
+    if "spend-based" in words or "spending rate" in words:
+        return pause("spend_rate", shown, 429, gap_s=15.0)
+    violations = [item for entry in details for item in entry.get("violations") or () if isinstance(item, dict)]
+    daily = [item for item in violations if "PerDay" in str(item.get("quotaId"))]
+    if (
+        re.search(r"limit: 0\b", words)
+        or (_info(details).get("metadata") or {}).get("quota_limit_value") == "0"
+        or any(str(item.get("quotaValue")) == "0" for item in violations)
+        or (0 < len(daily) < len(violations) and not any("quotaValue" in item for item in violations))
+    ):
+        return Failure("zero_quota", f"this project has no quota for the model: {shown}", "fail", "unsent", 429)
+    if daily:
+        return Failure("daily", shown, "wait", "unsent", 429, Pushback("daily", "daily", shown, 429))
+    kind = "minute_quota" if violations else "busy"
+    pushback = Pushback("window", kind, shown, 429, _retry_delay_s(details))
+    for item in violations:
+        quota, value = str(item.get("quotaId")), str(item.get("quotaValue"))
+        if "PerMinute" in quota and value.isdecimal():
+            pushback = pushback._replace(meter="tpm" if "Token" in quota else "rpm", limit=int(value))
+    return Failure(kind, shown, "wait", "unsent", 429, pushback)
+
+
+def _error(body: Any) -> dict[str, Any]:
+    error = body.get("error") if isinstance(body, dict) else None
+    return error if isinstance(error, dict) else {}
+
+
+def _details(body: Any) -> list[dict[str, Any]]:
+    return [entry for entry in _error(body).get("details") or () if isinstance(entry, dict)]
+
+
+def _info(details: list[dict[str, Any]]) -> dict[str, Any]:
+    return next((entry for entry in details if str(entry.get("@type")).endswith("ErrorInfo")), {})
+
+
+def _retry_delay_s(details: list[dict[str, Any]]) -> float | None:
+    for entry in details:
+        if match := re.fullmatch(r"(\d+(?:\.\d+)?)s", str(entry.get("retryDelay"))):
+            return min(float(match[1]), _LONGEST_MINUTE_DELAY_S)
+    return None

@@ -1,0 +1,225 @@
+"""The limiter's operations, each of which blocks until Redis has answered."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date
+from typing import Any, Literal
+
+from tokenpace.config import Settings
+from tokenpace.limiter.admission import Admission, BudgetNeed, Demand, Gates, Outcome, QuotaNeed, TimedCaller
+from tokenpace.limiter.call import measured
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.estimators import Estimate, Features, Refitter, measure
+from tokenpace.limiter.ledger import Denial, Hold, HoldSize, Settlement, UsageRow, checks, validate_customer
+from tokenpace.limiter.ledger.export import Grouping, usage_rows
+from tokenpace.limiter.pacer import quota_of
+from tokenpace.limiter.slot import Slot, whole_tokens
+from tokenpace.limiter.store import Store
+from tokenpace.limiter.usage import Usage
+
+Context = Mapping[str, Any]
+
+
+class Operations:
+    """A `customer` of None is the built-in unlimited account.
+
+    A `context` describes a call to the hold estimator. Its "model" and "input" also price the call.
+    `largest` is the most that a call can use, which puts it under the overshoot bound.
+    """
+
+    def __init__(self, settings: Settings, *, clock: Callable[[], float] | None = None) -> None:
+        self.settings = settings
+        self.store = Store(settings, clock=clock)
+        self.gates = gates = Gates(self.store, settings)
+        self.ledger, self.pricer, self.inputs, self.holds = gates.ledger, gates.pricer, gates.inputs, gates.holds
+
+        self.ensure_customer = self.ledger.ensure_customer
+        self.set_plan = self.ledger.set_plan
+        self.set_limit = self.ledger.set_limit
+        self.set_cap = self.ledger.set_cap
+        self.set_deployment_cap = self.ledger.set_deployment_cap
+        self.grant = self.ledger.grant
+        self.balance = self.ledger.balance
+        self.spend = self.ledger.spend
+        self.events = self.ledger.events
+
+    def reserve(
+        self,
+        customer: str | None,
+        entitlement: str | None = None,
+        value: int | None = None,
+        *,
+        context: Context | None = None,
+        largest: int | None = None,
+    ) -> Hold | None:
+        """Hold `value`, or else the prediction for `context`. None when denied; `check` says why."""
+        outcome = self.admit(customer, entitlement, value, context=context, largest=largest)
+        return outcome if isinstance(outcome, Hold) else None
+
+    def admit(
+        self,
+        customer: str | None,
+        entitlement: str | None = None,
+        value: int | None = None,
+        *,
+        context: Context | None = None,
+        largest: int | None = None,
+    ) -> Hold | Denial:
+        """`reserve`, but with the `Denial` in place of None."""
+        need = self._budget_need(customer, entitlement, value, checked_context(context), largest)
+        if isinstance(admission := self.gates.admit(Demand(need)), Denial):
+            return admission.checked()
+        assert admission.hold is not None
+        admission.hold.context.update(need.context)
+        return admission.hold
+
+    def check(
+        self,
+        customer: str | None,
+        entitlement: str | None = None,
+        value: int | None = None,
+        *,
+        context: Context | None = None,
+        largest: int | None = None,
+    ) -> Literal[True] | Denial:
+        """Would `reserve` succeed now? True, or a `Denial`, which is false."""
+        need = self._budget_need(customer, entitlement, value, checked_context(context), largest)
+        check = self.ledger.check_step(need.size)
+        denial = self.ledger.decide(*self.gates.budget_steps(need), check)[check]
+        return True if denial is None else denial.checked()
+
+    def allow(
+        self,
+        customer: str | None,
+        entitlement: str | None = None,
+        value: int = 1,
+        *,
+        context: Context | None = None,
+        overhead: float | None = None,
+        key: str | None = None,
+    ) -> Literal[True] | Denial:
+        """Check and record in one step. For a day, a repeat with the same `key` records nothing more."""
+        need = self._budget_need(customer, entitlement, checks.amount("value", value), checked_context(context), None)
+        cost_nano = None if overhead is None else checks.nano("overhead", overhead)
+        allow = self.ledger.allow_step(value, key=key, model=need.model, tariff=need.size.tariff, cost_nano=cost_nano)
+        denial = self.ledger.decide(*self.gates.budget_steps(need), allow)[allow]
+        return True if denial is None else denial
+
+    def settle(
+        self,
+        hold: Hold,
+        value: int | Usage,
+        *,
+        context: Context | None = None,
+        overhead: float | None = None,
+        estimated: bool = False,
+        learn: bool = True,
+    ) -> Settlement:
+        """Record what the call used, free its hold and teach the estimate. A repeat has no effect.
+
+        `overhead` is the provider's cost in USD; without it a `Usage` is priced by the hold's model. `estimated` marks
+        a call whose outcome is unknown, and `learn=False` one that was cut short. Neither teaches the estimate.
+        """
+        admission = _admission_of(hold)
+        overhead_nano = None if overhead is None else checks.nano("overhead", overhead)
+        outcome = measured(self.gates, hold, checks.used("value", value), overhead_nano)
+        context = hold.context if context is None else checked_context(context)
+        lesson = context if learn and not estimated else None
+        return self.gates.finish(admission, outcome._replace(is_estimate=estimated, context=lesson))
+
+    def release(self, hold: Hold) -> bool:
+        """Free the hold and record nothing. False if it had already ended."""
+        return self.gates.finish(_admission_of(hold), Outcome()).state != "repeat"
+
+    def renew(self, hold: Hold) -> None:
+        """Give an open hold a full `hold_ttl` from now."""
+        self.ledger.renew([_admission_of(hold).id])
+
+    def value(self, customer: str | None, entitlement: str | None = None) -> int:
+        """What is recorded in the current period."""
+        return self.ledger.balance(customer, entitlement).used
+
+    def held(self, customer: str | None, entitlement: str | None = None) -> int:
+        """What open holds take of the current period."""
+        return self.ledger.balance(customer, entitlement).held
+
+    def export(
+        self,
+        customer: str | None = None,
+        *,
+        since: date | None = None,
+        until: date | None = None,
+        by: Grouping = "month",
+    ) -> Iterator[UsageRow]:
+        """Usage and money by period, customer, entitlement and model. Both dates are included."""
+        return usage_rows(self.store, customer, since, until, by)
+
+    def estimate(
+        self,
+        customer: str | None,
+        entitlement: str | None = None,
+        *,
+        context: Context | None = None,
+        quantile: float | None = None,
+    ) -> Estimate | None:
+        """What `reserve` would hold. None before any call has settled."""
+        return self.holds.estimate(validate_customer(customer), entitlement, checked_context(context), quantile)
+
+    def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
+        """Block until a call of `tokens` input tokens may start. Correct the slot once the true count is known."""
+        need = QuotaNeed(quota_of(self.settings, model), whole_tokens(tokens), lane=lane)
+        admission = self.gates.admit(Demand(quota=need), TimedCaller(timeout_s=timeout))
+        assert isinstance(admission, Admission)
+        return Slot(self.gates, admission)
+
+    def estimate_input(self, model: str, text: str, language: str | None = None) -> int:
+        return self.inputs.estimate(checks.name("model", model), _measure(text, language)).tokens
+
+    def observe_input(self, model: str, text: str, tokens: int, language: str | None = None) -> None:
+        """Teach the input estimator the provider's own count."""
+        features, tokens = _measure(text, language), checks.amount("tokens", tokens)
+        expected = self.inputs.estimate(checks.name("model", model), features).tokens
+        self.store.run(self.inputs.observe_step(model, features, tokens, expected))
+
+    def refit(self) -> int:
+        """One pass of the refit daemon, now. Gives how many segments were fitted."""
+        return Refitter(self.store, self.settings).refit()
+
+    def close(self) -> None:
+        self.store.close()
+
+    def _budget_need(
+        self, customer: str | None, entitlement: str | None, value: int | None, context: Context, largest: int | None
+    ) -> BudgetNeed:
+        value, largest = checks.optional_amount("value", value), checks.optional_amount("largest", largest)
+        if value is not None and largest is not None and value > largest:
+            raise InvalidRequest(
+                f"value ({value:,}) is more than largest ({largest:,}), the most that the call can use"
+            )
+        model = context.get("model") if isinstance(context.get("model"), str) else None
+        # With no count of the input, all of the hold is priced as output, which is the dearer kind.
+        tariff = None if model is None else self.pricer.tariff(model, checks.count_or_zero(context.get("input")))
+        strict_value = value if largest is None else largest
+        size = HoldSize(value, strict_value, largest=largest, tariff=tariff, either_cost=True)
+        return BudgetNeed(customer, entitlement, model, size, context, ceiling=largest)
+
+
+def checked_context(context: Context | None) -> Context:
+    if context is None:
+        return {}
+    if not isinstance(context, dict | Mapping):
+        raise InvalidRequest(f"context must be a dict, not a {type(context).__name__}")
+    return context
+
+
+def _admission_of(hold: object) -> Admission:
+    if not isinstance(hold, Hold):
+        raise InvalidRequest(f"expected a Hold, not {type(hold).__name__}; reserve gives None when it denies a call")
+    return Admission(hold.id, hold)
+
+
+def _measure(text: str, language: str | None) -> Features:
+    if not isinstance(text, str):
+        raise InvalidRequest(f"text must be a str, not {type(text).__name__}")
+    if not isinstance(language, str | None):
+        raise InvalidRequest(f'language must be a tag such as "en", not {type(language).__name__}')
+    return measure([text], language=language)

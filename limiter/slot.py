@@ -1,0 +1,30 @@
+"""What `Limiter.pace` gives."""
+
+from tokenpace.limiter.admission import Admission, Gates, Outcome
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.usage import Usage
+
+
+class Slot:
+    """Leave to start one call now."""
+
+    def __init__(self, gates: Gates, admission: Admission) -> None:
+        assert admission.booking is not None
+        self.model, self.id, self.waited_s = admission.booking.quota.model, admission.id, admission.waited_s
+        self._gates, self._admission = gates, admission._replace(has_hold=False)
+
+    def correct(self, input: int, *, cached: int = 0, output: int = 0, thinking: int = 0) -> None:
+        """Tell the pacer the call's true counts."""
+        usage = Usage(*map(whole_tokens, (input, cached, output, thinking)))
+        cost_nano = self._gates.pricer.cost_nano(self.model, usage)
+        self._gates.finish(self._admission, Outcome(counted=usage, cost_nano=cost_nano))
+
+    def cancel(self) -> None:
+        """Give the slot back: the call was never sent."""
+        self._gates.finish(self._admission, Outcome(was_sent=False))
+
+
+def whole_tokens(tokens: object) -> int:
+    if isinstance(tokens, bool) or not isinstance(tokens, int | float) or not 0 <= tokens <= 10**13:
+        raise InvalidRequest("a token count must be a number from 0 to 10^13")
+    return round(tokens)

@@ -1,0 +1,108 @@
+"""A task's record in Redis, which makes a second delivery cost no second call. See `lua/claim.lua`."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from celery.backends.redis import RedisBackend
+
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
+from tokenpace.limiter.store import Store
+
+_CLAIM, _SENDING, _CONCLUDE, _CLOSE = (Script(__file__, name) for name in ("claim", "sending", "conclude", "close"))
+
+# How long Redis remembers what it can do without of a task that waits. The task itself waits without end.
+WAITING_KEPT_S = 30 * 86400
+
+
+class Claim(NamedTuple):
+    stop: bool
+    busy: bool = False
+    finished: bool = False
+    taken: bool = False
+    outcome: str | None = None
+    orphan: str | None = None
+    sent: bool = False
+
+
+class ClaimRefused(Exception):
+    """Another delivery of the task has been at work."""
+
+    def __init__(self, claim: Claim) -> None:
+        super().__init__()
+        self.claim = claim
+
+
+class ClaimLost(Exception):
+    """This delivery no longer has the task: its lease lapsed, or Redis lost the record."""
+
+
+@dataclass
+class TaskRecord:
+    task: str
+    owner: str
+    publication: str
+    fingerprint: str
+    # As of the last claim.
+    tries: dict[str, Any] | None = None
+
+    def claim_step(self, hold: str) -> Step[None]:
+        """Raises `ClaimRefused`."""
+
+        def parse(reply: LuaTable) -> None:
+            self.tries = json.loads(reply.pop("tries", "{}"))
+            if reply.get("stop"):
+                raise ClaimRefused(Claim(**reply))
+
+        return Step(_CLAIM, {**self._names, "hold": hold, "result_key": result_key(self.task)}, parse)
+
+    def sending_step(self) -> Step[None]:
+        """Raises `ClaimLost`."""
+
+        def parse(reply: LuaTable) -> None:
+            if reply.get("stop"):
+                raise ClaimLost
+
+        return Step(_SENDING, {"task": self.task, "owner": self.owner}, parse)
+
+    def conclude_step(self, hold: str, **kept: dict[str, Any]) -> Step[None]:
+        """`kept` is `tries` or `outcome`, for whichever delivery comes next."""
+        args = {"task": self.task, "hold": hold, "ttl_s": WAITING_KEPT_S}
+        return Step(_CONCLUDE, args | {name: json.dumps(value) for name, value in kept.items()}, ignore)
+
+    def close_step(self) -> Step[None]:
+        return Step(_CLOSE, self._names, ignore)
+
+    @property
+    def _names(self) -> dict[str, str]:
+        return {
+            "task": self.task,
+            "owner": self.owner,
+            "publication": self.publication,
+            "fingerprint": self.fingerprint,
+        }
+
+
+def result_key(task: str) -> str:
+    return f"{RedisBackend.task_keyprefix}{task}"
+
+
+def id_taken(task: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"task id {task!r:.100} is in use for another request, customer or endpoint; "
+        "choose a new id, or forget() that task",
+        kind="task_id_taken",
+    )
+
+
+def stream_keys(store: Store, task: str) -> list[str]:
+    """See streaming.py."""
+    return [store.key(kind, task) for kind in ("stream", "stream-reader")]
+
+
+def has_left(store: Store, task: str) -> bool:
+    """Whether a live worker has sent the task's request."""
+    with store.reachable():
+        owner, sent, outcome = store.redis.hmget(store.key("call", task), "owner", "sent", "outcome")
+        return bool((sent or outcome) and store.redis.zscore(store.key("queue-leases"), owner))

@@ -1,0 +1,188 @@
+"""Running `infer`: one try for each delivery in a worker, or as many as it takes in the sender's own thread.
+
+Importing this loads the SDK.
+"""
+
+import json
+import logging
+import random
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from tokenpace.gemini.attempt import Attempt, CallOptions, Conclusion, Services
+from tokenpace.gemini.counting import CountLater
+from tokenpace.gemini.decision import Decision, Tries
+from tokenpace.gemini.request import Json
+from tokenpace.gemini.sdk import to_wire
+from tokenpace.limiter.admission import Admission, Caller, Gates, Outcome
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pacer.quota import check_model
+from tokenpace.limiter.scripts import Step
+from tokenpace.tasks.arguments import InferArguments
+from tokenpace.tasks.broker import Delivery, Inbox
+from tokenpace.tasks.broker.record import Claim, ClaimLost, ClaimRefused, TaskRecord
+from tokenpace.tasks.callers import ComeBackLater, DirectCaller, Unwanted, WorkerCaller
+from tokenpace.tasks.errors import ProviderError
+from tokenpace.tasks.streaming import DiscardingSink, StreamWriter
+
+logger = logging.getLogger(__name__)
+
+_COUNT_AGAIN_S = 3.0
+_FINISH_TRIES = 4
+
+# A result or an error, as JSON that another worker can deliver.
+Ending = dict[str, Any]
+
+
+def run_directly(services: Services, arguments: InferArguments) -> Json:
+    tries, caller, task_id = Tries(), DirectCaller(), uuid.uuid4().hex
+    while True:
+        try:
+            attempt = _attempt(services, arguments, task_id, arguments.flow("", "").whose)
+            admission = attempt.admit(caller)
+        except (ComeBackLater, CountLater):
+            time.sleep(1.0)
+            continue
+        conclusion = _send(services.gates, attempt, admission, tries, DiscardingSink() if arguments.stream else None)
+        _finish(services.gates, admission, conclusion.outcome, caller)
+        if (ending := _ending(conclusion)) is not None:
+            return _deliver(ending)
+        assert conclusion.decision is not None
+        tries = conclusion.decision.tries
+        time.sleep(_backoff_s(conclusion.decision))
+
+
+class DeliveredTry:
+    def __init__(
+        self, services: Services, inbox: Inbox, delivery: Delivery, record: TaskRecord, stream: StreamWriter | None
+    ) -> None:
+        self._services, self._gates = services, services.gates
+        self._inbox, self._delivery, self._record, self._stream = inbox, delivery, record, stream
+
+    def run(self, arguments: InferArguments, flow: str) -> Json:
+        """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
+        try:
+            attempt = _attempt(self._services, arguments, self._record.task, flow)
+            self._delivery.summary = f"about {attempt.size.tokens:,} input"
+            caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt.id, self._stream)
+            admission = self._admit(attempt, caller)
+        except CountLater:
+            raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
+        except ClaimLost:
+            # If another worker has the task, there is no lease left to hand back.
+            raise ComeBackLater from None
+        if not isinstance(admission, Admission):
+            return _deliver(admission)
+        caller.move("calling")
+        self._delivery.send_event("task-calling")
+        conclusion = _send(self._gates, attempt, admission, self._tries, self._stream)
+        if (ending := self._conclude(admission, conclusion, caller)) is not None:
+            return _deliver(ending)
+        assert conclusion.decision is not None
+        raise ComeBackLater(delay_s=_backoff_s(conclusion.decision))
+
+    @property
+    def _tries(self) -> Tries:
+        return Tries(**self._record.tries or {})
+
+    def _admit(self, attempt: Attempt, caller: WorkerCaller) -> Admission | Ending:
+        """Leave to send, or how an earlier delivery ended the task."""
+        while True:
+            try:
+                try:
+                    return attempt.admit(caller)
+                except (Unwanted, ProviderError):
+                    # The task may end before it has been claimed, and a dead worker's call must still be booked.
+                    self._gates.store.run(self._record.claim_step(attempt.id))
+                    raise
+            except ClaimRefused as refused:
+                if refused.claim.outcome is not None:
+                    ending: Ending = json.loads(refused.claim.outcome)
+                    return ending
+                self._take_over(refused.claim, attempt, caller)
+
+    def _take_over(self, claim: Claim, attempt: Attempt, caller: WorkerCaller) -> None:
+        """End the hold of a worker that died. Raises if there is none, since the task is then not this delivery's."""
+        if claim.taken:
+            logger.error("Task %s was not run: its id has the result of another request", self._record.task)
+        if claim.finished or claim.taken:
+            raise Unwanted
+        if claim.orphan is None:
+            # The other delivery's worker may yet die, so this copy stays until that one is done.
+            raise ComeBackLater(delay_s=2.0)
+        orphan = Admission(claim.orphan, None)
+        if claim.sent:
+            can_repeat = not (self._stream and self._stream.has_text())
+            self._conclude(orphan, attempt.lost(self._tries, can_repeat=can_repeat), caller)
+        else:
+            self._gates.finish(orphan, Outcome(), caller, [self._record.conclude_step(orphan.id)])
+
+    def _conclude(self, admission: Admission, conclusion: Conclusion, caller: Caller) -> Ending | None:
+        if (ending := _ending(conclusion)) is not None:
+            steps = [self._record.conclude_step(admission.id, outcome=ending)]
+            steps += [self._stream.end_step()] if self._stream else []
+        else:
+            assert conclusion.decision is not None
+            steps = [self._record.conclude_step(admission.id, tries=conclusion.decision.tries._asdict())]
+        _finish(self._gates, admission, conclusion.outcome, caller, steps)
+        return ending
+
+
+def _attempt(services: Services, arguments: InferArguments, task_id: str, flow: str) -> Attempt:
+    settings, given = services.gates.settings, arguments
+    request = to_wire(settings.gemini, check_model(settings, given.model), given.contents, given.config)
+    options = CallOptions(
+        given.customer, given.entitlement, given.language, given.input_tokens, given.hold, given.lane, flow, task_id
+    )
+    return Attempt(services, request, options)
+
+
+def _send(
+    gates: Gates, attempt: Attempt, admission: Admission, tries: Tries, sink: StreamWriter | DiscardingSink | None
+) -> Conclusion:
+    try:
+        return attempt.send(admission, tries, sink)
+    except BaseException:
+        # Such as Ctrl-C. The request may have left, so it is not free.
+        gates.finish(admission, attempt.unknown_outcome())
+        raise
+
+
+def _finish(
+    gates: Gates, admission: Admission, outcome: Outcome, caller: Caller, also: Sequence[Step[Any]] = ()
+) -> None:
+    """An outage is waited out. Any other error, such as a damaged key, must not cost the caller a paid answer."""
+    for tries_left in reversed(range(_FINISH_TRIES)):
+        try:
+            gates.finish(admission, outcome, caller, also)
+            return
+        except Exception:
+            if not tries_left:
+                logger.exception("Task %s: could not record %s for %s", outcome.task_id, outcome.used, admission.hold)
+                return
+        time.sleep(0.25)
+
+
+def _ending(conclusion: Conclusion) -> Ending | None:
+    """None if there will be another try."""
+    if (decision := conclusion.decision) is None:
+        return {"result": conclusion.result}
+    if decision.retry_in_s is not None:
+        return None
+    failure = decision.failure
+    fields = {"kind": failure.kind, "status": failure.status, "attempts": decision.tries.attempts}
+    return {"invalid": failure.then == "invalid", "message": failure.message, "fields": fields}
+
+
+def _deliver(ending: Ending) -> Json:
+    if "result" in ending:
+        result: Json = ending["result"]
+        return result
+    raise (InvalidRequest if ending["invalid"] else ProviderError)(ending["message"], ending["fields"])
+
+
+def _backoff_s(decision: Decision) -> float:
+    """Calls that failed together should not all come back together."""
+    return (decision.retry_in_s or 0) * random.uniform(0.5, 1)

@@ -1,0 +1,52 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+
+class Script(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if "countTokens" in self.path:
+            self.server.counted.append(body)
+            status, reply = 200, {"totalTokens": 10}
+        else:
+            self.server.seen.append((self.path, body))
+            self.server.headers.append(self.headers)
+            status, reply = self.server.replies.pop(0) if len(self.server.replies) > 1 else self.server.replies[0]
+        text = reply if isinstance(reply, str) else json.dumps(reply)
+        if "alt=sse" in self.path and not isinstance(reply, str) and status == 200:
+            text = f"data: {text}\r\n\r\n"
+        self.send_response(status)
+        self.send_header("content-length", len(text.encode()))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def answer(*parts, reason="STOP", **counts):
+    usage = {"promptTokenCount": 900, "candidatesTokenCount": 5} | counts
+    candidate = {"content": {"role": "model", "parts": list(parts) or [{"text": "ok"}]}, "finishReason": reason}
+    return {"candidates": [candidate], "usageMetadata": usage}
+
+
+@pytest.fixture(scope="module")
+def scripted_server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Script) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def provider(scripted_server):
+    """Gives its `replies` of (status, JSON or text), the last one again and again, and keeps what it was sent."""
+    scripted_server.seen, scripted_server.headers, scripted_server.counted = [], [], []
+    scripted_server.replies = [(200, answer())]
+    return scripted_server

@@ -1,0 +1,83 @@
+"""An answer that arrived is delivered and charged, once, whatever it holds and whatever else fails."""
+
+import uuid
+
+import pytest
+
+from tests.gemini.conftest import answer
+from tokenpace.gemini.provider import Gemini
+
+RESERVED = {"__type__": "datetime", "__value__": "never"}
+
+
+@pytest.fixture(scope="module")
+def fleet(open_fleet, scripted_server):
+    with open_fleet(gemini={"base_url": scripted_server.url}) as fleet:
+        yield fleet
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 1
+
+
+def paid_once(fleet, provider, **options):
+    customer = uuid.uuid4().hex
+    result = fleet.infer.delay("hi", customer=customer, **options).get(timeout=60)
+    assert (len(provider.seen), fleet.limiter.held(customer)) == (1, 0)
+    assert fleet.limiter.value(customer) == result["usage"]["total"] > 0
+    return result
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        answer({"text": "done \ud83d"}, candidatesTokenCount=None),
+        answer({"text": "[" * 3000}, reason="MAX_TOKENS"),
+        answer({"text": "[" * 900 + "]" * 900}),
+        answer({"text": '{"score": NaN}'}),
+        answer({"text": "9" * 5000}),
+        answer({"text": "x"}, promptTokenCount=-4, candidatesTokenCount=10**30, totalTokenCount="many"),
+        answer({"text": "x"}, {"functionCall": {"name": "f", "args": {"when": RESERVED, "deep": nested(400)}}}),
+        answer({"text": "x"}, {"functionCall": "f"}, {"text": 7}, {"newKindOfPart": {}}, None),
+        answer({"text": "x"}, reason="A_NEW_REASON", promptTokensDetails="none") | {"modelVersion": 3},
+    ],
+)
+def test_whatever_the_reply_holds(fleet, provider, reply, stream):
+    provider.replies = [(200, reply)]
+    result = paid_once(fleet, provider, stream=stream, config={"response_mime_type": "application/json"})
+    assert (result["text"], result["parsed"]) == (reply["candidates"][0]["content"]["parts"][0]["text"], None)
+
+
+def test_a_whole_reply_with_no_finish_reason(fleet, provider):
+    provider.replies = [(200, answer(reason=None))]
+    assert paid_once(fleet, provider)["text"] == "ok"
+
+
+@pytest.mark.parametrize("key", ["hold-estimate:calls:chat\tinput\tm", "input:live:m"])
+def test_a_damaged_estimator(fleet, provider, key):
+    store = fleet.limiter.store
+    store.redis.delete(store.key(key))
+    store.redis.sadd(store.key(key), "damaged")
+    assert paid_once(fleet, provider)["text"] == "ok"
+    assert "Went on without the step" in fleet.logs()
+    store.redis.delete(store.key(key))
+
+
+def test_a_damaged_stream(fleet, provider):
+    store, task_id = fleet.limiter.store, uuid.uuid4().hex
+    fleet.control.pause("m")
+    job = fleet.infer.apply_async(["hi"], {"stream": True, "customer": task_id}, task_id=task_id)
+    store.redis.sadd(store.key("stream", task_id), "damaged")
+    fleet.control.resume("m")
+    assert (job.get(timeout=60)["text"], fleet.limiter.value(task_id), len(provider.seen)) == ("ok", 905, 1)
+
+
+def test_an_interrupted_call_is_charged_and_its_hold_ends(fleet, provider, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Gemini, "generate", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fleet.infer("hi", customer="interrupted", input_tokens=70)
+    assert (fleet.limiter.value("interrupted"), fleet.limiter.held("interrupted")) == (70, 0)

@@ -1,0 +1,54 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tokenpace.limiter import Limiter
+from tokenpace.limiter.pacer.waiting_room import WaitingRoom
+
+
+def served_order(joins):
+    room, order = WaitingRoom(), []
+    room.refused()
+    waiting = {}
+    for name, *place in joins:
+        stack = ExitStack()
+        waiting[name] = stack, stack.enter_context(room.join(*place, lambda: None))
+    while waiting:
+        [name] = [name for name, (_, place) in waiting.items() if room.is_turn(place)]
+        order.append(name)
+        waiting.pop(name)[0].close()
+    return order
+
+
+def test_lanes_go_in_order_and_flows_share_by_tokens():
+    small = [(f"a{i}", 2, "a", 100) for i in range(5)]
+    large = [(f"b{i}", 2, "b", 250) for i in range(2)]
+    order = served_order([*small, *large, ("urgent", 0, "a", 100)])
+    assert order == ["urgent", "a0", "b0", "a1", "a2", "b1", "a3", "a4"]
+
+
+def test_a_crowd_asks_redis_about_twice_a_call(make_settings):
+    settings = make_settings(models={"m": {"tpm": 600_000}})
+    limiter = Limiter(settings)
+    store, asked, lock = limiter.store, [], threading.Lock()
+    chain = store.chain
+
+    def counted(*steps):
+        with lock:
+            asked.append(steps)
+        return chain(*steps)
+
+    store.chain = counted
+    with ThreadPoolExecutor(300) as pool:
+        slots = list(pool.map(lambda _: limiter.pace("m", 100), range(300)))
+    assert len({slot.id for slot in slots}) == 300
+    assert len(asked) <= 4 * 300
+
+
+def test_a_caller_can_give_up(make_settings):
+    limiter = Limiter(make_settings())
+    limiter.pace("m", 50_000, timeout=0)
+    with pytest.raises(TimeoutError):
+        limiter.pace("m", 50_000, timeout=0.01)
