@@ -71,6 +71,8 @@ class Entitlement(Section):
 
 class Plan(Section):
     default: bool = False
+    # The weight of each of its customers when they compete for a full quota.
+    share: Annotated[float, Field(ge=0.01, le=1000, strict=True)] = 1.0
     entitlements: dict[Name, Entitlement] = {}
 
 

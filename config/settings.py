@@ -63,6 +63,8 @@ class ModelSettings(Section):
 class WorkerSettings(Section):
     # 4M TPM of 2,000-token calls that take 10 s keeps 333 threads calling; the rest wait their turn.
     concurrency: Annotated[Count, Field(le=10_000)] = 500
+    # For the requests that a worker holds. In a container, it is lowered to fit the container's limit.
+    request_memory_mb: Count = 800
     # Shorter brings a dead worker's tasks back sooner, but mistakes a stalled worker for a dead one.
     recover_after: Annotated[Seconds, Field(ge=1)] = 45.0
 
@@ -76,6 +78,8 @@ class Settings(Policy):
     # Long, since the sender of a backlog may come for its first results only when the last is in.
     result_ttl: Annotated[Seconds, Field(ge=1)] = 14 * 86400.0
     max_attempts: Count = 5
+    # How long a task, or a kind of call, may be refused while others get through.
+    give_up_after: Seconds = 900.0
     max_request_mb: Positive = 20.0
     gemini: Endpoint = Field(default_factory=Endpoint)
     models: dict[str, ModelSettings] = {}

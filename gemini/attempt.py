@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from tokenpace.gemini.answer import answer_of
 from tokenpace.gemini.counting import CountLater, InputSize, Sizer
 from tokenpace.gemini.decision import Circumstances, Decision, Tries, decide
+from tokenpace.gemini.health import Health
+from tokenpace.gemini.kinds import kind_of
 from tokenpace.gemini.provider import CountFailed, Gemini, Sink
 from tokenpace.gemini.refusals import unknown
 from tokenpace.gemini.reply import Reply
@@ -16,7 +18,7 @@ from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call
 from tokenpace.limiter.admission import Admission, BudgetNeed, Caller, CountedInput, Demand, Gates, Outcome, QuotaNeed
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Denial, HoldSize
-from tokenpace.limiter.pacer import PacerControl, PacerView, quota_of
+from tokenpace.limiter.pacer import EarlierRefusal, PacerControl, PacerView, quota_of
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.limiter.usage import Usage
 
@@ -30,6 +32,7 @@ class Services:
         self.gates = gates
         self.gemini = Gemini(gates.settings)
         self.sizer = Sizer(gates, self.gemini)
+        self.health = Health()
 
 
 class CallOptions(NamedTuple):
@@ -41,7 +44,6 @@ class CallOptions(NamedTuple):
     input_tokens: int | None = None
     hold: int | None = None
     lane: str = "default"
-    flow: str = ""
     task_id: str | None = None
 
 
@@ -59,9 +61,10 @@ class Attempt:
         self.id = secrets.token_hex(16)
         self._since = time.monotonic()
         self._services, self._gates, self._options = services, services.gates, options
-        self._settings = settings = services.gates.settings
+        self.settings = settings = services.gates.settings
         self._quota = quota_of(settings, request.model)
         self._request = request.with_output_limit(settings.models[request.model].max_output_tokens)
+        self._kind = kind_of(request)
         self.size = services.sizer.size(self._request, options.language, options.input_tokens)
 
     def admit(self, caller: Caller) -> Admission:
@@ -75,20 +78,29 @@ class Attempt:
         return admission
 
     def send(self, admission: Admission, tries: Tries, sink: Sink | None = None) -> Conclusion:
+        health, began_at = self._services.health, time.monotonic()
+        number = health.number() if tries == Tries() and self._kind.name is None else None
         reply = self._services.gemini.generate(self._request, sink)
         if reply.failure is None:
+            health.answered(began_at)
             return self._answered(admission, tries, reply)
         failure = reply.failure
         if failure.status == 429 and tries.waits:
             failure = self._services.sizer.too_large(self._request, self.size) or failure
         known = Circumstances(
-            self._settings.max_attempts,
+            self.settings.max_attempts,
+            self.settings.give_up_after,
+            self._kind,
             has_output=reply.has_output,
             has_counts=reply.counts is not None,
             is_streamed=sink is not None,
             reader_left=sink is not None and sink.reader_left,
         )
-        decision = decide(failure, tries, self._with_other_calls(known) if failure.kind == "access" else known)
+        if failure.pushback is not None:
+            known = self._with_other_calls(known)
+            if not known.reader_left and (failure.kind == "unreachable" or not self._kind.has_own_key):
+                known = known._replace(is_process_to_blame=health.is_to_blame(failure, number, known.answered_within_s))
+        decision = decide(failure, tries, known)
         failure = decision.failure
         level = logging.INFO if failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(
@@ -102,10 +114,8 @@ class Attempt:
     def lost(self, tries: Tries, *, can_repeat: bool) -> Conclusion:
         """For an earlier try at this request, whose process died after sending it."""
         failure = unknown("worker_lost", "the worker died during the call")
-        failure = failure if can_repeat else failure._replace(then="fail")
-        return Conclusion(
-            self._guessed(tries), decision=decide(failure, tries, Circumstances(self._settings.max_attempts))
-        )
+        decision = Decision(failure, "guess", tries._replace(losses=tries.losses + 1), 0.0 if can_repeat else None)
+        return Conclusion(self._guessed(tries), decision=decision)
 
     def unknown_outcome(self, output: float = 0) -> Outcome:
         """The charge for a call that may have been sent: its input, and this much output."""
@@ -132,7 +142,13 @@ class Attempt:
                 options.customer, options.entitlement, request.model, hold_size, self._context, size.tokens, ceiling
             ),
             QuotaNeed(
-                self._quota, size.tokens, size.cautious, options.lane, options.flow, request.output_max, request.terms
+                self._quota,
+                size.tokens,
+                size.cautious,
+                options.lane,
+                self._kind.name,
+                request.output_max,
+                request.terms,
             ),
             self.id,
             self._since,
@@ -159,6 +175,8 @@ class Attempt:
 
     def _answered(self, admission: Admission, tries: Tries, reply: Reply) -> Conclusion:
         request, size, outcome = self._request, self.size, self._arrived(reply)
+        if tries.first_refusal is not None:
+            outcome = outcome._replace(earlier_refusal=EarlierRefusal(*tries.first_refusal))
         if not outcome.is_estimate:
             outcome = outcome._replace(context=self._context)
         if reply.prompt_tokens and not size.counted:
@@ -166,14 +184,14 @@ class Attempt:
             outcome = outcome._replace(counted_input=counted)
         assert outcome.counted is not None and admission.hold is not None
         result = {
-            **answer_of(reply, self._settings.gemini.backend, parse_json=request.wants_json),
+            **answer_of(reply, self.settings.gemini.backend, parse_json=request.wants_json),
             "model": request.model,
             "usage": {**outcome.counted._asdict(), "total": outcome.counted.total},
             "usage_estimated": outcome.is_estimate,
             "cost_usd": None if outcome.cost_nano is None else outcome.cost_nano / 1e9,
             "waited_s": round(admission.waited_s, 3),
             "held": admission.hold.amount,
-            "attempts": tries.attempts + 1,
+            "attempts": tries.attempts + tries.losses + 1,
         }
         return Conclusion(outcome, result)
 
@@ -186,16 +204,17 @@ class Attempt:
 
     def _guessed(self, tries: Tries) -> Outcome:
         """Only the first try is taken to have generated anything, so that a run of timeouts costs little."""
-        return self.unknown_outcome(0 if tries.attempts else self._view().mean_output or 0)
+        return self.unknown_outcome(0 if tries.attempts or tries.losses else self._view().mean_output or 0)
 
     def _with_other_calls(self, known: Circumstances) -> Circumstances:
         view = self._view()
         return known._replace(
-            now=retry_while_away(self._gates.store.now),
+            now=view.at,
+            is_slowed=view.factor < 1,
             last_answer_began_at=view.last_answer_began_at or 0,
             mean_latency_s=view.mean_latency_s or 0,
         )
 
     def _view(self) -> PacerView:
-        control = PacerControl(self._gates.store, self._settings)
-        return retry_while_away(lambda: control.view(self._request.model))
+        control = PacerControl(self._gates.store, self.settings)
+        return retry_while_away(lambda: control.view(self._request.model, kinds=0))

@@ -1,35 +1,58 @@
-"""What to do after a try has failed. It is a pure function of the failure and of what else is known."""
+"""What to do after a try has failed. It is a pure function of the failure and of what else is known.
+
+The blame goes to the smallest thing that explains the failure: the process, the kind of call, the task, the quota last.
+"""
 
 from typing import Literal, NamedTuple
 
+from tokenpace.gemini.kinds import CallKind
 from tokenpace.gemini.refusals import Failure
+from tokenpace.limiter.pacer import EarlierRefusal
 
 # A model that began an answered call this recently, plus twice its latency, is taken to be working.
 _RECENT_S = 10.0
 _LONGEST_BACKOFF_S = 60.0
+# The provider says of these that they concern the whole project.
+_PROJECT_WIDE = {"minute_quota", "daily", "credentials", "balance", "spend_cap", "spend_rate", "access"}
 
 
 class Tries(NamedTuple):
-    """What a call has been through so far."""
+    """What a call has been through so far. Times are by Redis's clock."""
 
     attempts: int = 0
-    # Refusals waited out, which use no attempt.
+    # Refusals waited out, and tries that were lost with a worker. Neither uses an attempt.
     waits: int = 0
-    # When the provider last denied access, by Redis's clock.
+    losses: int = 0
+    # When the provider last denied access.
     denied_at: float | None = None
+    # The fields of the first `EarlierRefusal` that might have been the quota's fault.
+    first_refusal: tuple[str, str, bool, float] | None = None
+    # Since when the call has been refused with no sign that others get through, and how long it was with such a sign.
+    refused_since: float | None = None
+    alone_s: float = 0.0
 
 
 class Circumstances(NamedTuple):
     max_attempts: int
+    give_up_after_s: float = 900.0
+    kind: CallKind = CallKind()
+    is_process_to_blame: bool = False
     # What had arrived when the try failed.
     has_output: bool = False
     has_counts: bool = False
     is_streamed: bool = False
     reader_left: bool = False
-    # Of the model's other calls, by Redis's clock.
+    # Of the quota's other calls, by Redis's clock.
     now: float = 0.0
     last_answer_began_at: float = 0.0
     mean_latency_s: float = 0.0
+    is_slowed: bool = False
+
+    @property
+    def answered_within_s(self) -> float | None:
+        """A recent span in which another call was answered, if there is one."""
+        span_s = _RECENT_S + 2 * self.mean_latency_s
+        return span_s if self.now - self.last_answer_began_at < span_s else None
 
 
 class Decision(NamedTuple):
@@ -42,8 +65,13 @@ class Decision(NamedTuple):
 
 
 def decide(failure: Failure, tries: Tries, known: Circumstances) -> Decision:
-    if failure.kind == "access":
+    if known.is_process_to_blame and not (known.has_output or known.reader_left):
+        cost: Literal["unsent", "free"] = "unsent" if failure.cost == "unsent" else "free"
+        return Decision(failure._replace(then="wait", cost=cost, pushback=None), "nothing", tries, 0.0)
+    if failure.kind == "access" and not known.kind.has_own_key:
         failure, tries = _blame_denial(failure, tries, known)
+    elif failure.pushback is not None:
+        failure, tries = _blame_refusal(failure, tries, known)
     if known.is_streamed:
         failure = _as_streamed(failure, known)
     charge: Literal["arrived", "guess", "nothing"] = "guess" if failure.cost == "unknown" else "nothing"
@@ -59,11 +87,45 @@ def decide(failure: Failure, tries: Tries, known: Circumstances) -> Decision:
     return Decision(failure, charge, tries, backoff_s if goes_on else None)
 
 
+def given_up(failure: Failure, whose: str, after_s: float) -> Failure:
+    message = f"the provider refused {whose} for {after_s:g} s while other calls got through: {failure.message}"
+    return failure._replace(kind="refused", message=message, then="fail")
+
+
+def _blame_refusal(failure: Failure, tries: Tries, known: Circumstances) -> tuple[Failure, Tries]:
+    pushback, since = failure.pushback, tries.refused_since
+    assert pushback is not None
+    if _is_kinds_own(failure, known.kind):
+        pushback = pushback._replace(blame="kind")
+    elif pushback.action not in ("window", "overload"):
+        return failure, tries
+    elif since is None:
+        tries = tries._replace(first_refusal=EarlierRefusal(pushback.action, failure.kind, pushback.counted, known.now))
+    if since is None:
+        return failure._replace(pushback=pushback), tries._replace(refused_since=known.now)
+    pushback = pushback._replace(is_first=False)
+    if known.last_answer_began_at > since:
+        pushback = pushback._replace(blame="task") if pushback.blame == "quota" else pushback
+        # Time in the queue, or in an outage that has just ended, is not the task's fault. Nor is a slowed quota's.
+        step_s = 0 if known.is_slowed else min(known.now - since, 2 * (_LONGEST_BACKOFF_S + known.mean_latency_s))
+        tries = tries._replace(refused_since=known.now, alone_s=tries.alone_s + step_s)
+        if failure.then == "wait" and tries.alone_s >= known.give_up_after_s:
+            failure = given_up(failure, "this call", known.give_up_after_s)
+    return failure._replace(pushback=pushback), tries
+
+
+def _is_kinds_own(failure: Failure, kind: CallKind) -> bool:
+    if kind.name is None or failure.kind == "unreachable":
+        return False
+    # A tool can have a daily quota of its own.
+    return kind.has_own_key or failure.kind not in _PROJECT_WIDE or (kind.has_tools and failure.kind == "daily")
+
+
 def _blame_denial(failure: Failure, tries: Tries, known: Circumstances) -> tuple[Failure, Tries]:
     """A denial pauses the model only if nothing gets through. It is this call's own if a later call did."""
     if tries.denied_at is not None and known.last_answer_began_at > tries.denied_at:
         return failure._replace(then="retry", pushback=None), tries
-    if known.now - known.last_answer_began_at < _RECENT_S + 2 * known.mean_latency_s:
+    if known.answered_within_s is not None:
         failure = failure._replace(pushback=None)
     return failure, tries._replace(denied_at=known.now)
 

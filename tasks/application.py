@@ -11,13 +11,17 @@ from kombu import Exchange, Queue, pools
 from kombu.exceptions import OperationalError
 
 from tokenpace.config import Settings, load_settings
+from tokenpace.gemini.health import Health
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.forks import reset_after_fork
+from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.store import unavailable
 from tokenpace.tasks.arguments import InferArguments, as_json_data, lane_for_priority
 from tokenpace.tasks.broker import Flow, Flows, Inbox, headers
 from tokenpace.tasks.broker.app import OwnRedisApp
+from tokenpace.tasks.broker.inbox import policy_version
+from tokenpace.tasks.broker.links import mark_links
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
 from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
 from tokenpace.tasks.streaming import InferResult, Readers
@@ -58,6 +62,10 @@ class App(OwnRedisApp):
         return Flows(self.limiter.store, self.settings)
 
     @cached_property
+    def _policy_version(self) -> list[Any]:
+        return policy_version(self.settings)
+
+    @cached_property
     def readers(self) -> Readers:
         return Readers(self.limiter.store)
 
@@ -70,11 +78,17 @@ class App(OwnRedisApp):
                 self._services = Services(self.limiter.gates)
             return self._services
 
-    def make_inbox(self, threads: int) -> Inbox:
-        settings = self.settings
+    def make_inbox(self, threads: int, message_bytes: int = 10**8, health: Health | None = None) -> Inbox:
         return Inbox(
-            self.limiter.store, endpoint=settings.gemini.name, threads=threads, lease_s=settings.worker.recover_after
+            self.limiter.store, self.settings, health or Health(), threads=threads, message_bytes=message_bytes
         )
+
+    def check_model(self, model: str) -> None:
+        """A worker leaves alone a model that it does not know, so a misspelt one would wait for ever."""
+        if model not in self.settings.models and self.inbox is None:
+            workers = self.flows.census().workers
+            if (workers or self.settings.models) and not any(worker.knows(model) for worker in workers):
+                check_model(self.settings, model)
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         if name == TASK_NAME:
@@ -117,6 +131,7 @@ class App(OwnRedisApp):
         endpoint = sent.pop(headers.ENDPOINT, self.settings.gemini.name)
         # A task that is sent again with its old headers may have new arguments.
         sent.pop(headers.REQUEST, None)
+        link_fingerprint = sent.pop(headers.LINK, None)
         options["serializer"] = "json"
         options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST))
         try:
@@ -128,7 +143,12 @@ class App(OwnRedisApp):
                 raise
             sent[headers.ENDPOINT] = endpoint
             return args, kwargs
-        sent[headers.REQUEST] = arguments.fingerprint(endpoint)
+        self.check_model(arguments.model)
+        if arguments.customer is not None:
+            sent[headers.POLICY] = self._policy_version
+        fingerprint = sent[headers.REQUEST] = link_fingerprint or arguments.fingerprint(endpoint)
+        if self.inbox is None:
+            sent[headers.LINKS] = mark_links(TASK_NAME, options, fingerprint)
         sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
         return args, kwargs | {"model": arguments.model}
 

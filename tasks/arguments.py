@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenpace.config import Settings
+from tokenpace.gemini.kinds import KIND_HEADERS
+from tokenpace.gemini.request import listed, read
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import validate_customer
 from tokenpace.limiter.pacer import LANES
@@ -66,7 +68,15 @@ class InferArguments:
         lane_rank(self.lane)
 
     def flow(self, queue: str, endpoint: str, share: object = None) -> Flow:
-        return Flow(lane_rank(self.lane), queue, self.model, endpoint, f"{self.customer or ''}\n{share or ''}")
+        rest = "".join(filter(str.isprintable, str(share))) if share else self._kind_hint()
+        return Flow(lane_rank(self.lane), queue, self.model, endpoint, f"{self.customer or ''}\n{rest}")
+
+    def _kind_hint(self) -> str:
+        """A kind of call has a flow of its own, so that it can back off without holding up the customer's others."""
+        config = self.config or {}
+        tools = sorted({name for tool in listed(config.get("tools")) if isinstance(tool, dict) for name in tool})
+        apart = [tools, read(config, "serviceTier"), _kind_headers(read(read(config, "httpOptions"), "headers"))]
+        return hashlib.sha256(json.dumps(apart).encode()).hexdigest()[:8] if any(apart) else ""
 
     def fingerprint(self, endpoint: str) -> str:
         """The same for two calls only if either's answer will do for the other."""
@@ -75,6 +85,11 @@ class InferArguments:
 
 
 _NAMES = [field.name for field in fields(InferArguments)]
+
+
+def _kind_headers(headers: object) -> list[tuple[str, str]]:
+    items = headers.items() if isinstance(headers, dict) else ()
+    return sorted((name.lower(), str(value)) for name, value in items if name.lower() in KIND_HEADERS)
 
 
 def default_model(settings: Settings) -> str:

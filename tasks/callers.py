@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tokenpace.gemini.decision import given_up
+from tokenpace.gemini.refusals import Failure
 from tokenpace.limiter.admission import Caller
 from tokenpace.limiter.admission.caller import Duty
 from tokenpace.limiter.ledger import Denial
-from tokenpace.limiter.pacer import Answer
+from tokenpace.limiter.pacer import Answer, KindWait
 from tokenpace.limiter.scripts import Step
 from tokenpace.tasks.broker import Delivery, Inbox
 from tokenpace.tasks.broker.inbox import Stage
 from tokenpace.tasks.broker.record import TaskRecord
 from tokenpace.tasks.errors import ProviderError
 from tokenpace.tasks.streaming import StreamWriter
+
+if TYPE_CHECKING:
+    from tokenpace.gemini.attempt import Attempt
 
 # A longer pause is waited out in the broker, where it costs no thread and no hold.
 _LONGEST_PAUSE_S = 3.0
@@ -36,6 +41,15 @@ class DirectCaller(Caller):
 
     renews_hold = True
 
+    def __init__(self, give_up_after_s: float) -> None:
+        self._give_up_after_s = give_up_after_s
+
+    def kind_wait_s(self, wait: KindWait) -> float:
+        if wait.is_hopeless:
+            failure = given_up(Failure("", wait.detail, "fail", "unsent"), "calls of this kind", self._give_up_after_s)
+            raise ProviderError(failure.message, kind=failure.kind, status=wait.status, attempts=0)
+        return math.inf
+
     def budget_wait_s(self, denial: Denial) -> float:
         return math.inf
 
@@ -49,33 +63,37 @@ class DirectCaller(Caller):
 
 
 class WorkerCaller(DirectCaller):
-    """Keeps the task's record, the worker's inbox and Flower in step with the try whose hold is `hold_id`."""
+    """Keeps the task's record, the worker's inbox and Flower in step with one try."""
 
     def __init__(
-        self, inbox: Inbox, delivery: Delivery, record: TaskRecord, hold_id: str, stream: StreamWriter | None
+        self, inbox: Inbox, delivery: Delivery, record: TaskRecord, attempt: "Attempt", stream: StreamWriter | None
     ) -> None:
-        self._inbox, self._delivery, self._record, self._hold_id, self._stream = (
+        super().__init__(attempt.settings.give_up_after)
+        self._inbox, self._delivery, self._record, self._attempt, self._stream = (
             inbox,
             delivery,
             record,
-            hold_id,
+            attempt,
             stream,
         )
         self._is_shown_waiting = False
 
     def first_steps(self) -> Sequence[Step[Any]]:
-        return [self._record.claim_step(self._hold_id)]
+        return [self._record.claim_step(self._attempt.id)]
+
+    def turn_steps(self) -> Sequence[Step[Any]]:
+        return [self._delivery.rescore_step()] if self._delivery.flow else []
 
     def go_steps(self) -> Sequence[Step[Any]]:
-        return [self._record.sending_step()]
+        return [self._record.sending_step(self._attempt.size.tokens)]
 
     def back_out_steps(self) -> Sequence[Step[Any]]:
-        return [self._record.conclude_step(self._hold_id)]
+        return [self._record.conclude_step(self._attempt.id)]
 
     def check(self) -> None:
         if self._delivery.is_cancelled():
             raise Unwanted
-        if self._inbox.closing.is_set():
+        if self._inbox.closing.is_set() or (self._inbox.health.is_out and not self._delivery.is_probe):
             raise ComeBackLater
 
     def check_before_asking(self) -> None:
@@ -84,10 +102,14 @@ class WorkerCaller(DirectCaller):
             raise ProviderError("the reader left before the call was sent", kind="reader_left", status=None, attempts=0)
 
     def budget_wait_s(self, denial: Denial) -> float:
-        if not self._inbox.may_wait_for_budget(self._delivery):
-            raise ComeBackLater(snooze_s=0.25)
-        self._show_waiting()
-        return math.inf
+        raise ComeBackLater(snooze_s=self._inbox.hold_back(self._delivery, for_budget=True))
+
+    def kind_wait_s(self, wait: KindWait) -> float:
+        patience_s = super().kind_wait_s(wait)
+        if not wait.has_turn:
+            self._inbox.hold_back(self._delivery, for_budget=False)
+            raise ComeBackLater(snooze_s=min(wait.wait_s - 0.3, _LONGEST_PAUSE_S))
+        return patience_s
 
     def passed_budget(self) -> None:
         self._inbox.passed_budget(self._delivery)

@@ -20,8 +20,10 @@ from tokenpace.limiter.admission import Admission, Caller, Gates, Outcome
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.scripts import Step
+from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker import Delivery, Inbox
+from tokenpace.tasks.broker.capacity import ALONE_AFTER_DEATHS
 from tokenpace.tasks.broker.record import Claim, ClaimLost, ClaimRefused, TaskRecord
 from tokenpace.tasks.callers import ComeBackLater, DirectCaller, Unwanted, WorkerCaller
 from tokenpace.tasks.errors import ProviderError
@@ -37,10 +39,10 @@ Ending = dict[str, Any]
 
 
 def run_directly(services: Services, arguments: InferArguments) -> Json:
-    tries, caller, task_id = Tries(), DirectCaller(), uuid.uuid4().hex
+    tries, caller, task_id = Tries(), DirectCaller(services.gates.settings.give_up_after), uuid.uuid4().hex
     while True:
         try:
-            attempt = _attempt(services, arguments, task_id, arguments.flow("", "").whose)
+            attempt = _attempt(services, arguments, task_id)
             admission = attempt.admit(caller)
         except (ComeBackLater, CountLater):
             time.sleep(1.0)
@@ -51,7 +53,8 @@ def run_directly(services: Services, arguments: InferArguments) -> Json:
             return _deliver(ending)
         assert conclusion.decision is not None
         tries = conclusion.decision.tries
-        time.sleep(_backoff_s(conclusion.decision))
+        # With no other process to take the call, one that is to blame must not try again at once.
+        time.sleep(_backoff_s(conclusion.decision) or 1.0)
 
 
 class DeliveredTry:
@@ -61,12 +64,14 @@ class DeliveredTry:
         self._services, self._gates = services, services.gates
         self._inbox, self._delivery, self._record, self._stream = inbox, delivery, record, stream
 
-    def run(self, arguments: InferArguments, flow: str) -> Json:
+    def run(self, arguments: InferArguments) -> Json:
         """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
+        if self._delivery.flow and self._delivery.flow.deaths > ALONE_AFTER_DEATHS:
+            return self._end_killer()
         try:
-            attempt = _attempt(self._services, arguments, self._record.task, flow)
+            attempt = _attempt(self._services, arguments, self._record.task)
             self._delivery.summary = f"about {attempt.size.tokens:,} input"
-            caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt.id, self._stream)
+            caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt, self._stream)
             admission = self._admit(attempt, caller)
         except CountLater:
             raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
@@ -103,17 +108,35 @@ class DeliveredTry:
                     return ending
                 self._take_over(refused.claim, attempt, caller)
 
-    def _take_over(self, claim: Claim, attempt: Attempt, caller: WorkerCaller) -> None:
-        """End the hold of a worker that died. Raises if there is none, since the task is then not this delivery's."""
+    def _end_killer(self) -> Json:
+        """The task was all that its last worker held when it died, so nothing more is done with its request."""
+        caller = DirectCaller(self._gates.settings.give_up_after)
+        try:
+            self._gates.store.run(self._record.claim_step(uuid.uuid4().hex))
+        except ClaimRefused as refused:
+            if refused.claim.outcome is not None:
+                return _deliver(json.loads(refused.claim.outcome))
+            orphan, sent = self._orphan(refused.claim), refused.claim.sent
+            outcome = Outcome(None if sent is None else Usage(sent), is_estimate=True, task_id=self._record.task)
+            self._gates.finish(orphan, outcome, caller, [self._record.conclude_step(orphan.id)])
+        deaths = ALONE_AFTER_DEATHS + 1
+        message = f"{deaths} workers in a row died with this task, the last of them with no other task"
+        raise ProviderError(message, kind="worker_lost", status=None, attempts=deaths)
+
+    def _orphan(self, claim: Claim) -> Admission:
+        """The hold of a worker that died. Raises if there is none, since the task is then not this delivery's."""
         if claim.taken:
-            logger.error("Task %s was not run: its id has the result of another request", self._record.task)
+            logger.error("Task %s was not run: its id belongs to another request", self._record.task)
         if claim.finished or claim.taken:
             raise Unwanted
         if claim.orphan is None:
             # The other delivery's worker may yet die, so this copy stays until that one is done.
             raise ComeBackLater(delay_s=2.0)
-        orphan = Admission(claim.orphan, None)
-        if claim.sent:
+        return Admission(claim.orphan, None)
+
+    def _take_over(self, claim: Claim, attempt: Attempt, caller: WorkerCaller) -> None:
+        orphan = self._orphan(claim)
+        if claim.sent is not None:
             can_repeat = not (self._stream and self._stream.has_text())
             self._conclude(orphan, attempt.lost(self._tries, can_repeat=can_repeat), caller)
         else:
@@ -125,16 +148,16 @@ class DeliveredTry:
             steps += [self._stream.end_step()] if self._stream else []
         else:
             assert conclusion.decision is not None
-            steps = [self._record.conclude_step(admission.id, tries=conclusion.decision.tries._asdict())]
+            steps = [self._record.conclude_step(admission.id, tries=_as_json(conclusion.decision.tries))]
         _finish(self._gates, admission, conclusion.outcome, caller, steps)
         return ending
 
 
-def _attempt(services: Services, arguments: InferArguments, task_id: str, flow: str) -> Attempt:
+def _attempt(services: Services, arguments: InferArguments, task_id: str) -> Attempt:
     settings, given = services.gates.settings, arguments
     request = to_wire(settings.gemini, check_model(settings, given.model), given.contents, given.config)
     options = CallOptions(
-        given.customer, given.entitlement, given.language, given.input_tokens, given.hold, given.lane, flow, task_id
+        given.customer, given.entitlement, given.language, given.input_tokens, given.hold, given.lane, task_id
     )
     return Attempt(services, request, options)
 
@@ -172,8 +195,16 @@ def _ending(conclusion: Conclusion) -> Ending | None:
     if decision.retry_in_s is not None:
         return None
     failure = decision.failure
-    fields = {"kind": failure.kind, "status": failure.status, "attempts": decision.tries.attempts}
+    fields = {
+        "kind": failure.kind,
+        "status": failure.status,
+        "attempts": decision.tries.attempts + decision.tries.losses,
+    }
     return {"invalid": failure.then == "invalid", "message": failure.message, "fields": fields}
+
+
+def _as_json(tries: Tries) -> dict[str, Any]:
+    return {name: value for name, value in tries._asdict().items() if value}
 
 
 def _deliver(ending: Ending) -> Json:

@@ -1,5 +1,6 @@
 """The `infer` task, as Celery sees it."""
 
+import random
 from typing import Any
 
 from celery import Task
@@ -26,9 +27,12 @@ class InferTask(Task):  # type: ignore[misc]
         # Only a process that makes calls loads the SDK.
         from tokenpace.tasks.execution import run_directly
 
-        arguments = InferArguments.build(*as_json_data(args, kwargs, self.app.settings), self.app.settings)
-        inbox = self.app.inbox
+        settings, inbox = self.app.settings, self.app.inbox
         delivery = inbox and inbox.find((self.request.get("properties") or {}).get("delivery_tag"))
+        if delivery and delivery.arguments:
+            # A task that named no model keeps the one under which it was queued.
+            args, kwargs = delivery.arguments[0], delivery.arguments[1] | {"model": delivery.flow.model}
+        arguments = InferArguments.build(*as_json_data(args, kwargs, settings), settings)
         if not delivery:
             return run_directly(self.app.services, arguments)
         try:
@@ -51,8 +55,13 @@ class InferTask(Task):  # type: ignore[misc]
         """A signature may travel inside another task's message, or through the user's own app, before it is sent."""
         settings = self.app.settings
         signature = super().signature(*as_json_data(args, kwargs, settings), *more, **options)
+        if isinstance(model := signature.kwargs.get("model"), str):
+            self.app.check_model(model)
         signature.options.setdefault("queue", settings.prefix)
-        signature.options["headers"] = {headers.ENDPOINT: settings.gemini.name, **signature.options.get("headers", {})}
+        signature.options["headers"] = {
+            headers.ENDPOINT: settings.gemini.name,
+            **(signature.options.get("headers") or {}),
+        }
         return signature
 
     def AsyncResult(self, task_id: str, **options: Any) -> InferResult:
@@ -64,11 +73,20 @@ class InferTask(Task):  # type: ignore[misc]
         delivery.begun = True
         sent = self.request.headers = self.request.headers or {}
         if headers.REQUEST not in sent:
-            sent[headers.REQUEST] = arguments.fingerprint(self.app.settings.gemini.name)
+            sent[headers.REQUEST] = sent.get(headers.LINK) or arguments.fingerprint(self.app.settings.gemini.name)
         record = TaskRecord(
             self.request.id, delivery.lease, str(sent.get(headers.PUBLICATION, "")), sent[headers.REQUEST]
         )
         delivery.on_ack = record.close_step()
         stream = StreamWriter(self.app.readers, record.task) if arguments.stream else None
-        flow = arguments.flow("", "", sent.get(headers.SHARE)).whose
-        return DeliveredTry(self.app.services, inbox, delivery, record, stream).run(arguments, flow)
+        try:
+            return DeliveredTry(self.app.services, inbox, delivery, record, stream).run(arguments)
+        except InvalidRequest as error:
+            kind = error.fields.get("kind")
+            if kind == "unknown_plan":
+                inbox.leave_to_others(delivery, str(error), whole_flow=True)
+                raise ComeBackLater from None
+            if kind in ("no_plan", "unknown_entitlement") and inbox.has_older_policy(sent.get(headers.POLICY)):
+                inbox.leave_to_others(delivery, str(error), whole_flow=False)
+                raise ComeBackLater(delay_s=random.uniform(1, 5)) from None
+            raise

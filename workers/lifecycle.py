@@ -13,6 +13,7 @@ from celery.concurrency.thread import TaskPool
 from tokenpace.config import ConfigError
 from tokenpace.limiter.estimators import Refitter
 from tokenpace.tasks import App
+from tokenpace.workers import memory
 from tokenpace.workers.upkeep import Upkeep
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,9 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         _warm_up(app)
         # The next link of a chain must get out, however long Redis is away.
         app.conf.task_publish_retry_policy = {"max_retries": 100_000, "interval_step": 0.2, "interval_max": 2}
-        self._inbox = app.inbox = app.make_inbox(worker.concurrency)
+        memory.return_large_blocks()
+        message_bytes = memory.message_bytes(app.settings.worker.request_memory_mb)
+        self._inbox = app.inbox = app.make_inbox(worker.concurrency, message_bytes, app.services.health)
         self._stop = threading.Event()
         jobs = {
             "upkeep": Upkeep(app.limiter, self._inbox, worker.hostname).run,

@@ -23,7 +23,7 @@ class Upkeep:
         self._name = name
         self._lease_s = limiter.settings.worker.recover_after
         self._heard_at = self._in_touch_since = self._chores_at = -float("inf")
-        self._is_away = False
+        self._is_away = self._was_out = False
         self._overruled: set[str] = set()
 
     def run(self, stop: threading.Event) -> None:
@@ -50,6 +50,11 @@ class Upkeep:
         recovered = self._inbox.heartbeat(self._name, recover=now - self._in_touch_since > grace_s)
         if recovered:
             logger.warning("Brought back %d tasks whose worker stopped answering", recovered)
+        if self._was_out != (health := self._inbox.health).is_out:
+            self._was_out = health.is_out
+            logger.warning(
+                f"Leaving tasks to the other workers: {health.fault}" if health.is_out else "Taking tasks again"
+            )
         if self._is_away:
             logger.warning("Redis is back")
         self._heard_at, self._is_away = now, False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tokenpace.limiter.ledger import Denial
-from tokenpace.limiter.pacer import Answer
+from tokenpace.limiter.pacer import Answer, KindWait
 from tokenpace.limiter.scripts import Step
 
 # "back_out" gives back what a call took that will not be sent. "finish" records one that was.
@@ -23,6 +23,10 @@ class Caller:
         """They run before the gates, in the same script."""
         return ()
 
+    def turn_steps(self) -> Sequence[Step[Any]]:
+        """They run once the call has its hold and its place among the lane's customers."""
+        return ()
+
     def go_steps(self) -> Sequence[Step[Any]]:
         """They run in the script that lets the call go."""
         return ()
@@ -35,6 +39,10 @@ class Caller:
 
     def check_before_asking(self) -> None:
         """Called before each question that could let the call go."""
+
+    def kind_wait_s(self, wait: KindWait) -> float:
+        """How much longer to wait for the call's kind, which is backing off."""
+        return self.quota_wait_s(None)
 
     def budget_wait_s(self, denial: Denial) -> float:
         """How much longer to wait for the other holds that block the call."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokenpace.limiter.estimators import Features
 from tokenpace.limiter.ledger import Hold, HoldSize
-from tokenpace.limiter.pacer import Booking, Pushback, QuotaId
+from tokenpace.limiter.pacer import Booking, EarlierRefusal, Pushback, QuotaId
 from tokenpace.limiter.pricing import STANDARD, Terms
 from tokenpace.limiter.usage import Usage
 
@@ -33,8 +33,8 @@ class QuotaNeed(NamedTuple):
     tokens: int
     cautious: int | None = None
     lane: str = "default"
-    # Calls of different flows in one lane share the quota evenly.
-    flow: str = ""
+    # What sets the call apart from ordinary ones, such as a tool. A kind that is refused backs off by itself.
+    kind: str | None = None
     output_max: int | None = None
     terms: Terms = STANDARD
 
@@ -86,6 +86,7 @@ class Outcome(NamedTuple):
     # How long after its slot the request left.
     late_s: float = 0.0
     pushback: Pushback | None = None
+    earlier_refusal: EarlierRefusal | None = None
     # What the estimators may learn from.
     context: Mapping[str, Any] | None = None
     counted_input: CountedInput | None = None

@@ -15,7 +15,7 @@ from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_th
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.estimators import HoldEstimator, InputEstimator
 from tokenpace.limiter.ledger import Denial, Hold, Ledger, Settlement
-from tokenpace.limiter.pacer import Answer, Booking, Pacer, quota_of
+from tokenpace.limiter.pacer import LANES, Answer, Booking, Pacer, quota_of
 from tokenpace.limiter.pacer.booking import lane_rank
 from tokenpace.limiter.pacer.waiting_room import WaitingRoom
 from tokenpace.limiter.pricing import Pricer
@@ -50,10 +50,8 @@ class Gates:
         """`admit`, for a caller that does its own sleeping."""
         booking = demand.quota and self._booking(demand, demand.quota)
         has_hold = demand.budget is not None
-        hold = answer = None
         try:
-            if demand.budget is not None:
-                hold, answer = yield from self._pass_budget(demand.id, demand.budget, booking, caller)
+            hold, answer = yield from self._enter(demand, booking, caller)
             if isinstance(hold, Denial):
                 self._back_out(Admission(demand.id, None, has_hold=False), caller)
                 return hold
@@ -108,7 +106,8 @@ class Gates:
             need.tokens,
             need.cautious,
             lane=need.lane,
-            flow=need.flow,
+            customer=(demand.budget and demand.budget.customer) or "",
+            kind=need.kind,
             output_max=need.output_max,
             input_nano=tariff and tariff.input_nano,
             nano_per_output=tariff and tariff.nano_per_output,
@@ -116,22 +115,35 @@ class Gates:
             since=demand.since,
         )
 
-    def _pass_budget(
-        self, hold_id: str, need: BudgetNeed, booking: Booking | None, caller: Caller
-    ) -> Waiting[tuple[Hold | Denial, Answer | None]]:
-        """If nobody in this process waits for the quota, a slot is booked in the same round trip."""
+    def _enter(
+        self, demand: Demand, booking: Booking | None, caller: Caller
+    ) -> Waiting[tuple[Hold | Denial | None, Answer | None]]:
+        """Get as far as a hold and a turn. If nobody in this process waits, a slot is booked in the same round trip."""
+        need, pause_s = demand.budget, 0.02
+        reserve = need and self.ledger.reserve_step(demand.id, need.model, need.size)
+        budget = [*self.budget_steps(need), reserve] if need and reserve else []
         fits = [self.pacer.fits_step(booking.quota, booking.tokens)] if booking else []
-        reserve, pause_s = self.ledger.reserve_step(hold_id, need.model, need.size), 0.02
+        turn = [self.pacer.turn_step(booking), *caller.turn_steps()] if booking else []
+        kind = self.pacer.kind_step(booking) if booking and booking.kind else None
         while True:
             caller.check_before_asking()
-            book = self.pacer.book_step(booking) if booking and self._rooms[booking.quota].is_open() else None
+            is_next = booking is not None and self._rooms[booking.quota].is_open()
+            asks = booking is not None and (is_next or booking.lane == LANES[0])
+            book = self.pacer.book_step(booking, only_borrows=not is_next) if booking and asks else None
             pacing = [book, *caller.go_steps()] if book else []
-            replies = self.ledger.decide(*caller.first_steps(), *fits, *self.budget_steps(need), reserve, *pacing)
-            hold = replies[reserve]
-            if isinstance(hold, Hold) or not hold.blocked or (left_s := caller.budget_wait_s(hold)) <= 0:
-                return hold, replies.get(book)
-            yield Pause(min(pause_s, left_s))
-            pause_s = min(1.5 * pause_s, _ASK_EVERY_S)
+            replies = self.ledger.decide(*caller.first_steps(), *fits, *filter(None, [kind]), *budget, *turn, *pacing)
+            hold, answer = replies.get(reserve), replies.get(book)
+            if booking and (wait := replies.get(kind)):
+                if caller.kind_wait_s(wait) < wait.wait_s:
+                    raise _too_late(booking)
+                yield Pause(min(wait.wait_s, _ASK_EVERY_S))
+                kind = None if wait.has_turn else kind
+            elif isinstance(hold, Denial) and hold.blocked and (left_s := caller.budget_wait_s(hold)) > 0:
+                yield Pause(min(pause_s, left_s))
+                pause_s = min(1.5 * pause_s, _ASK_EVERY_S)
+            else:
+                # A call that could not borrow has yet to ask in its turn.
+                return hold, None if answer and answer.verdict == "full" and not is_next else answer
 
     def _pass_pacer(self, booking: Booking, answer: Answer | None, caller: Caller, wake: Wake) -> Waiting[None]:
         while answer is None or answer.verdict != "go":
@@ -146,23 +158,27 @@ class Gates:
     def _take_turns(self, booking: Booking, answer: Answer | None, caller: Caller, wake: Wake) -> Waiting[Answer]:
         """Ask the pacer, whenever nobody in this process is ahead, until it gives a slot."""
         room = self._rooms[booking.quota]
-        with room.join(lane_rank(booking.lane), booking.flow, booking.tokens, wake) as place:
+        assert booking.turn is not None
+        with room.join(lane_rank(booking.lane), booking.turn["at"], booking.tokens, wake) as place:
             while True:
                 if answer is not None:
                     room.refused()
+                    if answer.gap:
+                        room.offer_gap(place, answer.gap)
                     # The jitter keeps workers from waking in a fixed order.
                     pause_s = min(answer.wait_s, _ASK_EVERY_S) + random.uniform(0.002, 0.03)
                     yield Pause(_within_patience(pause_s, booking, caller, answer))
                 while not room.is_turn(place):
                     yield Pause(_within_patience(_ASK_EVERY_S, booking, caller, None), ends_on_wake=True)
-                answer = self._ask_pacer(booking, caller)
+                overtakes, place.overtakes = place.overtakes, False
+                answer = self._ask_pacer(booking, caller, overtakes=overtakes)
                 if answer.verdict in ("go", "booked"):
                     room.granted()
                     return answer
 
-    def _ask_pacer(self, booking: Booking, caller: Caller) -> Answer:
+    def _ask_pacer(self, booking: Booking, caller: Caller, *, overtakes: bool = False) -> Answer:
         caller.check_before_asking()
-        book = self.pacer.book_step(booking)
+        book = self.pacer.book_step(booking, overtakes=overtakes)
         return self.store.chain(book, *caller.go_steps())[book]
 
     def _back_out(self, taken: Admission, caller: Caller) -> None:
@@ -194,7 +210,15 @@ class Gates:
             return [self.pacer.refused_step(booking, outcome.pushback)]
         if not outcome.was_sent:
             return [self.pacer.cancel_step(booking)]
-        return [self.pacer.correct_step(booking, outcome.counted, cost_nano=outcome.cost_nano, late_s=outcome.late_s)]
+        return [
+            self.pacer.correct_step(
+                booking,
+                outcome.counted,
+                cost_nano=outcome.cost_nano,
+                late_s=outcome.late_s,
+                refusal=outcome.earlier_refusal,
+            )
+        ]
 
     def _lessons(self, admission: Admission, outcome: Outcome) -> Iterator[Step[None]]:
         try:

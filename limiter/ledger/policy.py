@@ -1,5 +1,6 @@
 """The policy in the form that the Lua reads (lua/lib/policy.lua), and the errors for an account that it cannot find."""
 
+import hashlib
 import json
 import math
 from typing import Any
@@ -17,6 +18,7 @@ def lua_policy(policy: Policy) -> dict[str, Any]:
     return {
         "plans": "".join(f"\n{name}\t{_plan_json(policy, plan)}\n" for name, plan in policy.plans.items()),
         "default": policy.default_plan,
+        "shares": {name: plan.share for name, plan in policy.plans.items() if plan.share != 1},
         "zone": offset_table(policy.timezone),
         "cap": policy.cap and cap_record(policy.cap.usd, policy.cap.reset),
         "overshoot": None if policy.overshoot == math.inf else policy.overshoot,
@@ -30,19 +32,29 @@ def cap_record(usd: float, reset: str) -> dict[str, Any]:
     return {"nano": checks.nano("cap", usd), "reset": _reset(reset)}
 
 
+def policy_digest(policy: Policy) -> str:
+    """The same for two files that have the same plans with the same entitlements."""
+    names = sorted((name, plan.default, sorted(plan.entitlements)) for name, plan in policy.plans.items())
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:12]
+
+
 def account_error(policy: Policy, reply: LuaTable) -> InvalidRequest:
     customer, plan, entitlement = reply["customer"], reply.get("plan"), reply.get("entitlement")
     if plan is None:
-        return InvalidRequest(f"customer {customer!r} has no plan and none is the default; give them one with set_plan")
+        fix = "give them one with set_plan"
+        return InvalidRequest(f"customer {customer!r} has no plan and none is the default; {fix}", kind="no_plan")
     if reply["problem"] == "plan":
         return InvalidRequest(
             f"customer {customer!r} is on plan {plan!r}, which is not in the configuration; "
-            "put it back, or move them with `tokenpace customer plan`"
+            "put it back, or move them with `tokenpace customer plan`",
+            kind="unknown_plan",
         )
     known = list(policy.plans[plan].entitlements)
     if entitlement is None:
-        return InvalidRequest(f"plan {plan!r} has {len(known)} entitlements, so name one; {suggest('', known)}")
-    return InvalidRequest(f"plan {plan!r} has no entitlement {entitlement!r}; {suggest(entitlement, known)}")
+        message = f"plan {plan!r} has {len(known)} entitlements, so name one; {suggest('', known)}"
+    else:
+        message = f"plan {plan!r} has no entitlement {entitlement!r}; {suggest(entitlement, known)}"
+    return InvalidRequest(message, kind="unknown_entitlement")
 
 
 def _plan_json(policy: Policy, plan: Plan) -> str:

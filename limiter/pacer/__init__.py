@@ -1,6 +1,6 @@
 """The gate that protects the provider's quota."""
 
-from tokenpace.limiter.pacer.booking import LANES, Answer, Booking, Pushback
+from tokenpace.limiter.pacer.booking import LANES, Answer, Booking, EarlierRefusal, KindWait, Pushback
 from tokenpace.limiter.pacer.control import HistoryPoint, PacerControl, PacerView
 from tokenpace.limiter.pacer.pacer import Pacer
 from tokenpace.limiter.pacer.quota import QuotaId, quota_of
@@ -9,7 +9,9 @@ __all__ = [
     "LANES",
     "Answer",
     "Booking",
+    "EarlierRefusal",
     "HistoryPoint",
+    "KindWait",
     "Pacer",
     "PacerControl",
     "PacerView",

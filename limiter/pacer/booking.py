@@ -26,8 +26,11 @@ class Booking:
     tokens: int
     cautious: int | None = None
     lane: str = "default"
-    # Calls of different flows in one lane share the quota evenly.
-    flow: str = ""
+    customer: str = ""
+    # What sets the call apart from ordinary ones, such as a tool. A kind that is refused backs off by itself.
+    kind: str | None = None
+    # Its place among the lane's customers, once `turn_step` has run.
+    turn: dict[str, float] | None = None
     output_max: int | None = None
     input_nano: int | None = None
     nano_per_output: float | None = None
@@ -41,6 +44,29 @@ class Answer(NamedTuple):
     verdict: Literal["go", "booked", "full", "parked"]
     wait_s: float = 0.0
     reason: str = ""
+    # A call of up to this many tokens could go while this one waits for room.
+    gap: int = 0
+
+
+class KindWait(NamedTuple):
+    """A kind of call is backing off. With `has_turn`, go on after the wait; otherwise ask again then."""
+
+    wait_s: float
+    has_turn: bool
+    # It has been refused for `give_up_after` while others got through.
+    is_hopeless: bool
+    # Of its last refusal.
+    detail: str
+    status: int | None
+
+
+class EarlierRefusal(NamedTuple):
+    """What a task met before it was answered, and when by Redis's clock."""
+
+    action: str
+    reason: str
+    counted: bool
+    at: float
 
 
 class Pushback(NamedTuple):
@@ -55,3 +81,6 @@ class Pushback(NamedTuple):
     limit: int | None = None
     # The call failed at the provider, yet may have used quota.
     counted: bool = False
+    blame: Literal["task", "kind", "quota"] = "quota"
+    # The task had not been refused before.
+    is_first: bool = True

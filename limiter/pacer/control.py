@@ -17,6 +17,15 @@ HISTORY_STEP_S = 10
 
 
 @dataclass(frozen=True)
+class KindView:
+    """A kind of call that is backing off, with its last refusal and the present gap between its calls."""
+
+    kind: str
+    detail: str
+    gap_s: float
+
+
+@dataclass(frozen=True)
 class PacerView:
     tpm: int
     rpm: int | None
@@ -40,6 +49,9 @@ class PacerView:
     mean_output: float | None
     mean_latency_s: float | None
     last_answer_began_at: float | None = None
+    kinds: tuple[KindView, ...] = ()
+    # Redis's clock.
+    at: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -88,8 +100,8 @@ class PacerControl:
         """End a pause or a slow-down, whatever began it."""
         self._change(model, operator=True, resume=True)
 
-    def view(self, model: str) -> PacerView:
-        return self._store.run(Step(_VIEW, self._named(model), _parse_view))
+    def view(self, model: str, kinds: int = 10) -> PacerView:
+        return self._store.run(Step(_VIEW, {**self._named(model), "kinds": kinds}, _parse_view))
 
     def history(self, model: str, span_s: int = 3600) -> list[HistoryPoint]:
         """One point for each step of the last `span_s` (two hours are kept), oldest first. The last is unfinished."""
@@ -139,6 +151,8 @@ def _parse_view(reply: LuaTable) -> PacerView:
         window_tokens=reply["window_tokens"],
         calls_today=reply["calls_today"],
         last_answer_began_at=scaled("answered_us", 1e6),
+        kinds=tuple(KindView(**kind) for kind in reply["kinds"]),
+        at=reply["now_us"] / 1e6,
         mean_tokens=reply.get("mean_tokens"),
         mean_output=reply.get("mean_output"),
         mean_latency_s=scaled("mean_latency_us", 1e6),

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer.booking import Answer, Booking, Pushback, lane_rank
+from tokenpace.limiter.pacer.booking import Answer, Booking, EarlierRefusal, KindWait, Pushback, lane_rank
 from tokenpace.limiter.pacer.quota import QuotaId, file_limits, pacific_midnights_us, quota_of
 from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.store import Store
@@ -14,6 +14,7 @@ from tokenpace.limiter.usage import Usage
 _FITS, _BOOK, _CORRECT, _CANCEL, _REFUSED = (
     Script(__file__, name) for name in ("fits", "book", "correct", "cancel", "refused")
 )
+_TURN, _KIND_TURN = Script(__file__, "turn"), Script(__file__, "kind_turn")
 
 
 class Pacer:
@@ -38,7 +39,29 @@ class Pacer:
 
         return Step(_FITS, args, parse)
 
-    def book_step(self, booking: Booking) -> Step[Answer]:
+    def kind_step(self, booking: Booking) -> Step[KindWait | None]:
+        """A wait stops the chain."""
+
+        def parse(reply: LuaTable) -> KindWait | None:
+            if not reply:
+                return None
+            has_turn, is_hopeless = "has_turn" in reply, bool(reply.get("is_hopeless"))
+            return KindWait(reply["wait_us"] / 1e6, has_turn, is_hopeless, reply["detail"], reply.get("status"))
+
+        args = {"quota": booking.quota, "kind": booking.kind, "give_up_us": self._settings.give_up_after * 1e6}
+        return Step(_KIND_TURN, args, parse)
+
+    def turn_step(self, booking: Booking) -> Step[None]:
+        """Sets the booking's `turn`. After the ledger's account step, it goes by the share of the customer's plan."""
+
+        def parse(reply: LuaTable) -> None:
+            booking.turn = reply
+
+        tokens = round(booking.tokens * self._settings.weights(booking.quota.model).input)
+        args = {"quota": booking.quota, "rank": lane_rank(booking.lane), "customer": booking.customer, "tokens": tokens}
+        return Step(_TURN, args, parse)
+
+    def book_step(self, booking: Booking, *, only_borrows: bool = False, overtakes: bool = False) -> Step[Answer]:
         model = booking.quota.model
         weights = self._settings.weights(model)
         tokens = round(booking.tokens * weights.input)
@@ -56,6 +79,11 @@ class Pacer:
             "output_max": booking.output_max,
             "input_nano": booking.input_nano,
             "nano_per_output": booking.nano_per_output,
+            "customer": booking.customer,
+            "kind": booking.kind,
+            "turn": booking.turn,
+            "only_borrows": only_borrows,
+            "overtakes": overtakes,
         }
 
         def parse(reply: LuaTable) -> Answer:
@@ -64,12 +92,19 @@ class Pacer:
                 return Answer("go")
             if reply.get("booked"):
                 return Answer("booked", reply["wait_us"] / 1e6)
-            return Answer("parked" if reply.get("parked") else "full", reply["wait_us"] / 1e6, reply["reason"])
+            gap = int(reply.get("gap", 0) / weights.input)
+            return Answer("parked" if reply.get("parked") else "full", reply["wait_us"] / 1e6, reply["reason"], gap)
 
         return Step(_BOOK, args, parse)
 
     def correct_step(
-        self, booking: Booking, usage: Usage | None, *, cost_nano: int | None = None, late_s: float = 0.0
+        self,
+        booking: Booking,
+        usage: Usage | None,
+        *,
+        cost_nano: int | None = None,
+        late_s: float = 0.0,
+        refusal: EarlierRefusal | None = None,
     ) -> Step[None]:
         """`usage` is None when the call was sent but its size is unknown. It left `late_s` after its slot."""
         args: dict[str, Any] = {"quota": booking.quota, "id": booking.id, "late_us": round(late_s * 1e6)}
@@ -80,6 +115,7 @@ class Pacer:
                 "input": round(usage.input * weights.input),
                 "output": usage.output + usage.thinking,
                 "cost_nano": cost_nano,
+                "refusal": refusal and {**refusal._asdict(), "at_us": refusal.at * 1e6},
             }
         return Step(_CORRECT, args, ignore)
 

@@ -19,11 +19,14 @@ _WIDEST = 64
 @dataclass(order=True)
 class Place:
     rank: int
-    # Start-time fair queueing: a flow's calls are spaced by their tokens, so flows share the quota evenly.
-    tag: int
+    # The call's virtual time (see lua/lib/turns.lua).
+    turn: float
     arrival: int
+    tokens: int = field(compare=False)
     # Called, from any thread, when the place may have come to the front.
     wake: Callable[[], None] = field(compare=False)
+    # It may ask once out of turn, since it fits a gap that the call at the front cannot use.
+    overtakes: bool = field(compare=False, default=False)
 
 
 class WaitingRoom:
@@ -36,26 +39,17 @@ class WaitingRoom:
         self._places: list[Place] = []
         self._width = _WIDEST
         self._arrivals = itertools.count()
-        self._served_tag: dict[int, int] = {}
-        self._flow_end: dict[tuple[int, str], int] = {}
 
     @contextmanager
-    def join(self, rank: int, flow: str, tokens: int, wake: Callable[[], None]) -> Iterator[Place]:
+    def join(self, rank: int, turn: float, tokens: int, wake: Callable[[], None]) -> Iterator[Place]:
         with self._lock:
-            tag = max(self._served_tag.get(rank, 0), self._flow_end.get((rank, flow), 0))
-            end = self._flow_end[rank, flow] = tag + max(tokens, 1)
-            place = Place(rank, tag, next(self._arrivals), wake)
+            place = Place(rank, turn, next(self._arrivals), tokens, wake)
             bisect.insort(self._places, place)
         try:
             yield place
         finally:
             with self._lock:
-                index = bisect.bisect_left(self._places, place)
-                del self._places[index]
-                if index < self._width:
-                    self._served_tag[rank] = max(self._served_tag.get(rank, 0), tag)
-                if self._flow_end.get((rank, flow)) == end:
-                    del self._flow_end[rank, flow]
+                del self._places[bisect.bisect_left(self._places, place)]
                 for front in self._places[: self._width]:
                     front.wake()
 
@@ -63,12 +57,21 @@ class WaitingRoom:
         """Whether a newcomer could ask at once without passing anyone."""
         return len(self._places) < self._width
 
+    def is_turn(self, place: Place) -> bool:
+        with self._lock:
+            return place.overtakes or bisect.bisect_left(self._places, place) < self._width
+
     def granted(self) -> None:
         self._width = min(self._width + 1, _WIDEST)
 
     def refused(self) -> None:
         self._width = 1
 
-    def is_turn(self, place: Place) -> bool:
+    def offer_gap(self, front: Place, gap: int) -> None:
+        """Let the largest call of the same lane that fits go first. Small ones would only keep the gap from growing."""
         with self._lock:
-            return bisect.bisect_left(self._places, place) < self._width
+            nearest = self._places[:_WIDEST]
+        fitting = [place for place in nearest if place.rank == front.rank and front.tokens / 5 < place.tokens <= gap]
+        if (best := max(fitting, key=lambda place: place.tokens, default=None)) is not None and best is not front:
+            best.overtakes = True
+            best.wake()

@@ -6,6 +6,7 @@ from typing import Any
 
 import redis
 from celery import states
+from celery.app.task import Context
 from celery.backends.redis import RedisBackend, ResultConsumer
 from celery.result import AsyncResult
 
@@ -28,7 +29,8 @@ class CheckedResult(AsyncResult):  # type: ignore[misc]
         """Celery only tells the workers that are running now."""
         super().revoke(*args, **options)
         if not self.ready():
-            self.backend.mark_as_revoked(self.id, "revoked")
+            request = Context(id=self.id, headers={headers.REQUEST: self.fingerprint})
+            self.backend.mark_as_revoked(self.id, "revoked", request=request)
 
     def is_foreign(self, meta: Meta) -> bool:
         return self.fingerprint is not None and meta.get(headers.REQUEST, self.fingerprint) != self.fingerprint

@@ -16,6 +16,10 @@ _LENGTH, _LOCATE, _RECALL = (Script(__file__, name) for name in ("length", "loca
 
 # As many as lua/fetch.lua looks at.
 _GROUPS_SCAN = 1000
+# The marks of lua/lib/queue.lua.
+_DIED, _LARGE = "\x01", "\x02"
+# A worker full of smaller messages stays small.
+_LARGE_BYTES = 100_000
 
 
 class Flow(NamedTuple):
@@ -26,7 +30,11 @@ class Flow(NamedTuple):
     model: str
     # Empty if the sender named none, as a stock Celery app does not.
     endpoint: str
+    # The customer, a line break, and what keeps some of their tasks apart from others.
     whose: str
+    is_large: bool = False
+    # How many workers in a row have died holding the message.
+    deaths: int = 0
 
     @property
     def group(self) -> str:
@@ -34,19 +42,19 @@ class Flow(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.group}\n{self.whose}"
+        return f"{self.group}\n{self.whose}" + _LARGE * self.is_large + _DIED * self.deaths
 
-    @property
-    def is_recovered(self) -> bool:
-        return self.whose.endswith("\x01")
+    def for_size(self, message_bytes: int) -> "Flow":
+        return self._replace(is_large=message_bytes > _LARGE_BYTES)
 
     @classmethod
     def parse(cls, name: str) -> "Flow | None":
         """None for one of stock Celery's own lists."""
         if name[0] == "=":
             return None
-        queue, target, whose = name[1:].split("\n", 2)
-        return cls(int(name[0]), *_split_group(f"{queue}\n{target}"), whose)
+        home = name.rstrip(_DIED)
+        queue, target, whose = home[1:].removesuffix(_LARGE).split("\n", 2)
+        return cls(int(name[0]), *_split_group(f"{queue}\n{target}"), whose, home[-1] == _LARGE, len(name) - len(home))
 
 
 def _split_group(group: str) -> tuple[str, str, str]:
@@ -68,10 +76,21 @@ class WorkerReport:
     name: str
     threads: int
     busy: int
-    # Waiting for the pacer, waiting for their customer's other holds, and with the provider.
+    # Waiting for the pacer; lately handed back to wait for their customer's other holds; and with the provider.
     waiting: dict[str, int]
     blocked: dict[str, int]
     calling: dict[str, int]
+    # The models in its file. None for a worker that does not say.
+    models: list[str] | None = None
+    # What its calls keep meeting, and whether it has therefore taken itself out.
+    fault: str | None = None
+    is_out: bool = False
+    # Why it has lately left tasks to others, and whether it holds as many large requests as its memory allows.
+    unknown: list[str] = field(default_factory=list)
+    is_memory_full: bool = False
+
+    def knows(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
 
 @dataclass(frozen=True)
@@ -96,20 +115,21 @@ class Flows:
         self._store = store
         self._default_queue, self._endpoint = settings.prefix, settings.gemini.name
 
-    def put(self, flow: Flow, message: str, publication: str, task: str, fingerprint: str | None) -> None:
-        """With a `fingerprint`, it raises `InvalidRequest` if the task id belongs to another request."""
+    def put(self, flow: Flow, message: str, publication: str, fingerprints: dict[str, str]) -> None:
+        """Raises `InvalidRequest` if one of the task ids in `fingerprints` belongs to another request."""
+        ids = [
+            {"task": task, "request": request, "result": result_key(task), "leftovers": stream_keys(self._store, task)}
+            for task, request in fingerprints.items()
+        ]
         args = {
-            "flow": flow.name,
+            "flow": flow.for_size(len(message)).name,
             "message": message,
             "publication": publication,
-            "task": task,
-            "fingerprint": fingerprint,
-            "result_key": result_key(task),
+            "ids": ids,
             "ttl_s": WAITING_KEPT_S,
-            "leftovers": stream_keys(self._store, task),
         }
-        if self._store.run(Step(_PUT, args, bool)):
-            raise id_taken(task)
+        if taken := self._store.run(Step(_PUT, args, dict)).get("taken"):
+            raise id_taken(taken)
 
     def census(self, queue: str | None = None) -> Census:
         """Of every queue, unless one is named."""
@@ -147,7 +167,7 @@ class Flows:
         return self._in_batches(_PURGE, {"queue": queue}, "dropped")
 
     def length(self, flow: str) -> int:
-        """How many messages wait for a worker. Here and below, a flow's name also covers its recovered messages."""
+        """How many messages wait for a worker. Here and below, a flow's name covers its marked forms too."""
         return self._store.run(Step(_LENGTH, {"flow": flow}, lambda reply: int(reply["length"])))
 
     def count(self, flows: Collection[str]) -> int | None:
@@ -174,5 +194,6 @@ class Flows:
 
 
 def _report(data: dict[str, Any]) -> WorkerReport:
-    stages = (dict(data[stage]) for stage in ("waiting", "blocked", "calling"))
-    return WorkerReport(data["name"], data["threads"], data["busy"], *stages)
+    waiting, blocked, calling = (dict(data[stage]) for stage in ("waiting", "blocked", "calling"))
+    more = {name: data[name] for name in ("models", "fault", "is_out", "unknown", "is_memory_full") if name in data}
+    return WorkerReport(data["name"], data["threads"], data["busy"], waiting, blocked, calling, **more)

@@ -6,7 +6,13 @@ FLOW = "tokenpace_flow"
 PUBLICATION = "tokenpace_publication"
 # A fingerprint of the request, the customer and the endpoint. The task's result carries it under the same name.
 REQUEST = "tokenpace_request"
+# The fingerprint that a later task of a chain or chord is to have, since its arguments are not yet known.
+LINK = "tokenpace_link"
+# Those fingerprints by task id, on the first task. It is not sent.
+LINKS = "tokenpace_links"
 # The endpoint that the sender's settings name.
 ENDPOINT = "tokenpace_endpoint"
 # Messages of one customer that differ in it take turns, as two bulk runs do.
 SHARE = "tokenpace_share"
+# Which plans the sender's file has, and when it was saved.
+POLICY = "tokenpace_policy"

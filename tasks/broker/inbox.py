@@ -1,8 +1,4 @@
-"""The messages that one worker holds, and how many more of each flow it will take.
-
-A worker takes only a few waiting tasks from each flow and model. The backlog therefore stays in the broker, and a
-saturated model or a blocked customer leaves threads free for everyone else.
-"""
+"""The messages that one worker holds: fetching them, renewing their leases, and letting them go."""
 
 import itertools
 import threading
@@ -14,20 +10,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokenpace.config import Settings
+from tokenpace.gemini.health import Health
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.ledger.policy import policy_digest
 from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store, retry_while_away
+from tokenpace.tasks.broker.capacity import Capacity, Room
 from tokenpace.tasks.broker.flows import Flow, stock_lists
 
 _FETCH, _ACK, _HAND_BACK, _HEARTBEAT = (Script(__file__, name) for name in ("fetch", "ack", "hand_back", "heartbeat"))
-_WAKE = Script(__file__, "wake")
-_FLOW_LIMIT = 32
-# A waiting request is in memory several times over.
-_FLOW_BYTES = 8_000_000
-_BATCH = 64
+_WAKE, _RESCORE = Script(__file__, "wake"), Script(__file__, "rescore")
 _REPORT_S = 6
+# How long the worker's report says why it left a task to others, and how many reasons it gives.
+_UNKNOWN_SHOWN_S, _MOST_UNKNOWN = 25.0, 3
 
-Stage = Literal["waiting", "blocked", "calling", "other"]
+Stage = Literal["waiting", "calling", "other"]
 
 
 @dataclass
@@ -37,8 +35,13 @@ class Delivery:
     lease: str
     flow: Flow | None
     size: int
+    # It tries out a worker that has taken itself out.
+    is_probe: bool = False
     stage: Stage = "other"
     begun: bool = False
+    called_at: float | None = None
+    # Of an `infer` task. They are kept from Celery, which would hold two more copies.
+    arguments: tuple[list[Any], dict[str, Any]] | None = None
     # Set once Celery has made a request of the message.
     is_cancelled: Callable[[], bool] = lambda: False
     announce_cancelled: Callable[[], object] = lambda: None
@@ -52,61 +55,67 @@ class Delivery:
     def tag(self) -> str:
         return self.lease.partition(" ")[0]
 
+    def rescore_step(self) -> Step[None]:
+        assert self.flow is not None
+        return Step(_RESCORE, {"flow": self.flow.name, "bytes": self.size}, ignore)
+
 
 class Inbox:
-    def __init__(self, store: Store, *, endpoint: str, threads: int, lease_s: float) -> None:
+    def __init__(self, store: Store, settings: Settings, health: Health, *, threads: int, message_bytes: int) -> None:
         self.id = uuid.uuid4().hex[:12]
         self.closing = threading.Event()
+        self.health = health
         # An idle worker blocks on these lists: its own, and the fleet's.
         self.wake_keys = [store.key("queue-bell", self.id), store.key("queue-bell")]
-        self._store = store
-        self._endpoint = endpoint
+        self._store, self._threads = store, threads
+        self._endpoint, self._models = settings.gemini.name, list(settings.models)
+        self._policy = self._newest_policy = policy_version(settings)
+        self._lease_us = round(settings.worker.recover_after * 1e6)
         self._queues: list[str] = []
         # Whether only workers of this endpoint serve those queues. Otherwise a task that names none is left to wait.
         self._is_only_endpoint = False
-        self._threads = threads
-        self._lease_us = round(lease_s * 1e6)
         self._batches = itertools.count()
         self._lock = threading.Lock()
         self._deliveries: dict[str, Delivery] = {}
-        self._waiting: Counter[Flow] = Counter()
-        self._waiting_bytes: Counter[Flow] = Counter()
-        self._blocked: set[Flow] = set()
-        # A flow that met its budget starts again with one task, and earns one more with each that passes.
-        self._allowance: dict[Flow, int] = {}
-        # The last fetch left these at their limit: each with the count at which to fetch again.
-        self._wake_at: dict[Flow, int] = {}
-        self._was_full = False
+        self._capacity = Capacity(threads, message_bytes)
+        # The last fetch left these groups at their limit: each with the count at which to fetch again.
+        self._wake_at: dict[str, int] = {}
+        self._was_crowded = False
+        self._unknown_at: dict[str, float] = {}
 
     def fetch(self, queues: list[str]) -> list[tuple[Delivery, str]]:
         self._queues = list(queues)
         with self._lock:
-            slots = min(self._threads - len(self._deliveries), _BATCH)
-            self._was_full = slots <= 0
-            if self._was_full or self.closing.is_set():
-                return []
-            room, peak = self._room(), self._waiting.copy()
+            room, self._was_crowded = self._room(), self._capacity.is_crowded
+        if room.slots <= 0 or self.closing.is_set():
+            return []
         args = {
-            **room,
+            **room._asdict(),
             "worker": self.id,
             "batch": f"{self.id}-{next(self._batches)}",
             "lease_us": self._lease_us,
-            "slots": slots,
             "endpoint": self._endpoint,
             "is_only_endpoint": self._is_only_endpoint,
             "queues": dict.fromkeys(queues, True),
+            "models": dict.fromkeys(self._models, True),
             "stock": [name for queue in queues for name in stock_lists(queue)],
         }
-        messages = self._store.run(Step(_FETCH, args, lambda reply: list(reply["messages"])))
-        fetched = [(Delivery(lease, Flow.parse(lease.partition(" ")[2]), len(text)), text) for lease, text in messages]
+        fetched = [
+            (Delivery(lease, Flow.parse(lease.partition(" ")[2]), len(text), room.is_probe), text)
+            for lease, text in self._store.run(Step(_FETCH, args, dict))["messages"]
+        ]
+        left = Counter(room.group_room)
         with self._lock:
             for delivery, _ in fetched:
                 self._deliveries[delivery.tag] = delivery
-                self._enter(delivery, "waiting" if delivery.flow else "other")
-            peak.update(delivery.flow for delivery, _ in fetched if delivery.flow)
-            self._watch_crowded(peak, room["flow_limit"], room["group_limit"])
+                self._capacity.count(delivery.flow, delivery.size, 1)
+                if delivery.flow:
+                    self._enter(delivery, "waiting")
+                    left[delivery.flow.group] = left.get(delivery.flow.group, room.group_limit) - 1
+            self._wake_at = {group: room.group_limit // 2 for group, places in left.items() if places <= 0}
+            self._was_crowded |= self._capacity.is_crowded
             # Tasks that stopped waiting during the fetch may already have made room for another.
-            wake = any(self._waiting[flow] <= mark for flow, mark in self._wake_at.items())
+            wake = any(self._capacity.waiting_in(group) <= mark for group, mark in self._wake_at.items())
         if wake:
             self._wake_fetcher()
         return fetched
@@ -121,32 +130,35 @@ class Inbox:
             self._wake_fetcher()
 
     def passed_budget(self, delivery: Delivery) -> None:
-        if delivery.flow in self._allowance:
-            with self._lock:
-                allowance = self._allowance.pop(delivery.flow, _FLOW_LIMIT) + 1
-                if allowance < _FLOW_LIMIT:
-                    self._allowance[delivery.flow] = allowance
-                self._wake_at[delivery.flow] = _FLOW_LIMIT
-        self.move(delivery, "waiting")
-
-    def may_wait_for_budget(self, delivery: Delivery) -> bool:
-        """One task of a blocked flow waits in its thread, while such tasks are few. The others must go back."""
-        flow = delivery.flow
-        if flow is None or delivery.stage == "blocked":
-            return True
-        if flow.is_recovered:
-            return False
         with self._lock:
-            if len(self._allowance) >= self._threads:
-                del self._allowance[next(iter(self._allowance))]
-            self._allowance[flow] = 1
-            if flow in self._blocked or len(self._blocked) >= self._threads // 5:
-                return False
-            self._enter(delivery, "blocked")
-            return True
+            has_more_room = delivery.flow is not None and self._capacity.passed(delivery.flow)
+        if has_more_room:
+            self._wake_fetcher()
+
+    def hold_back(self, delivery: Delivery, *, for_budget: bool) -> float:
+        """Take the task's flow one at a time for now. Gives how long it should sleep."""
+        with self._lock:
+            return self._capacity.hold_back(delivery.flow, for_budget=for_budget) if delivery.flow else 1.0
+
+    def leave_to_others(self, delivery: Delivery, why: str, *, whole_flow: bool) -> None:
+        with self._lock:
+            self._unknown_at.pop(why, None)
+            self._unknown_at = dict([*self._unknown_at.items(), (why, time.monotonic())][-_MOST_UNKNOWN:])
+            if whole_flow and delivery.flow:
+                self._capacity.avoid(delivery.flow)
+
+    def has_older_policy(self, senders: object) -> bool:
+        """Whether the sender's file, or another worker's, is newer than this worker's and has other plans."""
+        own_digest, own_written_at = self._policy
+        versions = [self._newest_policy, *([senders] if isinstance(senders, list) else [])]
+        return any(digest != own_digest and written_at > own_written_at for digest, written_at in versions)
 
     def ack(self, delivery: Delivery) -> None:
-        self._close(delivery, _ACK, {}, delivery.on_ack)
+        with self._lock:
+            frees_budget = delivery.flow is not None and self._capacity.is_held_back(delivery.flow)
+            if delivery.flow and delivery.called_at is not None:
+                self._capacity.ended(delivery.flow, time.monotonic() - delivery.called_at)
+        self._close(delivery, _ACK, {"frees_budget": frees_budget}, delivery.on_ack, wake=frees_budget)
 
     def hand_back(
         self, delivery: Delivery, *, delay_s: float = 0, snooze_s: float = 0, flow: Flow | None = None
@@ -169,40 +181,66 @@ class Inbox:
     def forget(self, delivery: Delivery) -> bool:
         """Stop renewing the lease, and say whether there is now reason to fetch."""
         with self._lock:
-            self._deliveries.pop(delivery.tag, None)
-            wake = self._enter(delivery, "other") or self._was_full
-            self._was_full = False
+            if self._deliveries.pop(delivery.tag, None):
+                self._capacity.count(delivery.flow, delivery.size, -1)
+            delivery.arguments = None
+            wake, self._was_crowded = self._enter(delivery, "other") or self._was_crowded, False
             return wake
 
     def heartbeat(self, name: str | None, *, recover: bool) -> int:
         """Renew every lease and report under `name` (None to leave). Returns how many messages were recovered."""
-        with self._lock:
-            deliveries = list(self._deliveries.values())
-        report: dict[str, Any] = {"name": name, "threads": self._threads, "busy": len(deliveries)}
         queues = self._queues
-        report |= {"endpoint": self._endpoint, "queues": queues}
-        for stage in ("waiting", "blocked", "calling"):
-            report[stage] = dict(Counter(d.flow.model for d in deliveries if d.flow and d.stage == stage))
+        with self._lock:
+            leases, report = [delivery.lease for delivery in self._deliveries.values()], self._report(queues)
         args = {
             "worker": self.id,
             "endpoint": self._endpoint,
-            "leases": [delivery.lease for delivery in deliveries],
+            "leases": leases,
             "lease_us": self._lease_us,
-            "report": report if name else None,
+            "report": {"name": name, **report} if name else None,
             "report_us": _REPORT_S * 10**6,
             "recover": recover,
         }
         reply = self._store.run(Step(_HEARTBEAT, args, dict))
         self._is_only_endpoint = bool(queues) and set(queues).isdisjoint(reply["shared_queues"])
+        self.health.has_healthy_peer = bool(reply.get("has_healthy_peer"))
+        self._newest_policy = reply.get("policy", self._policy)
         return int(reply["recovered"])
 
-    def _close(self, delivery: Delivery, script: Script, args: dict[str, Any], also: Step[None] | None) -> None:
+    def _room(self) -> Room:
+        room = self._capacity.room()
+        if not self.health.is_out:
+            return room
+        is_probing = any(delivery.is_probe for delivery in self._deliveries.values())
+        return room._replace(slots=min(room.slots, self.health.is_probe_due and not is_probing), is_probe=True)
+
+    def _report(self, queues: list[str]) -> dict[str, Any]:
+        deliveries, since = self._deliveries.values(), time.monotonic() - _UNKNOWN_SHOWN_S
+        return {
+            "threads": self._threads,
+            "busy": len(deliveries),
+            "waiting": dict(Counter(d.flow.model for d in deliveries if d.flow and d.stage == "waiting")),
+            "calling": dict(Counter(d.flow.model for d in deliveries if d.flow and d.stage == "calling")),
+            "blocked": dict(Counter(flow.model for flow in self._capacity.blocked_flows())),
+            "endpoint": self._endpoint,
+            "queues": queues,
+            "models": self._models,
+            "policy": self._policy,
+            "fault": self.health.fault,
+            "is_out": self.health.is_out,
+            "unknown": [why for why, at in self._unknown_at.items() if at > since],
+            "is_memory_full": self._capacity.is_memory_full,
+        }
+
+    def _close(
+        self, delivery: Delivery, script: Script, args: dict[str, Any], also: Step[None] | None, *, wake: bool = False
+    ) -> None:
         if delivery.tag not in self._deliveries:
             return
         # The lease is forgotten first, so that the fetch which this wakes finds the room. It has most of its time left.
-        wake = self.id if self.forget(delivery) else None
+        woken = self.id if self.forget(delivery) or wake else None
         steps = [
-            Step(script, {**args, "lease": delivery.lease, "wake": wake}, ignore),
+            Step(script, {**args, "lease": delivery.lease, "wake": woken}, ignore),
             *([also.optional()] if also else []),
         ]
         # A worker that is stopping need not wait for Redis: the lease lapses, and the message returns by itself.
@@ -217,54 +255,16 @@ class Inbox:
     def _enter(self, delivery: Delivery, stage: Stage) -> bool:
         """Change the stage, and say whether that makes room worth a fetch."""
         flow, before, delivery.stage = delivery.flow, delivery.stage, stage
-        if flow is None:
+        if stage == "calling":
+            delivery.called_at = time.monotonic()
+        if flow is None or not (change := (stage == "waiting") - (before == "waiting")):
             return False
-        change = (stage == "waiting") - (before == "waiting")
-        self._waiting[flow] += change
-        self._waiting_bytes[flow] += change * delivery.size
-        waiting = self._waiting[flow]
-        if not waiting:
-            del self._waiting[flow], self._waiting_bytes[flow]
-        if stage == "blocked":
-            self._blocked.add(flow)
-        elif before == "blocked":
-            self._blocked.discard(flow)
-        if waiting > self._wake_at.get(flow, -1):
+        self._capacity.count_waiting(flow, delivery.size, change)
+        if flow.group not in self._wake_at or self._capacity.waiting_in(flow.group) > self._wake_at[flow.group]:
             return False
-        del self._wake_at[flow]
+        del self._wake_at[flow.group]
         return True
 
-    def _room(self) -> dict[str, Any]:
-        groups = _by_group(self._waiting)
-        # Waiting tasks share a third of the threads, with a share kept for a newcomer.
-        group_limit = max(self._threads // 3 // (len(groups) + 1), 2)
-        flow_limit = min(group_limit // 2, _FLOW_LIMIT)
-        flows = (*self._waiting, *self._allowance, *self._blocked)
-        flow_room = {flow.name: self._flow_limit(flow, flow_limit) - self._waiting[flow] for flow in flows}
-        return {
-            "group_limit": group_limit,
-            "flow_limit": flow_limit,
-            "group_room": {group: group_limit - count for group, count in groups.items()},
-            "flow_room": flow_room,
-            "crowded": sum(room <= 0 for room in flow_room.values()),
-        }
 
-    def _flow_limit(self, flow: Flow, flow_limit: int) -> int:
-        if flow in self._blocked or self._waiting_bytes[flow] > _FLOW_BYTES:
-            return 0
-        return min(self._allowance.get(flow, flow_limit), flow_limit)
-
-    def _watch_crowded(self, peak: Counter[Flow], flow_limit: int, group_limit: int) -> None:
-        groups = _by_group(peak)
-        self._wake_at = {
-            flow: count // 2
-            for flow, count in peak.items()
-            if count >= self._flow_limit(flow, flow_limit) or groups[flow.group] >= group_limit
-        }
-
-
-def _by_group(waiting: Counter[Flow]) -> Counter[str]:
-    groups: Counter[str] = Counter()
-    for flow, count in waiting.items():
-        groups[flow.group] += count
-    return groups
+def policy_version(settings: Settings) -> list[Any]:
+    return [policy_digest(settings), settings.written_at]

@@ -23,7 +23,7 @@ class Claim(NamedTuple):
     taken: bool = False
     outcome: str | None = None
     orphan: str | None = None
-    sent: bool = False
+    sent: int | None = None
 
 
 class ClaimRefused(Exception):
@@ -57,14 +57,14 @@ class TaskRecord:
 
         return Step(_CLAIM, {**self._names, "hold": hold, "result_key": result_key(self.task)}, parse)
 
-    def sending_step(self) -> Step[None]:
+    def sending_step(self, tokens: int) -> Step[None]:
         """Raises `ClaimLost`."""
 
         def parse(reply: LuaTable) -> None:
             if reply.get("stop"):
                 raise ClaimLost
 
-        return Step(_SENDING, {"task": self.task, "owner": self.owner}, parse)
+        return Step(_SENDING, {"task": self.task, "owner": self.owner, "tokens": tokens}, parse)
 
     def conclude_step(self, hold: str, **kept: dict[str, Any]) -> Step[None]:
         """`kept` is `tries` or `outcome`, for whichever delivery comes next."""

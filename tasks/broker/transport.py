@@ -43,6 +43,14 @@ class Message(virtual.Message):  # type: ignore[misc]
         self.headers.update(argsrepr="(hidden)", kwargsrepr="(hidden)")
         return self
 
+    def take_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """Leave in the message only what Flower shows."""
+        args, kwargs, canvas = self.payload
+        shown = {name: kwargs[name] for name in ("model", "customer", "lane") if name in kwargs}
+        self._decoded_cache = [[], shown, canvas]
+        self.body = dumps(self._decoded_cache).encode()
+        return args, kwargs
+
     def ack(self, multiple: bool = False) -> None:
         self.inbox.ack(self.delivery)
 
@@ -89,13 +97,14 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             return
         sent = message["headers"]
         # Inside a worker this is the next link of a chain, and an error here would fail the task before it.
-        fingerprint = sent[headers.REQUEST] if self.app.inbox is None else None
+        links = sent.pop(headers.LINKS, {})
+        fingerprints = links | {sent["id"]: sent[headers.REQUEST]} if self.app.inbox is None else {}
         try:
             flow_here = Flow(*flow)._replace(queue=queue)
-            self.app.flows.put(flow_here, dumps(message), sent[headers.PUBLICATION], sent["id"], fingerprint)
+            self.app.flows.put(flow_here, dumps(message), sent[headers.PUBLICATION], fingerprints)
         except RedisUnavailable as error:
             # Celery's publish retries know this class.
-            sent[headers.FLOW] = flow
+            sent.update({headers.FLOW: flow, headers.LINKS: links})
             raise redis.ConnectionError(str(error)) from None
 
     def _purge(self, queue: str) -> int:
@@ -143,7 +152,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             del payload["body"]
             if [type(part) for part in message.payload] != [list, dict, dict]:
                 raise ValueError("not arguments, keywords and a canvas")
-            flow = None if delivery.flow else self.app.sort(queue, message)
+            flow = delivery.flow or self.app.sort(queue, message)
             eta = maybe_iso8601(message.headers.get("eta"))
         except (ValueError, TypeError, KeyError, KombuError) as error:
             logger.error("Dropped a message that is not a JSON task from queue %r (%s)", queue, type(error).__name__)
@@ -151,13 +160,15 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
                 self.app.backend.mark_as_failure(task_id, InvalidRequest("send tasks with the json serializer"))
             inbox.ack(delivery)
             return
-        if flow is not None:
+        if flow is not None and (flow := flow.for_size(delivery.size)) != delivery.flow and not flow.deaths:
             inbox.hand_back(delivery, flow=flow)
         elif eta and (delay_s := (maybe_make_aware(eta) - datetime.now(UTC)).total_seconds()) > 0:
             # A countdown is waited out in Redis, not in this worker's memory.
             inbox.hand_back(delivery, delay_s=delay_s)
         else:
             message.inbox, message.delivery, message.headers["eta"] = inbox, delivery, None
+            if flow is not None:
+                delivery.arguments = message.take_arguments()
             self._task_callbacks[queue](message)
 
     def basic_consume(self, queue: str, no_ack: bool, callback: Any, consumer_tag: str, **options: Any) -> None:

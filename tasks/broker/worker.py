@@ -38,8 +38,6 @@ class DiscreetRequest(StockRequest):  # type: ignore[misc]
         super().__init__(message, *args, **options)
         self._argsrepr = self._request_dict["argsrepr"] = "(hidden)"
         self._kwargsrepr = self._request_dict["kwargsrepr"] = self._app.describe(self._kwargs)
-        # The task decodes the body again in its own thread, so this copy of the prompt would only take memory.
-        self._args[:] = []
         # A cycle would keep the prompt in memory until the next full collection.
         delivery, request = message.delivery, weakref.proxy(self)
         delivery.is_cancelled = lambda: bool(request.maybe_expire()) or request.id in worker_state.revoked

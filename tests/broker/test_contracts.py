@@ -30,7 +30,7 @@ def ours(make_settings):
 @pytest.mark.parametrize(
     ("own", "stock", "added"),
     [
-        (transport.Message, virtual.Message, {"blanked"}),
+        (transport.Message, virtual.Message, {"blanked", "take_arguments"}),
         (transport.Channel, kombu_redis.Channel, {"_deliver"}),
         (transport.OwnConnection, Connection, set()),
         (

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 import tomli_w
-from celery import Celery, chord
+from celery import Celery, chain, chord
 
 from bench.servers import wait_for
 from tests.fleets import ROOMY, answers, sent, stage_count, wait_until_idle
@@ -114,6 +114,51 @@ def test_an_id_serves_one_request_until_it_is_forgotten(fleet, task_id, has_ende
     job.forget()
     assert send("third").get(timeout=60)["text"] == answer_for("third")
     assert [call.prompt_start for call in sent(fleet)] == ["first", "third"]
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+@pytest.mark.parametrize("join", [chain, lambda first, last: chord([first], last)], ids=["chain", "chord"])
+def test_the_id_of_a_later_link_serves_one_request_too(fleet, task_id, join, has_ended):
+    def send(text, customer):
+        first = fleet.infer.s(f"{text} [[latency=0.2]]", customer=customer)
+        return join(first, fleet.infer.s(customer=customer)).apply_async(task_id=task_id)
+
+    job = send("secret", "ada")
+    if has_ended:
+        wait_until_idle(fleet)
+    for other in (("secret", "bo"), ("another", "ada")):
+        with pytest.raises(InvalidRequest, match="in use for another request"):
+            send(*other)
+    with pytest.raises(InvalidRequest, match="in use for another request"):
+        fleet.infer.apply_async(["alone"], task_id=task_id)
+    assert job.get(timeout=60)["text"] == answer_for(answer_for("secret [[latency=0.2]]"))
+    assert len(sent(fleet)) == 2
+
+
+def test_a_task_that_is_forgotten_before_its_end_gives_the_ids_next_user_nothing(fleet, task_id):
+    def send(text):
+        return fleet.infer.apply_async([text], {"stream": True}, task_id=task_id)
+
+    calling = send("first [[latency=1]]")
+    wait_for(lambda: sent(fleet))
+    calling.forget()
+    with pytest.raises(InvalidRequest, match="in use for another request"):
+        send("second")
+    wait_until_idle(fleet)
+    calling.forget()
+    fleet.control.pause("m")
+    send("third").forget()
+    job = send("fourth")
+    fleet.control.resume("m")
+    assert "".join(job.stream(timeout=60)) == answer_for("fourth")
+    assert not sent(fleet, "third")
+
+
+def test_a_revoked_id_is_still_its_senders(fleet, task_id):
+    fleet.infer.apply_async(["first"], task_id=task_id, countdown=0.5).revoke()
+    wait_until_idle(fleet)
+    with pytest.raises(InvalidRequest, match="in use for another request"):
+        fleet.infer.signature(["second"], headers=None).apply_async(task_id=task_id)
 
 
 def test_nothing_of_an_ids_earlier_use_reaches_the_next(fleet, task_id):

@@ -10,7 +10,6 @@ from bench.fleet import Fleet
 from bench.servers import RedisServer, wait_for
 from tests.bulk.conftest import MODELS, leftovers
 from tokenpace.tasks import App, bulk
-from tokenpace.tasks.broker import Inbox
 from tokenpace.tasks.bulk import BulkError, runner
 from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.output import Output
@@ -107,9 +106,8 @@ def test_a_replaced_line_goes_after_a_crash_and_a_damaged_one_is_named(fleet, fi
 def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings, files, monkeypatch, taken_again):
     monkeypatch.setattr(runner, "_AUDIT_S", 0)
     app, stop, in_flight = App(make_settings()), threading.Event(), []
-    dead, live = (
-        Inbox(app.limiter.store, endpoint=app.settings.gemini.name, threads=100, lease_s=lease_s) for lease_s in (0, 60)
-    )
+    dead, live = app.make_inbox(threads=100), app.make_inbox(threads=100)
+    dead._lease_us = 0
     queues, held = [app.settings.prefix], []
     files.write(files.prompts(5))
 

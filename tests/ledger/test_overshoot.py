@@ -104,3 +104,11 @@ def test_the_largest_size_is_the_hold_of_a_strict_limit_and_no_hold_is_larger(ma
     assert make_limiter().reserve("ada", "chat", largest=7).amount == 7
     with pytest.raises(InvalidRequest, match="more than largest"):
         strict.reserve("ada", "chat", 10, largest=9)
+
+
+def test_a_call_that_states_no_largest_size_meets_only_the_first_test(make_limiter):
+    limiter = make_limiter(LIMIT)
+    while limiter.reserve("ada", "chat", 1000, largest=65_000):
+        pass
+    assert limiter.allow("ada", "chat", 1000) is True
+    assert all(limiter.reserve("ada", "chat", 1000) for _ in range(20))

@@ -22,11 +22,9 @@ def served_order(joins):
     return order
 
 
-def test_lanes_go_in_order_and_flows_share_by_tokens():
-    small = [(f"a{i}", 2, "a", 100) for i in range(5)]
-    large = [(f"b{i}", 2, "b", 250) for i in range(2)]
-    order = served_order([*small, *large, ("urgent", 0, "a", 100)])
-    assert order == ["urgent", "a0", "b0", "a1", "a2", "b1", "a3", "a4"]
+def test_lanes_go_in_order_and_calls_by_their_virtual_time():
+    order = served_order([("late", 2, 250, 100), ("early", 2, 0, 100), ("tie", 2, 0, 100), ("urgent", 0, 900, 100)])
+    assert order == ["urgent", "early", "tie", "late"]
 
 
 def test_a_crowd_asks_redis_about_twice_a_call(make_settings):

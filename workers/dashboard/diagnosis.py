@@ -14,8 +14,8 @@ from tokenpace.workers.dashboard.wording import count, duration, money, names, o
 _MINUTE_STEPS = 60 // HISTORY_STEP_S
 # Besides the threads that call, a worker keeps some waiting for their turn.
 _THREAD_HEADROOM = 1.25
-# A report is one instant, in which a few threads of a full worker are between tasks.
-_BUSY_SHARE = 0.9
+# A full worker keeps up to a fifth of its threads for others, and at any instant a few more are between tasks.
+_BUSY_SHARE = 0.75
 # Uneven calls wait for the pacer now and then even when most of the quota goes unused.
 _UNDERUSED_SHARE = 0.75
 # A worker's report is a second old, so a task queued for less than this says nothing about the workers.
@@ -49,10 +49,13 @@ class Diagnosis:
     @cached_property
     def tasks(self) -> Tasks:
         workers, model = self.census.workers, self.model
+        queued = self.census.queued.get(model, 0)
+        # The first task of each flow that waits for its budget. It lies in the broker.
+        blocked = min(max((worker.blocked.get(model, 0) for worker in workers), default=0), queued)
         return Tasks(
-            queued=self.census.queued.get(model, 0),
+            queued=queued - blocked,
             waiting=sum(worker.waiting.get(model, 0) for worker in workers),
-            blocked=sum(worker.blocked.get(model, 0) for worker in workers),
+            blocked=blocked,
             calling=sum(worker.calling.get(model, 0) for worker in workers),
         )
 
@@ -113,6 +116,9 @@ class Diagnosis:
         return Bottleneck("paused", f"Paused: {cause.rstrip('.')}; {trial}.")
 
     def _no_worker(self) -> Bottleneck | None:
+        workers = self.census.workers
+        if self.tasks.queued and workers and not any(worker.knows(self.model) for worker in workers):
+            return Bottleneck("no_worker", "No worker's file has this model; add it, and restart a worker.")
         # A program that uses the limiter without Celery fills a quota with no worker.
         if self.census.workers or (self.view.bound_by and not self.tasks.queued):
             return None
@@ -121,6 +127,11 @@ class Diagnosis:
         return Bottleneck("no_worker", "No worker is listening; start one with “tokenpace worker”.")
 
     def _threads(self) -> Bottleneck | None:
+        workers = self.census.workers
+        if self.tasks.queued and not self.view.bound_by and workers and all(each.is_memory_full for each in workers):
+            return Bottleneck(
+                "threads", "Large requests fill the workers' memory; add workers, or raise request_memory_mb."
+            )
         if not (self.tasks.queued and self._are_threads_busy):
             return None
         threads, own = sum(worker.threads for worker in self.census.workers), self._own_threads
@@ -176,6 +187,13 @@ class Diagnosis:
             state = "every call has started" if tasks.calling and not tasks.waiting else "the quota has room for more"
             return Bottleneck("empty", f"The queue is empty: {state}.")
         queued = count(tasks.queued, "queued task")
+        workers = self.census.workers
+        if not (tasks.waiting or tasks.calling) and all(worker.unknown for worker in workers) and workers:
+            return Bottleneck("no_worker", f"No worker can take the {queued}: {workers[0].unknown[-1]}")
+        if self.view.kinds:
+            return Bottleneck(
+                "slowed", f"Calls with {self.view.kinds[0].kind} are refused, and back off by themselves."
+            )
         if self.unserved_s > _PICK_UP_S and not (tasks.waiting or self._are_threads_busy):
             cause = (
                 "they name no endpoint, and the workers' differ"
@@ -216,7 +234,7 @@ class Diagnosis:
     @property
     def _own_threads(self) -> int:
         """The threads that other models' tasks leave."""
-        stages = [stage for each in self.census.workers for stage in (each.waiting, each.blocked, each.calling)]
+        stages = [stage for each in self.census.workers for stage in (each.waiting, each.calling)]
         taken = sum(tasks for stage in stages for model, tasks in stage.items() if model != self.model)
         return sum(worker.threads for worker in self.census.workers) - taken
 

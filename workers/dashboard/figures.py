@@ -46,6 +46,16 @@ def notices(snapshot: Snapshot) -> list[str]:
         # With no worker at all, each model's own sentence says so.
         if endpoint != snapshot.endpoint or snapshot.other_workers
     ]
+    found += [
+        f"Worker {name} has taken itself out, and tries one call now and then: {fault}"
+        for name, fault in snapshot.workers_out.items()
+    ]
+    found += [f"Worker {name} leaves tasks to others: {why[-1]}" for name, why in snapshot.workers_lacking.items()]
+    found += [
+        f"Calls to {model.name} with {each.kind} are backing off, to one in {each.gap_s:.2g} s: {each.detail}"
+        for model in snapshot.models
+        for each in model.pacer.kinds
+    ]
     if snapshot.bounded_customers:
         found.append(overshoot_advice(snapshot.bounded_customers))
     if snapshot.refused_customers:

@@ -12,6 +12,7 @@ from tokenpace.workers.dashboard.snapshot import ModelStatus, Reason, Snapshot
 _FLEET: dict[str, tuple[str, Callable[[Snapshot], float | None]]] = {
     "workers": ("Live workers", lambda s: s.workers),
     "workers_wanted": ("Workers that there is both work and quota for; scale on this", lambda s: s.workers_wanted),
+    "workers_out": ("Workers that took themselves out, since their calls fail", lambda s: len(s.workers_out)),
     "threads": ("Threads of live workers", lambda s: s.threads),
     "threads_busy": ("Threads that have a task", lambda s: s.threads_busy),
     "tasks_unsorted": ("Queued tasks that are under no model yet", lambda s: s.unsorted),
@@ -40,7 +41,11 @@ _MODEL: dict[str, tuple[str, Callable[[ModelStatus], float | None]]] = {
     "backlog": ("Tasks that are not yet sent", lambda m: m.tasks.backlog),
     "drain_seconds": ("Time to send the backlog", lambda m: m.drain_s),
     "calls_waiting": ("Calls in workers that wait for the pacer", lambda m: m.tasks.waiting),
-    "calls_blocked": ("Calls in workers that wait for their customer's other holds", lambda m: m.tasks.blocked),
+    "calls_blocked": (
+        "Calls that are next for their customer, and wait for its other holds",
+        lambda m: m.tasks.blocked,
+    ),
+    "kinds_backing_off": ("Kinds of call that are refused and back off apart", lambda m: len(m.pacer.kinds)),
     "calls_in_flight": ("Calls with the provider", lambda m: m.tasks.calling),
     "threads_to_fill": ("Threads that would fill the quota", lambda m: m.threads_to_fill),
     "threads_wanted": ("Threads that there is both work and quota for", lambda m: m.threads_wanted),

@@ -19,8 +19,8 @@ TIMEOUT_S = 2.0
 _REFUSALS_SPAN_S = 65
 # Refusals are what limits a fleet only when it settles few calls, and then its stream of events is short.
 _REFUSALS_SCAN = 1000
-# A call that waits for the overshoot bound asks again twice a second.
-_OVERSHOOT_SPAN_S = 3
+# A call that waits for the overshoot bound asks again within this time.
+_OVERSHOOT_SPAN_S = 5
 
 
 class Monitor:
@@ -59,6 +59,8 @@ class Monitor:
             endpoint=self._settings.gemini.name,
             other_workers=census.other_workers,
             stranded=census.stranded,
+            workers_out={each.name: each.fault for each in census.workers if each.is_out and each.fault},
+            workers_lacking={each.name: each.unknown for each in census.workers if each.unknown},
             holds=self._ledger.totals(),
             spend=self._ledger.spend(),
             customers=self.customers(""),

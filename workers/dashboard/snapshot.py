@@ -83,6 +83,9 @@ class Snapshot:
     other_workers: dict[str, int]
     # Tasks for each endpoint that has no worker. Under "" are those that name none, while the workers differ.
     stranded: dict[str, int]
+    # By name, why a worker has taken itself out, and why one leaves some tasks to others.
+    workers_out: dict[str, str]
+    workers_lacking: dict[str, list[str]]
     holds: Totals
     spend: Spend
     customers: list[Balance]

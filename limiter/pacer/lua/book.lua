@@ -1,23 +1,29 @@
 -- Book a start time for one call against every quota at once. Repeated with the same id, it confirms the slot.
 -- Keys:      see lib/
--- Arguments: quota, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us,
---            tokens and optionally cautious (weighted input), output_weight, output_max, input_nano, nano_per_output
+-- Arguments: quota, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us, customer,
+--            tokens and optionally cautious (weighted input), output_weight, output_max, input_nano, nano_per_output,
+--            kind, turn (from turn.lua), only_borrows (others in its process are ahead), overtakes (a larger call)
 -- Reply:     {}                               start now
 --            {stop, booked, wait_us}          sleep, then repeat to confirm
---            {stop, reason, wait_us, parked}  not booked; ask again after wait_us
+--            {stop, reason, wait_us, parked}  not booked; ask again after wait_us. With `gap`, a call of up to that
+--                                             many tokens could go meanwhile
 --            {stop, tpm}                      can never fit
--- Uses: pacer_slot
+-- Takes if given: turn
+-- Uses: pacer_slot, pacer_borrow, turns
 
 -- A more urgent lane books further ahead, which keeps the timestamp out of the other lanes' reach.
-local HORIZON_US = {[0] = 1200e3, 800e3, 400e3}
--- Within a lane the longest waiter sees a little further, so no worker always loses the race.
-local SENIORITY_US = 200e3
+local HORIZON_US = {[0] = 600e3, 400e3, 200e3}
+-- Within a lane a call whose turn has come books further ahead, and so wins the race between processes. So, by less,
+-- does one that has waited long.
+local DUE_US, SENIORITY_US = 120e3, 50e3
 -- How far the timestamp may trail the clock: enough for a late caller, too little for a burst.
 local LAG_US = 250e3
 local LATE_US = 1e6
 local CLAIM_US = 2.5e6
 local PROBE_VERDICT_US = 3e6
 local COLD_OUTPUT = 1024
+-- For this many windows, a call that waits for room lets others fill the gap that it cannot use.
+local OVERTAKEN_WINDOWS = 2
 
 local state = pacer_load(A.quota, true)
 pacer_offer(state, A.file)
@@ -66,39 +72,57 @@ local expected, counted = amounts(A.tokens, output), amounts(cautious, output_ca
 -- A call that the guard turned away claims its room, or a stream of smaller calls would starve it.
 local since_us, claim = NOW_US - A.waited_us, state.claim
 if claim and claim.until_us < NOW_US then claim = nil end
+local claimed_us = claim and (claim.id == A.id or A.overtakes) and claim.first_us or NOW_US
+local may_overtake = NOW_US - claimed_us < OVERTAKEN_WINDOWS * state.file.window_us
 local yields = claim and claim.id ~= A.id
-  and (claim.rank < A.rank or claim.rank == A.rank and claim.since_us <= since_us)
+  and (claim.rank < A.rank
+    or claim.rank == A.rank and claim.since_us <= since_us and not (A.overtakes and may_overtake))
 
 local factor = pacer_factor(state)
 local guard_factor = state.cut and state.cut.guard and factor or 1
-local turn_us, room_us, reason = NOW_US, 0, nil
+local is_urgent = A.rank == 0 and is_small(state, counted.tpm)
+local turn_us, room_us, reason, gap, borrows = NOW_US, 0, nil, nil, is_urgent
 for _, name in ipairs(METERS) do
   if expected[name] then
-    local meter = meter_open(state, name)
-    local amount = counted[name] + (yields and claim.counted[name] or 0)
-    local at_us = meter_room_at(state, name, amount, math.floor(pacer_limit(state, name) * guard_factor))
+    local meter, limit = meter_open(state, name), math.floor(pacer_limit(state, name) * guard_factor)
+    local others = A.rank > 0 and borrow_reserve(state, name, counted[name]) or 0
+    if yields then others = others + (claim.counted[name] or 0) end
+    local at_us = meter_room_at(state, name, counted[name] + others, limit)
     if math.max(meter.next_us, at_us) > math.max(turn_us, room_us) then reason = name end
     turn_us, room_us = math.max(turn_us, meter.next_us), math.max(room_us, at_us)
+    borrows = borrows and may_borrow(state, name)
+    if name == 'tpm' then gap = limit - meter.sum - others end
   end
 end
-local start_us = math.max(turn_us, room_us)
-if reason then state.bound = {reason = reason, until_us = start_us} end
+borrows = borrows and turn_us > NOW_US and room_us <= NOW_US
+if A.only_borrows and not borrows then return refuse({reason = reason or 'tpm', wait_us = 0}) end
+local start_us = borrows and NOW_US or math.max(turn_us, room_us)
+if reason and not borrows then state.bound = {reason = reason, until_us = start_us} end
 
--- A large call waits for the window to make room, and then moves the timestamp as well, so it would pay twice. That
--- much is made up afterwards. Making up a longer stall would overfill the window, and so repeat it every minute.
+-- Waiting for room delays a large call, and moving the timestamp then delays the next, so its time would be lost twice.
+-- That much is made up afterwards. Making up a longer stall would overfill the window, and so repeat it every minute.
 local owed = state.owed and state.owed.until_us > NOW_US and state.owed.us or 0
 if room_us > turn_us and not state.cut then
   local own_us = meter_duration_ns(state, 'tpm', expected.tpm) / 1000
-  owed = math.min(math.max(owed, math.min(room_us - turn_us, own_us)), state.file.window_us / 10)
+  owed = math.min(math.max(owed, math.min(room_us - turn_us, own_us)), math.max(state.file.window_us / 10, own_us))
   state.owed = {us = owed, until_us = math.min(start_us, NOW_US + 1e6) + CLAIM_US}
 end
 
-local horizon_us = HORIZON_US[A.rank] + math.min(A.waited_us / 50, SENIORITY_US)
+local turn, turns = A.turn or SHARED.turn, turns_key(state.prefix, A.rank, state.model)
+local horizon_us = HORIZON_US[A.rank] + math.min(A.waited_us / 100, SENIORITY_US)
+if turn and start_us - NOW_US > horizon_us and turn.at <= (tonumber(redis.call('ZSCORE', turns, '')) or 0) then
+  horizon_us = horizon_us + DUE_US
+end
 if start_us - NOW_US > horizon_us then
-  if room_us > turn_us and not yields then
-    state.claim = {id = A.id, rank = A.rank, since_us = since_us, counted = counted, until_us = NOW_US + CLAIM_US}
+  local wait_us, claims = start_us - NOW_US - horizon_us, room_us > turn_us and not yields and not A.overtakes
+  if claims then
+    state.claim = {
+      id = A.id, rank = A.rank, since_us = since_us, counted = counted, first_us = claimed_us,
+      until_us = NOW_US + CLAIM_US,
+    }
   end
-  return refuse({reason = reason, wait_us = start_us - NOW_US - horizon_us})
+  local offers_gap = claims and may_overtake and wait_us > 1e6 and turn_us - NOW_US <= horizon_us
+  return refuse({reason = reason, wait_us = wait_us, gap = offers_gap and gap or nil})
 end
 
 if not claim or claim.id == A.id then state.claim = nil end
@@ -107,11 +131,16 @@ for name, amount in pairs(expected) do
   meter.next_us = math.max(meter.next_us, start_us - LAG_US - owed)
   meter_move(state, name, amount)
   meter_add(state, name, start_us, counted[name])
+  if is_urgent then borrow_note(state, name, amount, borrows) end
 end
-if owed > 0 then
+if owed > 0 and not borrows then
   state.owed = {us = math.max(0, math.min(owed, start_us - state.meters.tpm.next_us)), until_us = start_us + 1e6}
 end
 history_add(state, start_us, 'tokens', expected.tpm)
+-- A call that goes out of turn says nothing of how far the lane has come.
+if turn and not (A.overtakes or A.only_borrows) then redis.call('ZADD', turns, 'GT', turn.at, '') end
+local offset = state.booked or 0
+state.booked = offset + expected.tpm
 
 if state.day_end_us <= NOW_US then state.day_end_us, state.day_calls = pacer_day_end(A.midnights_us), 0 end
 state.day_calls = state.day_calls + 1
@@ -127,7 +156,8 @@ end
 
 slot = {
   start_us = start_us, probe = probe, day_end_us = state.day_end_us, expected = expected, counted = counted,
-  stated = not A.cautious and A.tokens or nil,
+  stated = not A.cautious and A.tokens or nil, offset = offset, kind = A.kind,
+  turn = turn and {rank = A.rank, customer = A.customer, tokens = A.tokens, share = turn.share},
 }
 redis.call('SET', P .. 'pacer-slot:' .. A.id, cmsgpack.pack(slot), 'PX', A.ttl_ms)
 pacer_save(state)

@@ -1,10 +1,12 @@
 -- Replace a sent call's estimate with what it used. Takes effect once.
 -- Keys:      see lib/
 -- Arguments: quota, id, late_us (how long after its slot the request left),
---            and when the usage is known: tokens and input (both weighted), output, cost_nano
+--            and when the usage is known: tokens and input (both weighted), output, cost_nano,
+--            and if the task had been refused before: refusal (see lib/pacer_cut.lua)
 -- Reply:     {}
 -- Takes if given: settled
--- Uses: pacer_slot
+-- Uses: pacer_slot, pacer_cut, pacer_kind, pacer_delay, turns
+local REFUSAL_COUNTS_US = 300e6
 local slot = slot_read(A.id)
 if not slot then return end
 local state = pacer_load(A.quota)
@@ -26,6 +28,17 @@ if A.tokens then
   history_add(state, slot.start_us, cost_nano and 'cost' or 'unpriced', cost_nano or 1)
   state.answered_us = math.max(state.answered_us or 0, slot.start_us)
   state.strain = math.max(state.strain - 0.02, 0)
+  delay_learn(state, A.output, math.max(NOW_US - slot.start_us - A.late_us, 0), A.tokens)
+  if slot.kind then kind_answered(state, slot) end
+  if slot.turn and A.tokens ~= slot.turn.tokens then
+    local turn, key = slot.turn, turns_key(state.prefix, slot.turn.rank, state.model)
+    redis.call('ZADD', key, 'XX', 'INCR', (A.tokens - turn.tokens) / turn.share, 'c' .. turn.customer)
+  end
+  -- It got through this time, so what refused it before fell at random.
+  if A.refusal and NOW_US - A.refusal.at_us < REFUSAL_COUNTS_US then
+    if A.refusal.at_us > (state.cut_at_us or 0) and not is_near_proved_limit(state) then cut_rate(state, A.refusal) end
+    cut_prove(state)
+  end
   if slot.probe and state.pause and state.pause.probe_us then
     state.pause = nil
     pacer_post_parking(state)

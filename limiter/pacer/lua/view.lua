@@ -1,8 +1,8 @@
 -- What the pacer is doing for one quota.
 -- Keys:      see lib/
--- Arguments: quota, file (shown until a process has paced this model)
+-- Arguments: quota, file (shown until a process has paced this model), kinds (how many to list)
 -- Reply:     the fields of PacerView in control.py, with times in microseconds and money in nano-USD
--- Uses: pacer_meter
+-- Uses: pacer_meter, pacer_kind
 local state = pacer_load(A.quota)
 local known = state.file ~= nil
 state.file = state.file or A.file
@@ -22,7 +22,14 @@ if known then
     window_tokens = window_tokens - booked
   end)
 end
+local kinds = {}
+for _, name in ipairs(redis.call('ZREVRANGEBYSCORE', kind_index(state), '+inf', NOW_US - 120e6, 'LIMIT', 0, A.kinds)) do
+  local kind = kind_read(state, name)
+  if kind then kinds[#kinds + 1] = {kind = name, detail = kind.detail or kind.reason, gap_s = kind.gap_us / 1e6} end
+end
 local reply = {
+  now_us = NOW_US,
+  kinds = kinds,
   tpm = pacer_limit(state, 'tpm'),
   rpm = pacer_limit(state, 'rpm'),
   rpd = pacer_limit(state, 'rpd'),

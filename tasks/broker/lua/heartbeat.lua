@@ -1,7 +1,8 @@
 -- A live worker renews its leases and reports; it may also bring back the messages of dead workers.
 -- Keys:      see lib/queue.lua; workers (hash: worker -> MessagePack {until_us, report})
 -- Arguments: worker, endpoint, leases, lease_us, report (nil when leaving), report_us (how long it stands), recover
--- Reply:     {recovered, shared_queues (those that a worker of another endpoint serves)}
+-- Reply:     {recovered, shared_queues (those that a worker of another endpoint serves), and of this endpoint's
+--            other workers: has_healthy_peer, policy (the newest)}
 -- Uses: queue
 for first = 1, #A.leases, 500 do
   local entries = {}
@@ -18,15 +19,18 @@ else
   redis.call('HDEL', P .. 'workers', A.worker)
 end
 
-local shared_queues = {}
+local reply = {shared_queues = {}, recovered = A.recover and queue_restore_due('queue-leases', true) or 0}
 local workers = redis.call('HGETALL', P .. 'workers')
 for i = 1, #workers, 2 do
   local entry = cmsgpack.unpack(workers[i + 1])
+  local other = entry.report
   if entry.until_us < NOW_US then
     redis.call('HDEL', P .. 'workers', workers[i])
-  elseif entry.report.endpoint and entry.report.endpoint ~= A.endpoint then
-    for _, queue in ipairs(entry.report.queues) do shared_queues[#shared_queues + 1] = queue end
+  elseif (other.endpoint or A.endpoint) ~= A.endpoint then
+    for _, queue in ipairs(other.queues) do table.insert(reply.shared_queues, queue) end
+  elseif workers[i] ~= A.worker then
+    reply.has_healthy_peer = reply.has_healthy_peer or not other.fault
+    if other.policy and other.policy[2] > (reply.policy and reply.policy[2] or 0) then reply.policy = other.policy end
   end
 end
-
-return {recovered = A.recover and queue_restore_due('queue-leases', RECOVERED) or 0, shared_queues = shared_queues}
+return reply

@@ -1,6 +1,8 @@
--- How many of a flow's messages wait for a worker, recovered ones too. Changes nothing.
+-- How many of a flow's messages wait for a worker, whatever their marks. Changes nothing.
 -- Keys:      see lib/queue.lua
 -- Arguments: flow
 -- Reply:     {length}
 -- Uses: queue
-return {length = redis.call('LLEN', queue_list(A.flow)) + redis.call('LLEN', queue_list(A.flow .. RECOVERED))}
+local length = 0
+for _, flow in ipairs(queue_variants(A.flow)) do length = length + redis.call('LLEN', queue_list(flow)) end
+return {length = length}

@@ -13,7 +13,7 @@ for set, latest in pairs({['queue-leases'] = '+inf', ['queue-delayed'] = NOW_US 
   local leases = redis.call('ZRANGEBYSCORE', P .. set, '-inf', latest, 'LIMIT', 0, MOST)
   if #leases == MOST then return {} end
   for _, lease in ipairs(leases) do
-    if A.flows[queue_home(lease)] then
+    if A.flows[(queue_home(lease):gsub(LARGE .. '$', ''))] then
       count = count + 1
       local message = A.ids and redis.call('LINDEX', P .. 'queue-out:' .. lease, 0)
       if message then ids[#ids + 1] = celery_task_id(message) end
@@ -21,7 +21,8 @@ for set, latest in pairs({['queue-leases'] = '+inf', ['queue-delayed'] = NOW_US 
   end
 end
 for flow in pairs(A.flows) do
-  for _, list in ipairs({queue_list(flow), queue_list(flow .. RECOVERED)}) do
+  for _, variant in ipairs(queue_variants(flow)) do
+    local list = queue_list(variant)
     count = count + redis.call('LLEN', list)
     if A.ids then
       for _, message in ipairs(redis.call('LRANGE', list, 0, MOST)) do ids[#ids + 1] = celery_task_id(message) end

@@ -25,7 +25,9 @@ end
 
 for _, group in ipairs(redis.call('ZRANGE', P .. 'queue-groups', 0, -1)) do
   if moved < BATCH and group:match('^[^\n]*\n[^\t]*\t?(.*)') == A.from then
-    for rank = 0, 2 do move_flows(P .. 'queue-flows:' .. rank .. group) end
+    for rank = 0, 2 do
+      for _, class in pairs(CLASSES) do move_flows(P .. 'queue-flows:' .. rank .. group .. class) end
+    end
   end
 end
 

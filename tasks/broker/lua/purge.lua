@@ -7,8 +7,10 @@ local dropped, more = 0, false
 for _, group in ipairs(redis.call('ZRANGE', P .. 'queue-groups', 0, -1)) do
   if group:match('^[^\n]*') == A.queue then
     for rank = 0, 2 do
-      for _, flow in ipairs(redis.call('ZRANGE', P .. 'queue-flows:' .. rank .. group, 0, 199)) do
-        dropped, more = dropped + queue_drop(flow), true
+      for _, class in pairs(CLASSES) do
+        for _, flow in ipairs(redis.call('ZRANGE', P .. 'queue-flows:' .. rank .. group .. class, 0, 199)) do
+          dropped, more = dropped + queue_drop(flow), true
+        end
       end
     end
   end

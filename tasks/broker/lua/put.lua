@@ -1,21 +1,28 @@
--- Add a message to its flow, unless its task id belongs to another request. Takes effect once.
+-- Add a message to its flow, unless a task id that it will use belongs to another request. Takes effect once.
 -- Keys:      see lib/queue.lua; queue-put:<publication>, kept for as long as a sender may retry;
---            task-request:<task>, the fingerprint of a task that has yet to end; the task's Celery result (read)
--- Arguments: flow, message, publication, and to check the id: task, fingerprint, result_key, ttl_s,
---            leftovers (keys that an earlier use of the id may have left)
--- Reply:     {} or {taken}
+--            task-request:<task>, the fingerprint of a task that has yet to end;
+--            call:<task> (see claim.lua) and the task's Celery result (both read)
+-- Arguments: flow, message, publication, ttl_s, and ids: a list of {task, request (its fingerprint), result (its key),
+--            leftovers (keys that an earlier use of the id may have left)}
+-- Reply:     {} or {taken (that id)}
 -- Uses: queue, celery
 local put = P .. 'queue-put:' .. A.publication
 if redis.call('EXISTS', put) == 1 then return end
 
-if A.fingerprint then
-  local pending = P .. 'task-request:' .. A.task
-  local has_ended, owner = celery_result(A.result_key)
-  if not has_ended then owner = redis.call('GET', pending) end
-  if owner and owner ~= A.fingerprint then return {taken = true} end
-  if not has_ended then
-    redis.call('SET', pending, A.fingerprint, 'EX', A.ttl_s)
-    if not owner then redis.call('DEL', unpack(A.leftovers)) end
+for _, id in ipairs(A.ids) do
+  id.has_ended, id.owner = celery_result(id.result)
+  id.owner = id.owner or redis.call('GET', P .. 'task-request:' .. id.task)
+  if not id.owner then
+    -- A task that was forgotten during its call will still write its answer.
+    local call = redis.call('HMGET', P .. 'call:' .. id.task, 'request', 'hold', 'outcome')
+    id.owner = (call[2] or call[3]) and call[1]
+  end
+  if id.owner and id.owner ~= id.request then return {taken = id.task} end
+end
+for _, id in ipairs(A.ids) do
+  if not id.has_ended then
+    redis.call('SET', P .. 'task-request:' .. id.task, id.request, 'EX', A.ttl_s)
+    if not id.owner then redis.call('DEL', unpack(id.leftovers)) end
   end
 end
 

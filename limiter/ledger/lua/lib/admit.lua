@@ -141,11 +141,11 @@ function Ledger.admit(account, ask)
     return denial_at(account, spent, spent.reason, needed, false)
   end
 
-  -- A call that states no largest size is taken at its hold.
+  -- A call that states no largest size is taken at its hold, and so has nothing to add to the second test.
   local largest = ask.largest and math.max(ask.largest, amount)
   local largest_nano = largest and nano and math.max(hold_cost(ask, rule, largest, ask.largest_tariff), nano)
   local full = first_closed(gates, 'free', amount, nano)
-  local gate = full or Ledger.first_overshot(gates, largest or amount, largest_nano or nano)
+  local gate = full or largest and Ledger.first_overshot(gates, largest, largest_nano)
   if gate then
     local reply = denial_at(account, gate, gate.reason, gate.money and nano or amount, true)
     reply.overdue, reply.could_overshoot = overdue, not full

@@ -6,13 +6,18 @@
 local METERS = {'tpm', 'rpm', 'spend'}
 local BUCKETS = 1200
 local SPEND_WINDOW_US = 600e6
--- A call reaches the provider a little after it leaves, and that delay varies.
-local JITTER_US = 200e3
+-- The least that the guard allows for a call's delay on its way to the provider (see pacer_delay.lua).
+local LEAST_DELAY_US = 200e3
 -- The timestamp aims just under the quota, so that it sets the rhythm and the guard only trims.
 local AIM = 0.99
 
 local function meter_span_us(state, name)
   return name == 'spend' and SPEND_WINDOW_US or state.file.window_us
+end
+
+-- How long the guard counts a call.
+local function meter_kept_us(state, name)
+  return meter_span_us(state, name) + math.max(state.delay_us or 0, LEAST_DELAY_US)
 end
 
 local function meter_key(state, name)
@@ -43,7 +48,7 @@ end
 local function meter_open(state, name)
   local span_us, key = meter_span_us(state, name), meter_key(state, name)
   local step_us = math.ceil(span_us / BUCKETS)
-  local tail = math.floor((NOW_US - span_us - JITTER_US) / step_us)
+  local tail = math.floor((NOW_US - meter_kept_us(state, name)) / step_us)
   local meter = state.meters[name] or {next_us = 0, next_ns = 0, sum = 0, head = 0, tail = 0, step_us = step_us}
   state.meters[name] = meter
   if meter.head < tail or meter.step_us ~= step_us then
@@ -68,7 +73,7 @@ local function meter_room_at(state, name, amount, limit)
   local excess, at_us = meter.sum + math.min(amount, limit) - limit, 0
   if excess > 0 then
     meter_walk(meter_key(state, name), meter.tail, meter.head, function(bucket, freed)
-      excess, at_us = excess - freed, (bucket + 1) * meter.step_us + meter_span_us(state, name) + JITTER_US
+      excess, at_us = excess - freed, (bucket + 1) * meter.step_us + meter_kept_us(state, name)
       return excess <= 0
     end)
   end

@@ -1,0 +1,76 @@
+"""Whether this process itself is why calls fail, as with a bad key, a dead proxy or no network."""
+
+import itertools
+import threading
+import time
+
+from tokenpace.gemini.refusals import Failure
+
+# How many calls in a row must fail so. The first kinds say nothing of the request, and the last often do.
+_STREAKS = {"unreachable": 1, "credentials": 1, "no_answer": 3, "timeout": 3, "server": 8, "overload": 8, "access": 8}
+_FIRST_PROBE_S, _LONGEST_PROBE_S = 1.0, 15.0
+_FAILURES_KEPT = 64
+
+
+class Health:
+    def __init__(self) -> None:
+        # What this process's calls keep meeting, until one is answered.
+        self.fault: str | None = None
+        # A worker's heartbeat sets it: another worker of this endpoint has no fault.
+        self.has_healthy_peer = False
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._failed: dict[int, None] = {}
+        self._answered_at: float | None = None
+        self._fault_at = self._probe_at = 0.0
+        self._probe_gap_s = _FIRST_PROBE_S
+
+    @property
+    def is_out(self) -> bool:
+        """Whether a worker should leave the tasks to others. With nobody better, it goes on."""
+        return self.fault is not None and self.has_healthy_peer
+
+    @property
+    def is_probe_due(self) -> bool:
+        return time.monotonic() >= self._probe_at
+
+    def number(self) -> int:
+        """For an ordinary task's first try, as it starts. Other calls may fail for reasons of their own."""
+        return next(self._numbers)
+
+    def answered(self, began_at: float) -> None:
+        self._answered_at = time.monotonic()
+        if began_at >= self._fault_at:
+            self.fault = None
+
+    def is_to_blame(self, failure: Failure, number: int | None, answered_within_s: float | None) -> bool:
+        """Take in a failure. `answered_within_s` is a recent span in which the fleet had an answer, if there is one."""
+        if (needed := _STREAKS.get(failure.kind)) is None:
+            return False
+        now = time.monotonic()
+        has_lately_answered = self._answered_at is not None and now - self._answered_at < (answered_within_s or 0)
+        others_answer = answered_within_s is not None and not has_lately_answered
+        if others_answer and self._answered_at is None and needed <= _STREAKS["no_answer"]:
+            needed = 1
+        with self._lock:
+            if self.fault is not None:
+                if now >= self._probe_at:
+                    self._probe_gap_s = min(2 * self._probe_gap_s, _LONGEST_PROBE_S)
+            elif needed == 1 or self._streak(number) >= needed:
+                self.fault, self._fault_at, self._probe_gap_s = failure.message, now, _FIRST_PROBE_S
+            else:
+                return False
+            self._probe_at = now + self._probe_gap_s
+        # Outside a worker there is nobody to hand the call to, so only a fault that costs nothing is waited out.
+        return self.has_healthy_peer or (others_answer and failure.cost == "unsent")
+
+    def _streak(self, number: int | None) -> int:
+        """Counted in the order in which the calls started, since failures come back sooner than answers."""
+        if number is None:
+            return 0
+        self._failed[number] = None
+        if len(self._failed) > _FAILURES_KEPT:
+            del self._failed[next(iter(self._failed))]
+        before = itertools.takewhile(self._failed.__contains__, itertools.count(number, -1))
+        after = itertools.takewhile(self._failed.__contains__, itertools.count(number + 1))
+        return len([*before, *after])

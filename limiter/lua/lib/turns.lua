@@ -1,0 +1,16 @@
+-- Sharing a lane's tokens among customers, after the Virtual Token Counter (Sheng et al., OSDI 2024).
+-- Each customer has a virtual time, which a call moves on by its tokens over the customer's share. Calls go in the
+-- order of the time at which they begin. Nobody's is earlier than that of the last call served, so being idle earns
+-- no credit.
+-- Keys: pacer-turns:<lane rank>:<model>  sorted set: '' -> the last call served; 'c<customer>' -> their next call.
+--       `prefix` is the endpoint's (see apart.lua).
+
+local function turns_key(prefix, rank, model)
+  return prefix .. 'pacer-turns:' .. rank .. ':' .. model
+end
+
+-- The virtual time of the customer's next call.
+local function turns_next(key, customer)
+  local times = redis.call('ZMSCORE', key, '', 'c' .. customer)
+  return math.max(tonumber(times[1]) or 0, tonumber(times[2]) or 0)
+end

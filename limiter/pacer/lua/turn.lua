@@ -1,0 +1,17 @@
+-- Give a call its place among its lane's customers. A repeat only puts that customer one call further back.
+-- Keys:      see turns.lua
+-- Arguments: quota, rank, customer, tokens (weighted)
+-- Reply:     {at (its virtual time), share}
+-- Takes if given: account
+-- Gives: turn
+-- Uses: apart, turns
+local account = SHARED.account
+local share = account and account.plan and account.policy.shares[account.plan] or 1
+local key = turns_key(prefix_for('endpoint', A.quota[2], true), A.rank, A.quota[1])
+local at, length = turns_next(key, A.customer), math.max(A.tokens, 1) / share
+-- Now and then, drop the customers whom the lane has passed.
+if redis.call('ZADD', key, at + length, 'c' .. A.customer) == 1 and NOW_US % 16 == 0 then
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', '(' .. (redis.call('ZSCORE', key, '') or 0))
+end
+SHARED.turn = {at = at, share = share, length = length}
+return {at = at, share = share}
