@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenpace.gemini.reply import Reply, visible_text
 from tokenpace.gemini.request import Json, snake
+from tokenpace.gemini.schemas import first_violation
 from tokenpace.gemini.sdk import candidate_as_sdk_data
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ _DEEPEST = 200
 _RESERVED_KEYS = {"__type__", "__value__"}
 
 
-def answer_of(reply: Reply, backend: str, *, parse_json: bool) -> Json:
+def answer_of(reply: Reply, backend: str, *, parse_json: bool, schema: Json | None = None) -> Json:
     parts, reason = reply.parts.get(0, []), reply.finish_reason or ""
     answer: Json = {
         "text": visible_text(parts),
@@ -31,6 +32,8 @@ def answer_of(reply: Reply, backend: str, *, parse_json: bool) -> Json:
     }
     if parse_json:
         answer["parsed"] = _parsed(answer["text"])
+    if parse_json and schema:
+        answer["schema_error"] = first_violation(answer["parsed"], schema)
     # Whole, so that it can go back as the next request's history with its thought signatures.
     has_more = any("text" not in part or part.get("thought") for part in parts)
     if rest := reply.extras | ({"content": {"role": "model", "parts": parts}} if has_more else {}):

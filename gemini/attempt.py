@@ -166,7 +166,12 @@ class Attempt:
             outcome = outcome._replace(counted_input=counted)
         assert outcome.counted is not None and admission.hold is not None
         result = {
-            **answer_of(reply, self._settings.gemini.backend, parse_json=request.wants_json),
+            **answer_of(
+                reply,
+                self._settings.gemini.backend,
+                parse_json=request.wants_json,
+                schema=request.setting("responseJsonSchema"),
+            ),
             "model": request.model,
             "usage": {**outcome.counted._asdict(), "total": outcome.counted.total},
             "usage_estimated": outcome.is_estimate,
