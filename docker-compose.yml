@@ -41,7 +41,7 @@ services:
       # For Vertex: a path relative to this folder.
       GOOGLE_APPLICATION_CREDENTIALS:
     # Longer than call_timeout, so that calls in flight finish.
-    stop_grace_period: 5m30s
+    stop_grace_period: 20m30s
 
   flower:
     <<: *tokenpace

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 
-def commands(traces: list[Path], text: Path | None, tokenizer: Path | None = None) -> dict[str, list[object] | None]:
+def commands(
+    traces: list[Path], text: Path | None, tokenizer: Path | None = None, recordings: Path | None = None
+) -> dict[str, list[object] | None]:
     """The pacing benchmarks use the first two traces; the estimators' use them all. None lacks its data."""
     words = ["--text", text] if text else []
     every, two = (["--traces", *chosen] if chosen else [] for chosen in (traces, traces[:2]))
@@ -16,6 +18,7 @@ def commands(traces: list[Path], text: Path | None, tokenizer: Path | None = Non
         "peers": [*two, *words],
         "bands": [*two, *words],
         "estimators": [*every, *words, *(["--tokenizer", tokenizer] if tokenizer else [])] if traces and text else None,
+        "recorded": ["--recordings", recordings] if recordings else None,
         "coverage": [*every, *words],
         "overspend": [*traces] or None,
         "ledger": [],
@@ -32,12 +35,13 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, nargs="+", action="extend", default=[], help="CSV files of call sizes")
     parser.add_argument("--text", type=Path, help="JSONL of lang, text and tokens")
     parser.add_argument("--tokenizer", type=Path, help="tokenizer.json, to count code and JSON for the estimators")
+    parser.add_argument("--recordings", type=Path, help="exchanges with the live service, for the input estimator")
     parser.add_argument("--only", nargs="+", choices=commands([], None), help="run just these")
     args = parser.parse_args()
-    if missing := [str(path) for path in (*args.trace, args.text) if path and not path.is_file()]:
+    if missing := [str(path) for path in (*args.trace, args.text, args.recordings) if path and not path.is_file()]:
         parser.error(f"no such file: {', '.join(missing)}")
     failed = []
-    for name, options in commands(args.trace, args.text, args.tokenizer).items():
+    for name, options in commands(args.trace, args.text, args.tokenizer, args.recordings).items():
         if name in (args.only or [name]):
             print(f"== {name}", flush=True)
             if options is None:

@@ -53,7 +53,7 @@ class ModelSettings(Section):
     # `tpm` and `rpm` are counted over this span.
     window: Annotated[Seconds, Field(ge=1, le=3600)] = 60.0
     # For requests that state none.
-    max_output_tokens: Annotated[Count, Field(le=10**6)] | None = None
+    max_output_tokens: Annotated[Count, Field(le=2**20)] | None = None
     count: Literal["auto", "estimate", "api"] = "auto"
     count_rpm: Count = 3000
     prices: Prices | None = None
@@ -72,7 +72,8 @@ class Settings(Policy):
     prefix: str = "tokenpace"
     default_model: str | None = None
     hold_ttl: Seconds = 600.0
-    call_timeout: Seconds = 300.0
+    # A flex call may queue for ten minutes and a long answer stream for twenty, and a try that is cut is paid for.
+    call_timeout: Seconds = 1200.0
     # Long, since the sender of a backlog may come for its first results only when the last is in.
     result_ttl: Annotated[Seconds, Field(ge=1)] = 14 * 86400.0
     max_attempts: Count = 5

@@ -2,83 +2,117 @@
 
 import json
 import logging
-import math
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
-from tokenpace.gemini.reply import Reply, visible_text
-from tokenpace.gemini.request import Json, snake
-from tokenpace.gemini.schemas import first_violation
+from tokenpace.gemini.decoding import carriable, well_formed
+from tokenpace.gemini.reply import ACCOUNT_DISABLED, Reply, visible_text
+from tokenpace.gemini.request import AnswerFormat, Json, snake
+from tokenpace.gemini.schemas import first_violation, violation
 from tokenpace.gemini.sdk import candidate_as_sdk_data
 
 logger = logging.getLogger(__name__)
 
 _TRUNCATED = {"MAX_TOKENS", "CONTINUATION"}
-_BLOCKED = {"SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"}
-# Readers of JSON recurse, and Python's gives up at about a thousand levels less the depth of its caller.
-_DEEPEST = 200
-# Celery reads an object with just these keys as one of its own.
-_RESERVED_KEYS = {"__type__", "__value__"}
+_BLOCKED = {
+    "SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR", "ESCALATION",
+    ACCOUNT_DISABLED,
+}  # fmt: skip
+# A part goes back inside a request, which may be only 64 levels deep.
+_PART_LEVELS = 56
+_NOT_JSON = object()
 
 
-def answer_of(reply: Reply, backend: str, *, parse_json: bool, schema: Json | None = None) -> Json:
-    parts, reason = reply.parts.get(0, []), reply.finish_reason or ""
+def answer_of(reply: Reply, backend: str, wanted: AnswerFormat) -> Json:
+    reason = reply.finish_reason or ""
     answer: Json = {
-        "text": visible_text(parts),
+        "text": visible_text(reply.parts.get(0, [])),
         "finish_reason": reason or ("PROMPT_BLOCKED" if reply.block_reason else "FINISH_REASON_UNSPECIFIED"),
         "blocked": reply.block_reason or (reason if reason.removeprefix("IMAGE_") in _BLOCKED else None),
         "truncated": reason in _TRUNCATED,
         "model_version": reply.model_version,
     }
-    if parse_json:
-        answer["parsed"] = _parsed(answer["text"])
-    if parse_json and schema:
-        answer["schema_error"] = first_violation(answer["parsed"], schema)
-    # Whole, so that it can go back as the next request's history with its thought signatures.
-    has_more = any("text" not in part or part.get("thought") for part in parts)
-    if rest := reply.extras | ({"content": {"role": "model", "parts": parts}} if has_more else {}):
-        answer |= _as_sdk_data(backend, _carriable(rest))
-    if has_more:
-        answer["function_calls"] = [
-            part["function_call"] for part in answer["content"]["parts"] if "function_call" in part
-        ]
-    if len(reply.parts) > 1:
-        answer["candidates"] = [visible_text(reply.parts[index]) for index in sorted(reply.parts)]
-    return answer
+    value = _parsed(answer["text"]) if wanted.is_json else answer["text"].strip()
+    if wanted.is_json:
+        answer["parsed"] = None if value is _NOT_JSON else value
+    if wanted.schema is not None:
+        answer["schema_error"] = (
+            violation("$", "the answer is not JSON")
+            if value is _NOT_JSON
+            else first_violation(value, wanted.schema, is_openapi=wanted.is_openapi)
+        )
+    unreadable: list[Json] = []
+    contents = {index: _content(backend, parts, unreadable) for index, parts in sorted(reply.parts.items())}
+    answer["content"] = content = contents.get(0)
+    if content and any(part.keys() != {"text"} for part in content["parts"]):
+        answer["function_calls"] = [part["function_call"] for part in content["parts"] if "function_call" in part]
+    if len(contents) > 1:
+        answer["candidates"] = [visible_text(reply.parts[index]) for index in contents]
+        answer["candidate_contents"] = list(contents.values())
+    if unreadable:
+        answer["unreadable_parts"] = unreadable
+    for name, extra in reply.extras.items():
+        # One at a time, so that a field which the SDK cannot read does not change the form of the others.
+        answer |= _as_sdk_data(backend, {name: extra}) or {snake(name): carriable(extra)}
+    return answer | {snake(name): carriable(extra) for name, extra in reply.notes.items()}
 
 
 def _parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
-        if _carriable(value := json.loads(text)) == value:
+        if carriable(value := json.loads(text)) == value:
             return value
-    return None
+    return _NOT_JSON
 
 
-def _carriable(value: Any, depth: int = 0) -> Any:
-    """With whatever could not make the trip to the caller replaced by its JSON text."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if not isinstance(value, dict | list):
-        return value
-    if depth > _DEEPEST or (isinstance(value, dict) and value.keys() == _RESERVED_KEYS):
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return {name: _carriable(item, depth + 1) for name, item in value.items()}
-    return [_carriable(item, depth + 1) for item in value]
+def _content(backend: str, parts: list[Json], unreadable: list[Json]) -> Json | None:
+    """The turn as the next request can hold it; None if it is empty. What no request can hold goes to `unreadable`."""
+    kept: list[Json] = []
+    for part in _joined(parts):
+        if _is_plain(part):
+            kept += [well_formed(part)] if part["text"] else []
+            continue
+        converted = _part(backend, part)
+        if converted is None or len(converted) < sum(value is not None for value in part.values()):
+            unreadable.append(carriable(part))
+        if converted is None:
+            converted = {}
+            for name, value in part.items():
+                converted |= _part(backend, {name: value}) or {}
+        if converted.keys() - {"thought", "thought_signature"}:
+            kept.append(converted)
+        elif "thought_signature" in converted:
+            # The provider refuses a part that has no data.
+            kept.append({"text": "", **converted})
+    return {"role": "model", "parts": kept} if kept else None
 
 
-def _as_sdk_data(backend: str, candidate: Json) -> Json:
+def _joined(parts: list[Json]) -> list[Json]:
+    """A stream's pieces of text as one part. A part with a signature must go back as it came."""
+    joined: list[Json] = []
+    for kind, run in groupby(parts, lambda part: bool(part.get("thought")) if _is_plain(part) else None):
+        if kind is None:
+            joined += run
+        else:
+            joined.append({"text": "".join(part["text"] for part in run)} | ({"thought": True} if kind else {}))
+    return joined
+
+
+def _is_plain(part: Json) -> bool:
+    return isinstance(part.get("text"), str) and part.keys() <= {"text", "thought"}
+
+
+def _part(backend: str, part: Json) -> Json | None:
+    candidate = _as_sdk_data(backend, {"content": {"parts": [well_formed(carriable(part, _PART_LEVELS))]}})
+    return None if candidate is None else next(iter(candidate.get("content", {}).get("parts", ())), {})
+
+
+def _as_sdk_data(backend: str, candidate: Json) -> Json | None:
     try:
         # The SDK edits what it is given.
-        return candidate_as_sdk_data(backend, _carriable(candidate))
+        return candidate_as_sdk_data(backend, carriable(candidate))
     except Exception as error:  # noqa: BLE001 - the answer is paid for, whatever the SDK makes of it
         logger.warning(
-            "The SDK cannot read part of an answer (%s), so that is passed on as it came", type(error).__name__
+            "The SDK cannot read part of an answer (%s), so it is passed on as it came", type(error).__name__
         )
-    fields = {snake(name): value for name, value in candidate.items()}
-    if "content" in fields:
-        parts = fields["content"]["parts"]
-        fields["content"]["parts"] = [
-            {snake(k): v for k, v in part.items()} for part in parts if isinstance(part, dict)
-        ]
-    return fields
+        return None

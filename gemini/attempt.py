@@ -6,13 +6,14 @@ import time
 from typing import Any, NamedTuple
 
 from tokenpace.gemini.answer import answer_of
+from tokenpace.gemini.continuation import Hops, hops_to_continue, whole_charges, whole_reply
 from tokenpace.gemini.counting import CountLater, InputSize, Sizer
 from tokenpace.gemini.decision import Circumstances, Decision, Tries, decide
 from tokenpace.gemini.provider import CountFailed, Gemini, Sink
 from tokenpace.gemini.refusals import unknown
 from tokenpace.gemini.reply import Reply
 from tokenpace.gemini.request import Json, WireRequest
-from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call
+from tokenpace.gemini.sizing import COLD_OUTPUT, largest_hop
 from tokenpace.limiter.admission import Admission, BudgetNeed, Caller, CountedInput, Demand, Gates, Outcome, QuotaNeed
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Denial, HoldSize
@@ -46,15 +47,19 @@ class CallOptions(NamedTuple):
 
 
 class Conclusion(NamedTuple):
-    """`outcome` goes to `Gates.finish`. An answered try has a `result`, and a failed one a `decision`."""
+    """`outcome` goes to `Gates.finish`. An answered try has a `result` or `hops`, and a failed one a `decision`."""
 
     outcome: Outcome
     result: Json | None = None
     decision: Decision | None = None
+    # The answer goes on in another try, which starts from these.
+    hops: Hops | None = None
 
 
 class Attempt:
-    def __init__(self, services: Services, request: WireRequest, options: CallOptions) -> None:
+    def __init__(
+        self, services: Services, request: WireRequest, options: CallOptions, earlier: Hops | None = None
+    ) -> None:
         """Sizes the request, which may ask the provider for a count or raise `CountLater`."""
         self.id = secrets.token_hex(16)
         self._since = time.monotonic()
@@ -62,7 +67,12 @@ class Attempt:
         self._settings = settings = services.gates.settings
         self._quota = quota_of(settings, request.model)
         self._request = request.with_output_limit(settings.models[request.model].max_output_tokens)
-        self.size = services.sizer.size(self._request, options.language, options.input_tokens)
+        self.earlier = earlier
+        if earlier is None:
+            self.size = services.sizer.size(self._request, options.language, options.input_tokens)
+        else:
+            self._request = earlier.next_request(self._request)
+            self.size = earlier.next_size(self._request)
 
     def admit(self, caller: Caller) -> Admission:
         """Raises `BudgetExceeded`, `InvalidRequest`, `CountLater`, or what `caller` does."""
@@ -107,6 +117,11 @@ class Attempt:
             self._guessed(tries), decision=decide(failure, tries, Circumstances(self._settings.max_attempts))
         )
 
+    def cut_short(self, why: str) -> Json:
+        """The result of the earlier hops alone, which are paid for, when this one cannot be had."""
+        assert self.earlier is not None
+        return self._result(self.earlier.as_reply(), self.earlier.charges) | {"cut_short": why}
+
     def unknown_outcome(self, output: float = 0) -> Outcome:
         """The charge for a call that may have been sent: its input, and this much output."""
         usage = Usage(self.size.tokens, output=round(min(output, self._request.output_largest)))
@@ -115,7 +130,7 @@ class Attempt:
 
     def _demand(self) -> Demand:
         request, options, size, pricer = self._request, self._options, self.size, self._gates.pricer
-        largest, largest_tariff = largest_call(pricer, request, size.largest, size.features)
+        largest, largest_tariff = largest_hop(pricer, request, size.largest, size.features)
         is_bounded = size.counted and request.output_max is not None and not request.adds_own_input
         ceiling = size.cautious + request.output_largest
         hold_size = HoldSize(
@@ -161,33 +176,41 @@ class Attempt:
         request, size, outcome = self._request, self.size, self._arrived(reply)
         if not outcome.is_estimate:
             outcome = outcome._replace(context=self._context)
-        if reply.prompt_tokens and not size.counted:
+        if reply.prompt_tokens and not size.counted and self.earlier is None:
             counted = CountedInput(request.model, size.features, reply.prompt_tokens, size.estimated)
             outcome = outcome._replace(counted_input=counted)
-        assert outcome.counted is not None and admission.hold is not None
-        result = {
-            **answer_of(
-                reply,
-                self._settings.gemini.backend,
-                parse_json=request.wants_json,
-                schema=request.setting("responseJsonSchema"),
-            ),
-            "model": request.model,
-            "usage": {**outcome.counted._asdict(), "total": outcome.counted.total},
+        assert outcome.counted is not None and isinstance(outcome.used, Usage) and admission.hold is not None
+        charges = {
+            "tier": reply.terms(request.terms).service_tier,
+            "usage": {**outcome.used._asdict(), "total": outcome.used.total},
+            "unbilled_input": outcome.counted.input - outcome.used.input,
+            "estimated_input": size.estimated,
             "usage_estimated": outcome.is_estimate,
             "cost_usd": None if outcome.cost_nano is None else outcome.cost_nano / 1e9,
             "waited_s": round(admission.waited_s, 3),
             "held": admission.hold.amount,
             "attempts": tries.attempts + 1,
+            "hops": 1,
         }
-        return Conclusion(outcome, result)
+        whole, charges = whole_reply(self.earlier, reply), whole_charges(self.earlier, charges)
+        if hops := hops_to_continue(request, whole, charges, reply.prompt_tokens or size.tokens, outcome.used):
+            return Conclusion(outcome, hops=hops)
+        return Conclusion(outcome, self._result(whole, charges))
+
+    def _result(self, reply: Reply, charges: Json) -> Json:
+        endpoint = self._settings.gemini
+        answer = answer_of(reply, endpoint.backend, self._request.answer_format)
+        return {**answer, "model": self._request.model, "endpoint": endpoint.name, **charges}
 
     def _arrived(self, reply: Reply) -> Outcome:
-        usage, is_estimate = reply.usage(self.size.tokens)
+        # Whether unbilled tokens use quota is not documented, so the pacer counts them.
+        counted, is_estimate = reply.usage(self.size.tokens)
+        unbilled = reply.unbilled_input(self._request.provider_tools, self._settings.gemini.backend)
+        usage = counted._replace(input=counted.input - unbilled)
         cost_nano = self._gates.pricer.cost_nano(
             self._request.model, usage, reply.media, reply.terms(self._request.terms)
         )
-        return Outcome(usage, cost_nano, is_estimate, self._options.task_id, counted=usage, late_s=reply.late_s)
+        return Outcome(usage, cost_nano, is_estimate, self._options.task_id, counted=counted, late_s=reply.late_s)
 
     def _guessed(self, tries: Tries) -> Outcome:
         """Only the first try is taken to have generated anything, so that a run of timeouts costs little."""

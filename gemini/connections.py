@@ -5,6 +5,7 @@ not say which socket a call is on. The library's own timeouts restart with every
 """
 
 import socket
+import ssl
 import threading
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from typing import Any
 
 import httpx2
 
+from tokenpace.gemini.blobs import Blobs, BodyWithBlobs
 from tokenpace.limiter.forks import reset_after_fork
 
 _CONNECT_S = 10.0
@@ -28,7 +30,7 @@ def _read_a_little(read: Callable[..., bytes], max_bytes: int, timeout: float | 
 
 class _Connection:
     def __init__(self, tls: Any) -> None:
-        self.client = httpx2.Client(verify=tls, limits=httpx2.Limits(max_connections=1))
+        self.client = httpx2.Client(verify=tls, limits=httpx2.Limits(max_connections=1), follow_redirects=True)
         self.socket: socket.socket | None = None
 
 
@@ -42,7 +44,13 @@ class Exchange:
         self.sent_at: float | None = None
         self.was_cut = False
         self.response: httpx2.Response | None = None
+        # What the markers in the request's body stand for.
+        self.blobs: Blobs = {}
         self._is_tunnel = False
+
+    @property
+    def left_s(self) -> float:
+        return max(self.deadline - time.monotonic(), 0.001)
 
     def cut(self) -> None:
         """End the exchange from any thread."""
@@ -61,11 +69,14 @@ class Exchange:
             self._is_tunnel = info["request"].method == b"CONNECT"
         elif event == "http11.send_request_body.complete" and not self._is_tunnel:
             self.sent_at = time.monotonic()
+        elif event == "http11.receive_response_headers.complete" and 300 <= info["return_value"][1] < 400:
+            # Whoever redirects a request has not acted on it.
+            self.sent_at = None
 
 
 class Connections(httpx2.Client):
-    def __init__(self) -> None:
-        self._tls = httpx2.create_ssl_context()
+    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
+        self._tls = tls or httpx2.create_ssl_context()
         super().__init__(verify=self._tls)
         self._reset()
         reset_after_fork(self._reset)
@@ -103,9 +114,17 @@ class Connections(httpx2.Client):
             else:
                 self._idle.append(connection)
 
+    @property
+    def current(self) -> Exchange:
+        """This thread's exchange."""
+        return self._exchanges[threading.get_ident()]
+
     def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        exchange = self._exchanges[threading.get_ident()]
-        left_s = max(exchange.deadline - time.monotonic(), 0.001)
+        exchange = self.current
+        if exchange.blobs:
+            request.stream = body = BodyWithBlobs(request.content, exchange.blobs)
+            request.headers["content-length"] = str(body.length)
+        left_s = exchange.left_s
         request.extensions["timeout"] = httpx2.Timeout(left_s, connect=min(left_s, _CONNECT_S)).as_dict()
         request.extensions["trace"] = exchange.trace
         exchange.response = exchange.connection.client.send(request, **options)

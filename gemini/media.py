@@ -20,7 +20,7 @@ _AUDIO_TOKENS_PER_S = 25
 # Before Gemini 3.
 _OLD_TILE_TOKENS, _OLD_TILE_PX, _OLD_FRAME_TOKENS, _OLD_AUDIO_TOKENS_PER_S = 258, 768, 263, 32
 # Guesses for what cannot be measured, until the estimator has seen such requests.
-_GUESS_PAGES, _GUESS_S = 10, 60.0
+_GUESS_PAGES, _GUESS_S = 3, 60.0
 
 
 class MediaSize(NamedTuple):

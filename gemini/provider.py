@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Protocol
 
 import google.auth.credentials
@@ -15,9 +16,9 @@ from tokenpace.config import ConfigError, Settings
 from tokenpace.gemini.connections import Connections, Exchange
 from tokenpace.gemini.redact import redact
 from tokenpace.gemini.refusals import Failure, classify, pause, unknown
-from tokenpace.gemini.reply import Reply, token_count
-from tokenpace.gemini.request import Json, WireRequest, read
-from tokenpace.gemini.sdk import SdkSender
+from tokenpace.gemini.reply import ACCOUNT_DISABLED, Reply, token_count, visible_text
+from tokenpace.gemini.request import VERTEX_TIER_HEADER, Json, WireRequest, read
+from tokenpace.gemini.sdk import SdkSender, client_certificate
 
 _COUNTED_FIELDS = ("systemInstruction", "tools", "cachedContent")
 _COUNTED_SETTINGS = ("responseSchema", "responseJsonSchema", "responseMimeType", "mediaResolution")
@@ -55,13 +56,16 @@ class Gemini:
         if not place.project and not (keys[0].isascii() and keys[0].isprintable()):
             raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
         self._secrets = keys
-        self._connections = Connections()
+        certificate = client_certificate(place)
+        self._connections = Connections(certificate)
         api_key = None if place.project else keys[0]
-        self._sender = SdkSender(place, api_key, credentials, self._connections, settings.call_timeout)
+        self._sender = SdkSender(
+            place, api_key, credentials, self._connections, settings.call_timeout, certificate is not None
+        )
 
     def generate(self, request: WireRequest, sink: Sink | None = None) -> Reply:
         """Whatever went wrong is in the reply, with whatever had arrived by then."""
-        reply, began = Reply(), time.monotonic()
+        reply, began, was_refused = Reply(), time.monotonic(), False
         with (
             self._connections.exchange(self._timeout_s) as exchange,
             sink.watching(exchange.cut) if sink else nullcontext(),
@@ -74,8 +78,13 @@ class Gemini:
                         sink.push(reply.add(*chunk))
             except Exception as error:  # noqa: BLE001 - a call that may have been paid for must reach the ledger
                 reply.failure = self._failure(error, exchange, request)
+                was_refused = isinstance(error, errors.APIError)
         # A body that arrived whole is the provider's answer, with or without a finish reason.
-        if reply.is_complete or (sink is None and reply.has_output):
+        reply.is_whole = sink is None and bool(reply.parts or reply.counts)
+        if reply.finish_reason == ACCOUNT_DISABLED and not any(map(visible_text, reply.parts.values())):
+            reply.failure = pause("access", f"the provider has disabled the account ({ACCOUNT_DISABLED})", gap_s=0.5)
+        # The provider can send a finish reason and then say that the answer failed. A mere cut takes nothing back.
+        elif reply.is_whole or (reply.is_complete and not was_refused):
             reply.failure = None
         elif reply.failure is None:
             reply.failure = self._unanswered(exchange, "the reply ended with no finish reason")
@@ -83,9 +92,11 @@ class Gemini:
         return reply
 
     def count(self, request: WireRequest) -> int:
+        headers = {name: value for name, value in request.headers.items() if name.lower() != VERTEX_TIER_HEADER}
+        question = replace(request, body=self._count_body(request), headers=headers)
         with self._connections.exchange(min(self._timeout_s, _COUNT_TIMEOUT_S)) as exchange:
             try:
-                counted, _ = self._sender.post(WireRequest(request.model, self._count_body(request)), "countTokens")
+                counted, _ = self._sender.post(question, "countTokens")
             except Exception as error:  # noqa: BLE001 - the estimate serves, whatever the cause
                 raise CountFailed(self._failure(error, exchange, request)) from None
         if (total := token_count(read(counted, "totalTokens"))) is None:
@@ -100,6 +111,8 @@ class Gemini:
         more = {name: value for name in _COUNTED_FIELDS if (value := read(request.body, name))}
         if settings := {name: value for name in _COUNTED_SETTINGS if (value := request.setting(name))}:
             more["generationConfig"] = settings
+        if not self._is_vertex and (tool_config := read(request.body, "toolConfig")):
+            more["toolConfig"] = tool_config
         if self._is_vertex or not more:
             return contents | more
         # The Developer API counts more than the contents only inside a whole request.
@@ -112,7 +125,10 @@ class Gemini:
         if isinstance(error, errors.APIError):
             message = str(error.message or "")
             status = error.code if isinstance(error.code, int) else 500
-            return classify(status, error.details, message, shown(f"HTTP {status} {error.status or ''}: {message}"))
+            failure = classify(status, error.details, message, shown(f"HTTP {status} {error.status or ''}: {message}"))
+            # Vertex bills only HTTP 200. An error inside a stream has no response of its own.
+            is_free = self._is_vertex and failure.cost == "unknown" and error.response is not None
+            return failure._replace(cost="free") if is_free else failure
         if exchange.sent_at is not None:
             return self._unanswered(exchange, f"the reply was cut or unreadable ({type(error).__name__})")
         if isinstance(error, google.auth.exceptions.GoogleAuthError):
@@ -120,7 +136,7 @@ class Gemini:
         if isinstance(error, httpx2.LocalProtocolError):
             # Its message quotes the header, which may be a secret.
             return Failure("rejected", "a header has characters that HTTP does not allow", "invalid", "unsent")
-        if isinstance(error, httpx2.TransportError | OSError):
+        if isinstance(error, httpx2.TransportError | httpx2.TooManyRedirects | OSError):
             return pause("unreachable", shown(f"cannot reach the provider: {type(error).__name__} {error}"), gap_s=0.5)
         return Failure("rejected", shown(f"the SDK refused the request: {error}"), "invalid", "unsent")
 

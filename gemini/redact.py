@@ -28,6 +28,9 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
+        if isinstance(value.get("data"), str) and value.keys() & {"mime_type", "mimeType"}:
+            # A message quotes only the start of inline media, and the whole would be copied to be searched.
+            value = value | {"data": value["data"][: 4 * _LONGEST]}
         yield from _texts([item for key, item in value.items() if key not in ("role", "mime_type", "mimeType")])
     elif isinstance(value, list | tuple):
         for item in value:

@@ -52,6 +52,9 @@ def classify(status: int, body: Any, message: str, shown: str) -> Failure:
             return Failure("rejected", shown, "invalid", "free", status)
         # This may concern the project or only this call, which `decide` finds out.
         return pause("access", shown, status, gap_s=0.5)
+    if status == 400 and re.search(r"url_rejected-\w*(throttled|rate_limited)", words):
+        # The provider was turned away while fetching a file by its URL, which concerns this call alone.
+        return Failure("url_throttled", shown, "retry", "free", status)
     if status in (503, 529):
         return Failure("overload", shown, "wait", "unsent", status, Pushback("overload", "overload", shown, status))
     if status in (408, 499, 504):

@@ -9,12 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenpace.gemini.refusals import Failure
-from tokenpace.gemini.request import Json, listed, read
+from tokenpace.gemini.request import WEB_SEARCH_TOOLS, Json, listed, read
 from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
 from tokenpace.limiter.usage import Usage
 
 # What a candidate may carry beside its content.
-EXTRAS = ("groundingMetadata", "citationMetadata", "urlContextMetadata", "logprobsResult")
+EXTRAS = (
+    "groundingMetadata", "citationMetadata", "urlContextMetadata", "logprobsResult", "avgLogprobs", "safetyRatings",
+    "finishMessage", "continuationToken",
+)  # fmt: skip
+# And a response, beside its candidates.
+_NOTES = ("responseId", "promptFeedback")
+ACCOUNT_DISABLED = "PUP_LIMITED_DISABLED"
 
 _VERTEX_TIERS = {
     "ON_DEMAND": "standard",
@@ -32,12 +38,17 @@ class Reply:
     block_reason: str | None = None
     model_version: str | None = None
     extras: Json = field(default_factory=dict)
+    notes: Json = field(default_factory=dict)
     # The last usageMetadata that had a count in it.
     counts: Json | None = None
     # The tier that served the call, if the provider said.
     service_tier: str | None = None
     queries: set[str] = field(default_factory=set)
     failure: Failure | None = None
+    # The whole body arrived, with or without a finish reason.
+    is_whole: bool = False
+    # Text has come since `counts` did.
+    has_uncounted_text: bool = False
     # How long after the call began its request had left.
     late_s: float = 0.0
 
@@ -45,8 +56,10 @@ class Reply:
         """Take in a response or a chunk, and return the text that it adds to the answer."""
         counts = read(response, "usageMetadata")
         # A stream's counts are running totals, and Vertex's early chunks have none.
-        if any(token_count(read(counts, f"{kind}TokenCount")) for kind in ("prompt", "total", "candidates")):
-            self.counts = counts
+        is_counted = any(token_count(read(counts, f"{kind}TokenCount")) for kind in ("prompt", "total", "candidates"))
+        if is_counted:
+            self.counts, self.has_uncounted_text = counts, False
+        self.notes |= {name: value for name in _NOTES if (value := read(response, name))}
         self.model_version = _word(response, "modelVersion") or self.model_version
         self.service_tier = _served_tier(counts, headers) or self.service_tier
         self.block_reason = _word(read(response, "promptFeedback"), "blockReason") or self.block_reason
@@ -55,13 +68,13 @@ class Reply:
             index = position if (stated := token_count(read(candidate, "index"))) is None else stated
             parts = [part for part in listed(read(read(candidate, "content"), "parts")) if isinstance(part, dict)]
             self.parts.setdefault(index, []).extend(parts)
-            # The provider bills each distinct query that is not empty.
-            for kind in ("webSearchQueries", "imageSearchQueries"):
-                self.queries.update(map(str, filter(None, listed(read(read(candidate, "groundingMetadata"), kind)))))
+            self.has_uncounted_text |= not is_counted and any(part.get("text") for part in parts)
+            self.queries.update(_search_queries(candidate, parts))
             if index == 0:
                 added = visible_text(parts)
                 self.finish_reason = _word(candidate, "finishReason") or self.finish_reason
-                self.extras |= {name: value for name in EXTRAS if (value := read(candidate, name))}
+                extras = {name: value for name in EXTRAS if (value := read(candidate, name))}
+                self.extras = merged(self.extras, extras, is_stream=True)
         return added
 
     @property
@@ -81,20 +94,39 @@ class Reply:
         """The counts, with gaps filled from the total or else estimated, and whether any was estimated."""
         prompt, output, total = self._count("prompt"), self._count("candidates"), self._count("total")
         thinking, tools = self._count("thoughts") or 0, self._count("toolUsePrompt") or 0
+        is_final = (self.is_whole or self.is_complete) and not self.has_uncounted_text
+        if total is not None and total < max(prompt or 0, 1):
+            total = None
         if output is None and not any(self.parts.values()):
             output = 0
         estimated = (prompt is None) + (output is None) > (total is not None)
-        if prompt is None:
-            prompt = estimated_input if total is None or output is None else max(total - output - thinking - tools, 0)
-        if output is None and total is not None:
-            output = max(total - prompt - thinking - tools, 0)
-        if not output:
+        if total is not None:
+            prompt, output, thinking = _fitted(total, prompt, output, thinking, tools, estimated_input)
+        elif prompt is None:
+            prompt = estimated_input
+        if output is None or (not output and not (is_final and total)):
             texts = (_word(part, "text") or "" for parts in self.parts.values() for part in parts)
             text_bytes = sum(len(text.encode(errors="surrogatepass")) for text in texts)
             # A stream that is cut short may have given text that its counts do not show yet.
             if output is None or text_bytes:
                 output, estimated = text_bytes // 4 + 1, True
         return Usage(prompt + tools, min(self._count("cachedContent") or 0, prompt), output, thinking), estimated
+
+    def unbilled_input(self, tools: set[str], backend: str) -> int:
+        """The tokens that Search supplied, and on Vertex Maps. `tools` are those that the provider could run.
+
+        The reply gives one count for all tools, so it is billed whole if another of them may have run.
+        """
+        free = WEB_SEARCH_TOOLS | ({"google_maps"} if backend == "vertex" else set())
+        parts = [part for parts in self.parts.values() for part in parts]
+        traces = {
+            "url_context": "urlContextMetadata" in self.extras,
+            "code_execution": any(read(part, "executableCode") for part in parts),
+            "file_search": self._has_source("retrievedContext"),
+            "google_maps": self._used_maps,
+        }
+        is_free = tools & free and not any(traces.get(tool, True) for tool in tools - free)
+        return self._count("toolUsePrompt") or 0 if is_free else 0
 
     @property
     def media(self) -> Counter[str]:
@@ -108,12 +140,64 @@ class Reply:
 
     def terms(self, asked: Terms) -> Terms:
         """The queries come with the end of an answer, so one that was cut short may have searched unseen."""
-        return Terms(
-            self.service_tier or asked.service_tier, len(self.queries) or (0 if self.is_complete else asked.searches)
-        )
+        searches = len(self.queries)
+        # Maps lists no queries as a rule. Where it does, and no web page was used, they are counted already.
+        if self._used_maps and (not searches or self._has_source("web")):
+            searches += len(listed(read(self.extras["groundingMetadata"], "retrievalQueries"))) or 1
+        has_ended = self.is_whole or self.is_complete
+        return Terms(self.service_tier or asked.service_tier, searches or (0 if has_ended else asked.searches))
+
+    @property
+    def _used_maps(self) -> bool:
+        widget = read(self.extras.get("groundingMetadata"), "googleMapsWidgetContextToken")
+        return bool(widget) or self._has_source("maps")
+
+    def _has_source(self, kind: str) -> bool:
+        sources = listed(read(self.extras.get("groundingMetadata"), "groundingChunks"))
+        return any(read(source, kind) is not None for source in sources)
 
     def _count(self, kind: str) -> int | None:
         return token_count(read(self.counts, f"{kind}TokenCount"))
+
+
+def _fitted(
+    total: int, prompt: int | None, output: int | None, thinking: int, tools: int, estimated_input: int
+) -> tuple[int, int, int]:
+    """The prompt, output and thinking that add up to the provider's total."""
+    if prompt is None:
+        rest = max(total - thinking - tools - (output or 0), 0)
+        prompt = min(estimated_input, rest) if output is None else rest
+    if output is not None and total == prompt + output + thinking:
+        # This total leaves the tools out, which does not make them free.
+        return prompt, output, thinking
+    generated = max(total - prompt - tools, 0)
+    if output is not None and not thinking:
+        # Thinking is the count that is most often left out.
+        thinking = max(generated - output, 0)
+    thinking = min(thinking, generated)
+    return prompt, generated - thinking, thinking
+
+
+def _search_queries(candidate: object, parts: list[Json]) -> set[str]:
+    """The provider bills each distinct query that is not empty."""
+    grounding = read(candidate, "groundingMetadata")
+    queries = [*listed(read(grounding, "webSearchQueries")), *listed(read(grounding, "imageSearchQueries"))]
+    for call in (read(part, "toolCall") for part in parts):
+        if (_word(call, "toolType") or "").startswith("GOOGLE_SEARCH"):
+            queries += listed(read(read(call, "args"), "queries"))
+    return {query for query in queries if query and isinstance(query, str)}
+
+
+def merged(earlier: Any, later: Any, *, is_stream: bool) -> Any:
+    """A candidate's extras from two chunks or hops. A chunk's list may repeat the earlier one before it adds to it."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {
+            name: value if name == "safetyRatings" else merged(earlier.get(name), value, is_stream=is_stream)
+            for name, value in later.items()
+        }
+    if isinstance(earlier, list) and isinstance(later, list):
+        return later if is_stream and later[: len(earlier)] == earlier else earlier + later
+    return later
 
 
 def token_count(value: object) -> int | None:

@@ -1,9 +1,10 @@
 """A request as it goes on the wire, which is the one form that is measured, counted and sent."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic.alias_generators import to_snake
 
@@ -13,9 +14,17 @@ Json = dict[str, Any]
 
 # No single request yields more for one candidate.
 LONGEST_OUTPUT = 65_536
+# A request that can be continued yields at least this much first.
+SHORTEST_HOP = 32_768
+# No answer is longer, however many hops it takes.
+LONGEST_ANSWER = 1_048_576
+# Ends a chain of hops that get nowhere.
+MOST_HOPS = LONGEST_ANSWER // SHORTEST_HOP
 
-_VERTEX_TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
-_SEARCH_TOOLS = {"google_search", "google_search_retrieval", "enterprise_web_search", "google_maps"}
+VERTEX_TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
+WEB_SEARCH_TOOLS = {"google_search", "google_search_retrieval", "enterprise_web_search"}
+# Gemini 3 and earlier answer in one request.
+_LONG_DECODER = re.compile(r"gemini-(?![123][.-])")
 
 snake = functools.lru_cache(maxsize=1024)(to_snake)
 
@@ -32,12 +41,24 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+class AnswerFormat(NamedTuple):
+    is_json: bool = False
+    schema: Any = None
+    # The schema has the form of `response_schema`, and is not JSON Schema.
+    is_openapi: bool = False
+
+
 @dataclass(frozen=True, repr=False)
 class WireRequest:
     model: str
     body: Json
     # The caller's own, beside those of the endpoint.
     headers: Mapping[str, str] = field(default_factory=dict)
+    # Unset, it is the endpoint's.
+    api_version: str | None = None
+    may_continue: bool = True
+    # The output and thinking of earlier hops, which count towards the request's limit.
+    generated: int = 0
 
     def setting(self, name: str) -> Any:
         """A field of the generation config."""
@@ -56,17 +77,34 @@ class WireRequest:
 
     @property
     def output_max(self) -> int | None:
-        """What the request allows for all its candidates, thinking included."""
+        """What the request still allows for all its candidates, thinking included."""
         limit: int | None = self.setting("maxOutputTokens")
-        return limit and limit * self._candidates
+        return limit and max(limit * self._candidates - self.generated, 1)
 
     @property
     def output_largest(self) -> int:
-        return min(self.setting("maxOutputTokens") or LONGEST_OUTPUT, LONGEST_OUTPUT) * self._candidates
+        """The most that this one hop can yield."""
+        return min(self.output_max or LONGEST_ANSWER * self._candidates, LONGEST_OUTPUT * self._candidates)
 
     @property
-    def wants_json(self) -> bool:
-        return bool(self.setting("responseMimeType") == "application/json")
+    def answer_largest(self) -> int:
+        """No hop is sent once the answer has this many tokens."""
+        return min((self.setting("maxOutputTokens") or LONGEST_ANSWER) * self._candidates, LONGEST_ANSWER)
+
+    @property
+    def expects_hops(self) -> bool:
+        return self.may_continue and self.answer_largest > SHORTEST_HOP and bool(_LONG_DECODER.search(self.model))
+
+    @property
+    def answer_format(self) -> AnswerFormat:
+        formats = [read(each, "text") for each in listed(self.setting("responseFormat"))]
+        text = next(filter(None, formats), None)
+        mime_type = str(self.setting("responseMimeType") or read(text, "mimeType")).lower()
+        is_json = mime_type in ("application/json", "application_json")
+        if (schema := self.setting("responseSchema")) is not None:
+            return AnswerFormat(is_json, schema, is_openapi=True)
+        schemas = (self.setting("responseJsonSchema"), read(text, "schema"), read(text, "jsonSchema"))
+        return AnswerFormat(is_json, next((schema for schema in schemas if schema is not None), None))
 
     @property
     def is_continuation(self) -> bool:
@@ -75,24 +113,26 @@ class WireRequest:
     @property
     def adds_own_input(self) -> bool:
         """Search, URL context, agentic video and the like add input that nobody can count beforehand."""
+        return bool(self.provider_tools)
+
+    @property
+    def provider_tools(self) -> set[str]:
+        """The tools that the provider runs by itself. Agentic video is one, though no tool is declared for it."""
+        tools = listed(self.body.get("tools"))
+        kinds = {snake(kind) for tool in tools for kind, value in tool.items() if value is not None}
         strategies = {(read(part, "mediaProcessing") or "").upper() for part in self.parts()}
         # With AUTO the provider chooses, and takes a long video agentically.
-        return bool(self._tool_kinds - {"function_declarations"} or strategies & {"AGENTIC", "AUTO"})
+        return kinds - {"function_declarations"} | ({"agentic_video"} if strategies & {"AGENTIC", "AUTO"} else set())
 
     @property
     def terms(self) -> Terms:
         """As asked for: one search if the model may search, and the dearer of two tiers named."""
-        named = [value for name, value in self.headers.items() if name.lower() == _VERTEX_TIER_HEADER]
+        named = [value for name, value in self.headers.items() if name.lower() == VERTEX_TIER_HEADER]
         named += listed(read(self.body, "serviceTier"))
         tiers = {name.strip().lower().removeprefix("service_tier_") for name in named} & SERVICE_TIERS.keys()
-        may_search = bool(self._tool_kinds & _SEARCH_TOOLS)
+        may_search = bool(self.provider_tools & {*WEB_SEARCH_TOOLS, "google_maps"})
         return Terms(max(tiers, key=SERVICE_TIERS.__getitem__, default="standard"), int(may_search))
 
     @property
     def _candidates(self) -> int:
         return self.setting("candidateCount") or 1
-
-    @property
-    def _tool_kinds(self) -> set[str]:
-        tools = listed(self.body.get("tools"))
-        return {snake(kind) for tool in tools for kind, value in tool.items() if value is not None}

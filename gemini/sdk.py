@@ -4,25 +4,33 @@ The SDK's public methods convert, send and parse in one go. Here they are three 
 and counted as it will be sent, and so that a reply which the SDK cannot parse is still paid for and delivered.
 """
 
-import json
 import math
+import os
+import ssl
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import google.auth.credentials
-import httpx2
 from google import genai
-from google.genai import _common, _transformers, models, types
+from google.genai import _api_client, _common, _transformers, errors, models, types
 from pydantic import ValidationError
+from pydantic.alias_generators import to_camel
 
 from tokenpace.config.endpoint import Endpoint
+from tokenpace.gemini.blobs import Blobs, lift, restore
+from tokenpace.gemini.connections import Connections
+from tokenpace.gemini.credentials import TokenSource
+from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.redact import redact
-from tokenpace.gemini.request import Json, WireRequest
+from tokenpace.gemini.request import VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
+from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.errors import InvalidRequest
 
-# The pacer and call_timeout take the place of these two.
-_REPLACED_HTTP_OPTIONS = {"retry_options", "timeout"}
+# The pacer and call_timeout take the place of the last two.
+_HTTP_OPTIONS = {"headers", "extra_body", "api_version", "retry_options", "timeout"}
+# The REST API's generation settings that the SDK's config has no field for. A Batch file may hold them.
+_REST_ONLY = types.GenerationConfig.model_fields.keys() - types.GenerateContentConfig.model_fields.keys()
 # They make the SDK send more requests than one, or none, and put nothing on the wire.
 _SDK_BEHAVIOUR = ("automatic_continuation", "automatic_function_calling", "should_return_http_response")
 
@@ -30,26 +38,66 @@ _SDK_BEHAVIOUR = ("automatic_continuation", "automatic_function_calling", "shoul
 def to_wire(endpoint: Endpoint, model: str, contents: Any, config: Json | None) -> WireRequest:
     """What `generate_content` would send to this endpoint. Raises `InvalidRequest` where it would refuse."""
     if isinstance(contents, str) and not config:
-        return WireRequest(model, {"contents": [{"parts": [{"text": contents}], "role": "user"}]})
-    where = "contents"
+        body: Json = {"contents": [{"parts": [{"text": contents}], "role": "user"}]}
+        return WireRequest(model, body, api_version=_needed_version(endpoint, model, body))
+    where, blobs = "contents", Blobs()
+    rest_only = {to_camel(snake(name)): value for name, value in (config or {}).items() if snake(name) in _REST_ONLY}
     try:
-        turns = _transformers.t_contents(contents)
+        turns = _transformers.t_contents(_typed(lift(contents, blobs)))
         where = "config"
-        parsed = _parse_config(config) if config else None
-        parameters = types._GenerateContentParameters(model=model, contents=turns, config=parsed)
+        parsed = _parse_config(lift(config, blobs)) if config else types.GenerateContentConfig()
+        may_continue, options = parsed.automatic_continuation is not False, parsed.http_options or types.HttpOptions()
+        for name in _SDK_BEHAVIOUR:
+            setattr(parsed, name, None)
+        parameters = types._GenerateContentParameters(model=model, contents=turns, config=parsed if config else None)
         is_vertex = endpoint.backend == "vertex"
         convert = (
             models._GenerateContentParameters_to_vertex if is_vertex else models._GenerateContentParameters_to_mldev
         )
         where = "the SDK refused the request"
-        body = convert(_place(endpoint), parameters, None, parameters)
+        converted = convert(_place(endpoint), parameters, None, parameters)
+        body = {name: value for name, value in converted.items() if name[0] != "_" and name != "config"}
+        body = dict(_common.encode_unserializable_types(_common.convert_to_dict(body)))
+        if rest_only:
+            body["generationConfig"] = (read(body, "generationConfig") or {}) | rest_only
+        # Merged here and not on sending, so that what it adds is measured and held for.
+        where = "config.http_options.extra_body"
+        _common.recursive_dict_update(body, options.extra_body or {})
+        headers = _with_vertex_tier(body, options.headers or {}) if is_vertex else options.headers or {}
+        version = options.api_version or _needed_version(endpoint, model, body)
+        request = WireRequest(model, restore(body, blobs), headers, version, may_continue)
+        _check(request, is_unchecked=bool(options.extra_body))
     except InvalidRequest:
         raise
     except (ValueError, AttributeError, TypeError, KeyError, RecursionError) as error:
         raise _invalid(where, error, [contents, config]) from None
-    body = {name: value for name, value in body.items() if name[0] != "_" and name != "config"}
-    headers = (parsed and parsed.http_options and parsed.http_options.headers) or {}
-    return WireRequest(model, _common.encode_unserializable_types(_common.convert_to_dict(body)), headers)
+    return request
+
+
+def schema_of_type(kind: Any, backend: str) -> types.Schema | None:
+    """A class or a type hint as the SDK sends it. None if the SDK cannot, on this backend."""
+    place: Any = SimpleNamespace(vertexai=backend == "vertex")
+    try:
+        return _transformers.t_schema(place, kind)
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def image_as_blob(image: Any) -> types.Blob:
+    return _transformers.pil_to_blob(image)
+
+
+def as_tool(tool: Any) -> Any:
+    """A Python function or an MCP tool, declared as the SDK declares it."""
+    if not callable(tool):
+        return _transformers.t_tool(_place(Endpoint()), tool)
+    declared = types.FunctionDeclaration.from_callable_with_api_option(callable=tool, use_json_schema=True)
+    return types.Tool(function_declarations=[declared])
+
+
+def client_certificate(endpoint: Endpoint) -> ssl.SSLContext | None:
+    """TLS with the machine's client certificate, where the SDK would present one."""
+    return _api_client._get_client_cert_ssl_ctx() if endpoint.backend == "vertex" else None
 
 
 def candidate_as_sdk_data(backend: str, candidate: Json) -> Json:
@@ -69,8 +117,9 @@ class SdkSender:
         endpoint: Endpoint,
         api_key: str | None,
         credentials: google.auth.credentials.Credentials | None,
-        http: httpx2.Client,
+        http: Connections,
         timeout_s: float,
+        has_certificate: bool = False,
     ) -> None:
         self._client = genai.Client(
             enterprise=endpoint.backend == "vertex",
@@ -86,23 +135,40 @@ class SdkSender:
                 httpx_client=http,
             ),
         )
+        self._http, self._api = http, self._client._api_client
+        # The SDK assumes that an HTTP client which it did not make has no certificate.
+        self._api._httpx_use_mtls_endpoint = self._api._use_mtls_endpoint(client_cert_loaded=has_certificate)
+        tokens = TokenSource(self._current_token, self._api._access_token, lambda: http.current.left_s)
+        self._api._access_token = tokens.token  # type: ignore[method-assign]
 
     def resource(self, model: str) -> str:
         """Such as "models/NAME"."""
-        return _transformers.t_model(self._client._api_client, model)
+        return _transformers.t_model(self._api, model)
 
     def post(self, request: WireRequest, verb: str) -> tuple[Any, Mapping[str, str]]:
         """The reply's JSON and headers."""
-        response = self._client._api_client.request("post", *self._arguments(request, verb))
-        return json.loads(response.body or "{}"), response.headers or {}
+        response = self._send(request, verb, stream=False)
+        return decode_reply(response.response_stream[0]), response.headers
 
     def stream(self, request: WireRequest, verb: str) -> Iterator[tuple[Any, Mapping[str, str]]]:
-        for chunk in self._client._api_client.request_streamed("post", *self._arguments(request, f"{verb}?alt=sse")):
-            yield json.loads(chunk.body or "{}"), chunk.headers or {}
+        response = self._send(request, f"{verb}?alt=sse", stream=True)
+        for event in response._iter_response_stream():
+            chunk = decode_reply(event)
+            if isinstance(error := read(chunk, "error"), dict):
+                errors.APIError.raise_error(error.get("code") or 500, chunk, None)
+            yield chunk, response.headers
 
-    def _arguments(self, request: WireRequest, verb: str) -> tuple[str, Json, types.HttpOptions | None]:
-        options = types.HttpOptions(headers=dict(request.headers)) if request.headers else None
-        return f"{self.resource(request.model)}:{verb}", request.body, options
+    def _send(self, request: WireRequest, verb: str, *, stream: bool) -> Any:
+        options = None
+        if request.headers or request.api_version:
+            options = types.HttpOptions(headers=dict(request.headers) or None, api_version=request.api_version)
+        body = lift(request.body, self._http.current.blobs)
+        built = self._api._build_request("post", f"{self.resource(request.model)}:{verb}", body, options)
+        return self._api._request(built, options, stream=stream)
+
+    def _current_token(self) -> str | None:
+        credentials = self._api._credentials
+        return credentials.token if credentials and not credentials.expired else None
 
 
 def _place(endpoint: Endpoint) -> Any:
@@ -110,26 +176,61 @@ def _place(endpoint: Endpoint) -> Any:
     return SimpleNamespace(vertexai=endpoint.backend == "vertex", project=endpoint.project, location=endpoint.location)
 
 
+def _typed(contents: Any) -> Any:
+    """Turns and uploaded files as the SDK's types. Left as a dict, a turn would be put before the parts ahead of it."""
+    if isinstance(contents, list):
+        return [_typed(item) for item in contents]
+    if isinstance(contents, dict) and contents.keys() & {"parts", "role"}:
+        return types.Content.model_validate(contents)
+    return types.File.model_validate(contents) if isinstance(contents, dict) and "uri" in contents else contents
+
+
 def _parse_config(data: Json) -> types.GenerateContentConfig:
-    data = dict(data)
+    data = {name: value for name, value in data.items() if snake(name) not in _REST_ONLY}
     # The field's own union would take a dict for the wrong one of its types.
-    instruction = data.pop("system_instruction", None) or data.pop("systemInstruction", None)
+    instructions = [data.pop(name, None) for name in ("system_instruction", "systemInstruction")]
     config = types.GenerateContentConfig.model_validate(data)
-    if instruction:
-        config.system_instruction = _transformers.t_content(instruction)
-    for name in _SDK_BEHAVIOUR:
-        setattr(config, name, None)
+    for instruction in instructions:
+        if instruction or instruction == "":
+            config.system_instruction = _transformers.t_content(_typed(instruction))
     if (config.response_schema or config.response_json_schema) and not config.response_mime_type:
         config.response_mime_type = "application/json"
-    if any(
-        limit is not None and not 0 < limit <= 10**6 for limit in (config.max_output_tokens, config.candidate_count)
-    ):
-        raise InvalidRequest("config: max_output_tokens and candidate_count must be from 1 to 1,000,000")
-    if config.http_options is not None:
-        options = config.http_options.model_dump(exclude_none=True)
-        if refused := sorted(options.keys() - _REPLACED_HTTP_OPTIONS - {"headers"}):
-            raise InvalidRequest(f"config.http_options may set only headers, not {', '.join(refused)}")
+    if config.http_options and (refused := config.http_options.model_dump(exclude_none=True).keys() - _HTTP_OPTIONS):
+        names = ", ".join(sorted(refused))
+        raise InvalidRequest(f"config.http_options may set only headers, extra_body and api_version, not {names}")
     return config
+
+
+def _with_vertex_tier(body: Json, headers: dict[str, str]) -> dict[str, str]:
+    """Vertex refuses a tier in the body, where the SDK puts it, so it is taken out. The caller's own header wins."""
+    named = body.pop("serviceTier", None) or "standard"
+    tier = getattr(named, "value", named).lower().removeprefix("service_tier_")
+    if tier not in ("flex", "priority", "standard", "unspecified"):
+        raise InvalidRequest("config: service_tier must be flex, standard or priority")
+    if tier in ("standard", "unspecified") or VERTEX_TIER_HEADER in map(str.lower, headers):
+        return headers
+    return headers | {VERTEX_TIER_HEADER: tier}
+
+
+def _needed_version(endpoint: Endpoint, model: str, body: Json) -> str | None:
+    """The Developer API's default, v1, has no aliases, explicit caches or speech. A version that was chosen stands."""
+    settings = body.get("generationConfig")
+    has_speech = read(settings, "speechConfig") or "AUDIO" in str(listed(read(settings, "responseModalities"))).upper()
+    if endpoint.backend == "developer" and (model.endswith("-latest") or read(body, "cachedContent") or has_speech):
+        return None if endpoint.api_version or os.environ.get("GOOGLE_GENAI_API_VERSION") else "v1beta"
+    return None
+
+
+def _check(request: WireRequest, *, is_unchecked: bool) -> None:
+    """`is_unchecked` says that the body has fields which the SDK's types have not seen."""
+    for name, most in (("maxOutputTokens", 2**31 - 1), ("candidateCount", 1000)):
+        if (limit := request.setting(name)) is not None and not (type(limit) is int and 0 < limit <= most):
+            raise InvalidRequest(f"config: {snake(name)} must be a whole number from 1 to {most:,}")
+    if is_unchecked:
+        try:
+            _ = request_features(request, None), request.terms
+        except (AttributeError, TypeError, KeyError):
+            raise InvalidRequest("config.http_options.extra_body gives a field a value of the wrong type") from None
 
 
 def _invalid(where: str, error: Exception, arguments: object) -> InvalidRequest:

@@ -3,11 +3,12 @@
 import base64
 import binascii
 import json
+import re
 from dataclasses import dataclass, field
 
 from tokenpace.gemini.media import media_size
-from tokenpace.gemini.request import Json, WireRequest, listed, read
-from tokenpace.limiter.estimators import Features, InputEstimate, measure
+from tokenpace.gemini.request import SHORTEST_HOP, Json, WireRequest, listed, read
+from tokenpace.limiter.estimators import Features, InputEstimate, Structure, measure
 from tokenpace.limiter.pricing import Pricer, Tariff
 
 # Allowed, in the overshoot bound, for input that nothing in the request bounds.
@@ -16,7 +17,12 @@ INPUT_ALLOWANCE = 200_000
 COLD_OUTPUT = 16_384
 
 _STRUCTURED_PARTS = ("functionCall", "executableCode", "codeExecutionResult", "toolCall", "toolResponse")
-_SCHEMAS = ("responseSchema", "responseJsonSchema")
+_SCHEMAS = ("responseSchema", "responseJsonSchema", "responseFormat")
+# Enough base64 for the header of a JPEG or a PNG, which is all that is read of one.
+_HEADER_CHARS = 2**19
+_REFERENCE = re.compile(r'"\$ref": "#/\$defs/([^"]*)"')
+# How deep references are followed, and the most that they may multiply a declaration's size.
+_REFERENCE_LEVELS, _LARGEST_GROWTH = 6, 20
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/x-javascript", "application/x-python")
 
 
@@ -24,23 +30,61 @@ def request_features(request: WireRequest, language: str | None) -> Features:
     found = _Contents(request.model, request.setting("mediaResolution"))
     for part in request.parts():
         found.add(part)
-    for declaration in (*listed(request.body.get("tools")), *map(request.setting, _SCHEMAS)):
-        found.add_json(declaration)
     features = measure(
         found.texts,
         language=language,
         media_tokens=found.media_tokens,
-        # The provider may count the earlier thinking that a signature stands for, which the text does not show.
-        hidden=bool(found.signature_bytes) or request.is_continuation,
+        hidden=request.is_continuation,
         unsized=found.unsized,
         cache=read(request.body, "cachedContent"),
     )
-    return features._replace(signature_bytes=found.signature_bytes)
+    return features._replace(structure=_structure(request, found))
+
+
+def _structure(request: WireRequest, found: "_Contents") -> Structure:
+    functions = [
+        each for tool in listed(request.body.get("tools")) for each in listed(read(tool, "functionDeclarations"))
+    ]
+    schemas = [schema for name in _SCHEMAS if (schema := request.setting(name))]
+    # The provider may count the thinking that a signature stands for: as a rule, only since the user last spoke.
+    open_bytes = 0
+    for turn in listed(request.body.get("contents")):
+        parts = listed(read(turn, "parts"))
+        if read(turn, "role") != "model" and not any(read(part, "functionResponse") for part in parts):
+            open_bytes = 0
+        open_bytes += sum(len(read(part, "thoughtSignature") or "") for part in parts)
+    return Structure(
+        function_bytes=sum(map(_declared_bytes, functions)),
+        schema_bytes=sum(map(_declared_bytes, schemas)),
+        calls=found.calls,
+        open_signature_bytes=open_bytes,
+        past_signature_bytes=max(found.signature_bytes - open_bytes, 0),
+        provider_tools=len(request.provider_tools),
+    )
+
+
+def _declared_bytes(declaration: Json) -> int:
+    """The provider writes a definition out at each reference to it, so that is how it is measured."""
+    text = json.dumps(declaration, ensure_ascii=False)
+    size = len(text.encode(errors="surrogatepass"))
+    definitions = read(read(declaration, "parametersJsonSchema") or declaration, "$defs")
+    if not isinstance(definitions, dict):
+        return size
+    texts = {name: json.dumps(definition, ensure_ascii=False) for name, definition in definitions.items()}
+    sizes: dict[str, int] = {}
+    for _ in range(_REFERENCE_LEVELS):
+        sizes = {name: len(own) + _referenced(own, sizes) for name, own in texts.items()}
+    more = _referenced(text, sizes) - sum(len(own) + _referenced(own, sizes) for own in texts.values())
+    return min(size + max(more, 0), _LARGEST_GROWTH * size)
+
+
+def _referenced(text: str, sizes: dict[str, int]) -> int:
+    return sum(sizes.get(name, 0) for name in _REFERENCE.findall(text))
 
 
 def shown_input(features: Features, estimate: InputEstimate) -> int:
     """The most that the provider can count in what the request itself holds. No token is shorter than a byte."""
-    return max(features.bytes + features.signature_bytes + 2 * features.media_tokens, 2 * estimate.cautious)
+    return max(features.bytes + features.structure.largest + 2 * features.media_tokens, 2 * estimate.cautious)
 
 
 def largest_input(request: WireRequest, features: Features, estimate: InputEstimate) -> int:
@@ -52,7 +96,24 @@ def largest_input(request: WireRequest, features: Features, estimate: InputEstim
 def largest_call(
     pricer: Pricer, request: WireRequest, input_tokens: int, features: Features
 ) -> tuple[int, Tariff | None]:
-    """The most that a call with at most this input can use, and the highest price that it can be charged."""
+    """As `largest_hop`, for all the hops of an answer together. Each has the earlier ones' output as input."""
+    if not request.expects_hops:
+        return largest_hop(pricer, request, input_tokens, features)
+    starts = range(0, request.answer_largest, SHORTEST_HOP)
+    hops = [largest_hop(pricer, request, input_tokens + generated, features) for generated in starts]
+    inputs = sum(tokens - request.output_largest for tokens, _ in hops)
+    tariffs = [tariff for _, tariff in hops if tariff]
+    output = min(request.output_max or 2 * request.answer_largest, request.answer_largest + request.output_largest)
+    if not tariffs:
+        return inputs + output, None
+    input_nano, nano_per_output = sum(t.input_nano for t in tariffs), max(t.nano_per_output for t in tariffs)
+    return inputs + output, Tariff(inputs, input_nano, nano_per_output)
+
+
+def largest_hop(
+    pricer: Pricer, request: WireRequest, input_tokens: int, features: Features
+) -> tuple[int, Tariff | None]:
+    """The most that one request with at most this input can use, and the highest price that it can be charged."""
     input_tokens += INPUT_ALLOWANCE if request.adds_own_input else 0
     media_tokens = input_tokens if features.media_tokens else 0
     tariff = pricer.tariff(request.model, input_tokens, request.terms.dearest, media_tokens=media_tokens)
@@ -66,28 +127,35 @@ class _Contents:
     texts: list[str] = field(default_factory=list)
     media_tokens: int = 0
     signature_bytes: int = 0
+    calls: int = 0
     unsized: bool = False
 
     def add(self, part: Json) -> None:
         if text := part.get("text"):
             self.texts.append(text)
         for name in _STRUCTURED_PARTS:
-            self.add_json(read(part, name))
+            self._add_call(read(part, name))
         if response := read(part, "functionResponse"):
-            self.add_json({name: value for name, value in response.items() if name != "parts"})
+            self._add_call(response)
             for attachment in listed(response.get("parts")):
                 self.add(attachment)
         if file := read(part, "inlineData") or read(part, "fileData"):
             self._add_file(file, part)
         self.signature_bytes += len(read(part, "thoughtSignature") or "")
 
-    def add_json(self, value: object) -> None:
-        if value:
-            self.texts.append(json.dumps(value, ensure_ascii=False))
+    def _add_call(self, call: Json | None) -> None:
+        """The provider shows the model a call's values in a frame of its own, and not its id."""
+        if call:
+            self.calls += 1
+            values = [value for name, value in call.items() if name not in ("id", "parts")]
+            self.texts += [
+                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values
+            ]
 
     def _add_file(self, file: Json, part: Json) -> None:
         mime_type = (read(file, "mimeType") or "").lower()
-        data = _decoded(file["data"]) if "data" in file else None
+        end = _HEADER_CHARS if mime_type.startswith("image/") and mime_type != "image/webp" else None
+        data = _decoded(file["data"][:end]) if "data" in file else None
         if data is not None and mime_type.startswith(_TEXT_TYPES):
             self.texts.append(data.decode(errors="replace"))
             return

@@ -5,11 +5,12 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tokenpace.config import Settings
+from tokenpace.config.endpoint import Endpoint
 from tokenpace.limiter.usage import Usage
 
 # A dated or numbered release of the same model.
@@ -20,6 +21,10 @@ _ONE_SEARCH_FEE = re.compile(r"gemini-[12]\.")
 _SEARCHES_HELD = 3
 # The overshoot bound allows for this many.
 SEARCH_ALLOWANCE = 20
+# Vertex charges this many times the listed price of tokens anywhere but at its global endpoint.
+_REGIONAL = 1.1
+# The table has one price for both backends, and says only in a comment when a change leaves Vertex out.
+_DEVELOPER_ONLY = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes.*Vertex AI pricing is separate", re.DOTALL)
 
 MEDIA = tuple(f"{side}_{kind}" for side in ("input", "output") for kind in ("audio", "image", "video"))
 # Times the standard price of tokens. The table has these for only a few models, and the same for each.
@@ -75,7 +80,11 @@ class _Rates(NamedTuple):
 
 
 class Pricer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, endpoint: Endpoint | None = None) -> None:
+        """Listed prices are those at `endpoint`, by default the settings' own. Configured ones stand as they are."""
+        endpoint = endpoint or settings.gemini
+        self._is_vertex = endpoint.backend == "vertex"
+        self._is_regional = self._is_vertex and (endpoint.location or "global").lower() != "global"
         self._overrides = {
             name: _Rates(0, p.input * 1e3, (p.input if p.cached is None else p.cached) * 1e3, p.output * 1e3)
             for name, model in settings.models.items()
@@ -113,16 +122,24 @@ class Pricer:
         if not terms.searches:
             return 0.0
         if (fee := self._search_overrides.get(model)) is None:
-            fee = max((rates.search for rates in _listed_rates(model, _minute())), default=0.0)
+            fee = max((rates.search for rates in self._listed(model)), default=0.0)
         return fee if _ONE_SEARCH_FEE.search(model.lower()) else fee * terms.searches
 
     def _rates(self, model: str, input_tokens: int) -> _Rates | None:
         if model in self._overrides:
             return self._overrides[model]
-        for rates in _listed_rates(model, _minute()):
+        for rates in self._listed(model):
             if input_tokens > rates.above:
                 return rates
         return None
+
+    def _listed(self, model: str) -> tuple[_Rates, ...]:
+        return _listed_rates(model, _minute(), self._is_vertex, self._is_regional)
+
+
+def bare_name(model: str) -> str:
+    """The M of "models/M", "google/M" or "publishers/google/models/M"."""
+    return model.rpartition("models/")[2].removeprefix("google/")
 
 
 def _minute() -> int:
@@ -130,21 +147,25 @@ def _minute() -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _listed_rates(model: str, minute: int) -> tuple[_Rates, ...]:
+def _listed_rates(model: str, minute: int, is_vertex: bool, is_regional: bool) -> tuple[_Rates, ...]:
     """The tiers in force, dearest first. Asking the library for each call would cost more than the call to Redis."""
     # The table takes a fifth of a second to load. It is only read: nothing here starts the library's updater.
     from genai_prices.data_snapshot import get_snapshot
 
-    name = model.lower().rpartition("models/")[2]
+    name = bare_name(model.lower())
     try:
-        _, info = get_snapshot().find_provider_model(name, None, None, None)
+        provider, info = get_snapshot().find_provider_model(name, None, None, None)
     except LookupError:
         return ()
     # The table matches by prefix, which would give a new "x-flash-lite" the price of "x-flash".
     matched_loosely = info.is_match(f"{name}-unlisted")
     if matched_loosely and not re.fullmatch(re.escape(info.id.lower()) + _RELEASE, name):
         return ()
-    prices = info.get_prices(datetime.fromtimestamp(minute * 60, UTC))
+    moment = datetime.fromtimestamp(minute * 60, UTC)
+    if is_vertex and (change := _DEVELOPER_ONLY.search(info.price_comments or "")):
+        moment = min(moment, datetime.fromisoformat(change[1]).replace(tzinfo=UTC) - timedelta(days=1))
+    prices = info.get_prices(moment)
+    times = _REGIONAL if is_regional and provider.id == "google" else 1.0
     if prices.input_mtok is None:
         return ()
     cached = prices.input_mtok if prices.cache_read_mtok is None else prices.cache_read_mtok
@@ -154,9 +175,9 @@ def _listed_rates(model: str, minute: int) -> tuple[_Rates, ...]:
     request, search = (_nano_each(fee or 0, 0) * 1000 for fee in (prices.requests_kcount, prices.web_searches_kcount))
 
     def tier(start: int) -> _Rates:
-        input, cached, output = (_nano_each(kind, start) for kind in kinds)
+        input, cached, output = (times * _nano_each(kind, start) for kind in kinds)
         surcharges = {
-            kind: _nano_each(price, start) - (input if "input" in kind else output)
+            kind: times * _nano_each(price, start) - (input if "input" in kind else output)
             for kind in MEDIA
             if (price := getattr(prices, f"{kind}_mtok", None)) is not None
         }

@@ -25,6 +25,8 @@ _PLAIN = {
     "monthly_cap": (429, _EXHAUSTED, "Your project has exceeded its monthly spending cap."),
     "prepay_empty": (402, _EXHAUSTED, "Your prepayment credits are depleted. Check your billing."),
     "bare": (429, _EXHAUSTED, "Resource has been exhausted (e.g. check quota)."),
+    "search_quota": (429, _EXHAUSTED, "You exceeded your current quota, please check your plan and billing details."),
+    "flex_full": (503, "UNAVAILABLE", "The flex tier has no capacity at the moment. Please try again later."),
     "provisioned": (429, _EXHAUSTED, "Too many requests. Exceeded the Provisioned Throughput."),
     "vertex_quota": (
         429,
@@ -33,6 +35,11 @@ _PLAIN = {
     ),
     "bad_key": (400, "INVALID_ARGUMENT", "API key not valid. Please pass a valid API key."),
     "bad_request": (400, "INVALID_ARGUMENT", "Request contains an invalid argument."),
+    "url_throttled": (
+        400,
+        "INVALID_ARGUMENT",
+        "Cannot fetch content from the provided URL. Status: URL_REJECTED-REJECTED_CLIENT_THROTTLED",
+    ),
     "precondition": (400, "FAILED_PRECONDITION", "User location is not supported for the API use."),
     "unauthenticated": (401, "UNAUTHENTICATED", "Request is missing required authentication credential."),
     "forbidden": (403, "PERMISSION_DENIED", "The caller does not have permission."),

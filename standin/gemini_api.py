@@ -17,8 +17,8 @@ from tokenpace.standin.reply import PlannedReply
 _VERBS: dict[str, Verb] = {"generateContent": "generate", "streamGenerateContent": "stream", "countTokens": "count"}
 _CALL = rf"models/([^/:]+):({'|'.join(_VERBS)})"
 PATHS: dict[Backend, str] = {
-    "developer": rf"/v1(?:beta|alpha)?/{_CALL}",
-    "vertex": rf"/v1(?:beta1)?/(?:projects/[^/]+/locations/[^/]+/)?publishers/google/{_CALL}",
+    "developer": rf"/(v1(?:beta|alpha)?)/{_CALL}",
+    "vertex": rf"/(v1(?:beta1)?)/(?:projects/[^/]+/locations/[^/]+/)?(?:publishers/google/)?{_CALL}",
 }
 _GARBLED = {"empty": "", "not_json": "<html><body>Please sign in to this network.</body></html>"}
 
@@ -31,16 +31,17 @@ class GeminiHandler(RequestHandler):
     def on_connection_close(self) -> None:
         self._gone.set()
 
-    async def post(self, model: str, verb: str) -> None:
+    async def post(self, version: str, model: str, verb: str) -> None:
         log = self._provider.log
         arrival = log.begin(time.time(), model, _VERBS[verb], self._backend, self._provider.options.log_size)
+        arrival.version = version
         self.set_header("Content-Type", "application/json; charset=UTF-8")
         try:
             self._check_credentials(model)
             vertex_tier = self.request.headers.get("X-Vertex-AI-LLM-Shared-Request-Type")
             reply = self._provider.accept(arrival, self.request.body, vertex_tier)
             if self._backend == "developer":
-                self.set_header("x-gemini-service-tier", reply.service_tier)
+                self.set_header("x-gemini-service-tier", arrival.service_tier)
             # A thousand waiting calls should not keep a thousand bodies.
             self.request.body = b""
             await self._deliver(reply)

@@ -27,10 +27,15 @@ class Arrival:
     prompt_hash: str = ""
     prompt_start: str = ""
     body: Json | None = None
+    version: str = ""  # of the API, as in the path
+    service_tier: str = "standard"
+    searches: int = 0
+    tool_use_tokens: int = 0
+    billed_tool_use_tokens: int = 0  # Search's are free, and on Vertex so are Maps'
 
     @property
     def billed_tokens(self) -> int:
-        return self.input_tokens + self.generated_tokens if self.billed else 0
+        return self.input_tokens + self.billed_tool_use_tokens + self.generated_tokens if self.billed else 0
 
 
 @dataclass(frozen=True)

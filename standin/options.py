@@ -11,6 +11,7 @@ ErrorKind = Literal[
     "per_minute", "per_minute_requests", "daily", "zero_quota", "zero_quota_old", "spend_rate", "monthly_cap",
     "prepay_empty", "bare", "provisioned", "vertex_quota", "bad_key", "bad_request", "bad_request_quoting",
     "precondition", "unauthenticated", "forbidden", "not_found", "cancelled", "internal", "unavailable", "deadline",
+    "url_throttled", "search_quota", "flex_full",
 ]  # fmt: skip
 ReplyKind = Literal[
     "blocked", "safety", "no_usage", "continuation", "empty", "not_json", "drop", "silent", "drip",
@@ -31,6 +32,8 @@ class Quota(Strict):
     window_s: PositiveFloat = 60.0
     window: Literal["sliding", "fixed"] = "sliding"
     refusal: Literal["detailed", "bare"] = "detailed"  # Vertex's are always bare
+    searches: NonNegativeInt | None = None  # queries in a window; past it, a 429 that names no quota
+    flex_tpm: NonNegativeInt | None = None  # the flex tier's share of a window; past it, flex calls are shed
     input_weight: NonNegativeFloat = 1.0
     output_weight: NonNegativeFloat = 0.0
     thinking_weight: NonNegativeFloat = 0.0
@@ -48,6 +51,7 @@ class Options(Strict):
     count_latency_s: NonNegativeFloat = 0.0
     output_tokens: NonNegativeInt | None = None  # unset: 20 to 59, by the prompt's hash
     thinking_tokens: NonNegativeInt = 0
+    hop_tokens: PositiveInt = 65_536  # one request yields no more, and then ends in CONTINUATION
     chunk_tokens: PositiveInt = 10
     stored_tokens: dict[str, NonNegativeInt] = Field(default_factory=dict)  # by file URI or cached content's name
     keep_bodies: bool = False

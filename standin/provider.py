@@ -11,7 +11,7 @@ from tokenpace.standin.log import Arrival, Log
 from tokenpace.standin.options import ErrorKind, Fault, Options, Quota
 from tokenpace.standin.quota import Meter, weigh
 from tokenpace.standin.reply import PlannedReply
-from tokenpace.standin.request import ReceivedRequest, directives, prompt_hash, read_request
+from tokenpace.standin.request import ReceivedRequest, continuation_token, directives, prompt_hash, read_request
 from tokenpace.standin.tokens import count_text
 
 _ERROR_KINDS = frozenset(get_args(ErrorKind))
@@ -19,6 +19,9 @@ _ERROR_KINDS = frozenset(get_args(ErrorKind))
 _USES_QUOTA = {"bad_request", "bad_request_quoting", "internal"}
 _FINISH_REASONS = {"safety": "SAFETY", "continuation": "CONTINUATION"}
 _MAX_SEARCHES = 100
+_SEARCH_TOOLS = {"googleSearch", "googleSearchRetrieval", "enterpriseWebSearch"}
+# For each search, and for each other tool that the provider runs.
+_TOOL_USE_TOKENS = 300
 
 
 class Provider:
@@ -38,7 +41,7 @@ class Provider:
         try:
             body = json.loads(raw_body)
             arrival.body = body if self.options.keep_bodies and isinstance(body, dict) else None
-            request = read_request(body, arrival.verb, arrival.backend, self.options)
+            request = read_request(body, arrival, self.options)
             reply = self._plan(arrival, request, vertex_tier)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise invalid(f"Invalid JSON payload received. {type(error).__name__}: {error}") from error
@@ -74,18 +77,34 @@ class Provider:
             return PlannedReply(arrival, fault, inputs, request.cached_tokens, {}, "", options.count_latency_s, 0)
         if arrival.fault in {"blocked", "safety"}:
             output = thinking = 0
-        room = request.max_output_tokens or output + thinking
+        room = min(request.max_output_tokens or output + thinking, output + thinking)
         truncated = output + thinking > room
-        arrival.thinking_tokens = min(thinking, room)
-        arrival.output_tokens = min(output, room - arrival.thinking_tokens)
-        part = answer_part(request, arrival.prompt_hash, arrival.output_tokens, truncated) if output else {}
-        finish_reason = _FINISH_REASONS.get(arrival.fault or "", "MAX_TOKENS" if truncated else "STOP")
+        # Thinking comes first, and this request yields the tokens from `start` to `end` of the whole answer.
+        start = min(request.generated, room)
+        end = min(room, start + options.hop_tokens)
+        arrival.thinking_tokens = max(min(thinking, end) - start, 0)
+        arrival.output_tokens = end - start - arrival.thinking_tokens
+        whole_output = max(room - thinking, 0)
+        part = answer_part(request, arrival.prompt_hash, whole_output, truncated) if output else {}
+        if whole_output and "text" in part:
+            first, last = (len(part["text"]) * max(at - thinking, 0) // whole_output for at in (start, end))
+            part = {"text": part["text"][first:last]}
+        elif end < room:
+            part = {}
+        ending = "CONTINUATION" if end < room else "MAX_TOKENS" if truncated else "STOP"
+        finish_reason = _FINISH_REASONS.get(arrival.fault or "", ending)
         generating_s = options.latency_per_token_s * (arrival.thinking_tokens + arrival.output_tokens)
         times = (steer["latency"], 0.0) if "latency" in steer else (options.latency_s + generating_s, options.latency_s)
         asked = vertex_tier if arrival.backend == "vertex" else request.service_tier
-        tier = asked if asked in {"flex", "priority"} and arrival.fault != "downgraded" else "standard"
-        searches = min(int(steer.get("searches", 0)), _MAX_SEARCHES)
-        return PlannedReply(arrival, fault, inputs, request.cached_tokens, part, finish_reason, *times, tier, searches)
+        if asked in ("flex", "priority") and arrival.fault != "downgraded":
+            arrival.service_tier = asked
+        arrival.searches = min(int(steer.get("searches", 0)), _MAX_SEARCHES)
+        _use_tools(arrival, request.tools, steer)
+        used_maps = bool(arrival.searches) and request.tools == {"googleMaps"}
+        token = continuation_token(end)
+        return PlannedReply(
+            arrival, fault, inputs, request.cached_tokens, part, finish_reason, *times, used_maps, token
+        )
 
     def _counts(self, digest: str, prompt: str, steer: dict[str, float]) -> tuple[int, int, int]:
         """Tokens of the prompt's text, the output and the thinking."""
@@ -105,9 +124,20 @@ class Provider:
         tokens = weigh(quota, arrival.input_tokens, arrival.output_tokens, arrival.thinking_tokens)
         generated = arrival.output_tokens + arrival.thinking_tokens
         cost_usd = (arrival.input_tokens * quota.input_price + generated * quota.output_price) / 1e6
-        if excess := self._meters[arrival.model].admit(quota, arrival.arrived_at, tokens, cost_usd):
+        meter, is_flex = self._meters[arrival.model], arrival.service_tier == "flex"
+        if excess := meter.admit(
+            quota, arrival.arrived_at, tokens, cost_usd, searches=arrival.searches, is_flex=is_flex
+        ):
             arrival.exceeded = excess.kind
             arrival.output_tokens = arrival.thinking_tokens = 0
             kind = "bare" if quota.refusal == "bare" or arrival.backend == "vertex" else excess.kind
             raise refusal(kind, arrival.backend, arrival.model, limit=excess.limit, delay_s=excess.delay_s)
         arrival.quota_tokens = tokens
+
+
+def _use_tools(arrival: Arrival, tools: set[str], steer: dict[str, float]) -> None:
+    grounding = _SEARCH_TOOLS | {"googleMaps"}
+    uses = (arrival.searches if tools & grounding else 0) + len(tools - grounding)
+    arrival.tool_use_tokens = int(steer.get("tool_use", uses * _TOOL_USE_TOKENS))
+    is_free = tools and tools <= (grounding if arrival.backend == "vertex" else _SEARCH_TOOLS)
+    arrival.billed_tool_use_tokens = 0 if is_free else arrival.tool_use_tokens

@@ -66,17 +66,28 @@ class Meter:
 
     def __init__(self) -> None:
         self._tokens, self._requests, self._spend = Window(), Window(), Window()
+        self._searches, self._flex_tokens = Window(), Window()
         self._day = self._requests_today = 0
 
-    def admit(self, quota: Quota, now: float, tokens: float, cost_usd: float) -> Excess | None:
+    def admit(
+        self, quota: Quota, now: float, tokens: float, cost_usd: float, *, searches: int = 0, is_flex: bool = False
+    ) -> Excess | None:
         day = datetime.fromtimestamp(now, _PACIFIC).toordinal()
         if day != self._day:
             self._day, self._requests_today = day, 0
         if excess := self._excess(quota, now, tokens, cost_usd):
             return excess
+        if searches and quota.searches is not None and self._searches.wait_s(now, searches, quota.searches):
+            return Excess("search_quota", quota.searches, 0)
+        if is_flex and quota.flex_tpm is not None and self._flex_tokens.wait_s(now, tokens, quota.flex_tpm):
+            return Excess("flex_full", quota.flex_tpm, 0)
         expiry = now + quota.window_s if quota.window == "sliding" else (now // quota.window_s + 1) * quota.window_s
         self._tokens.add(tokens, expiry)
         self._requests.add(1, expiry)
+        if searches and quota.searches is not None:
+            self._searches.add(searches, expiry)
+        if is_flex and quota.flex_tpm is not None:
+            self._flex_tokens.add(tokens, expiry)
         self._spend.add(cost_usd, now + quota.spend_window_s)
         self._requests_today += 1
         return None

@@ -21,8 +21,8 @@ class PlannedReply:
     finish_reason: str
     latency_s: float
     first_token_s: float  # the share of the latency that comes before any token
-    service_tier: str = "standard"
-    searches: int = 0
+    used_maps: bool = False
+    continuation_token: str = ""
 
     @property
     def tokens(self) -> int:
@@ -71,15 +71,18 @@ class PlannedReply:
             candidate["content"]["parts"] = [part]
         if last:
             candidate["finishReason"] = self.finish_reason
-            if self.searches:
-                candidate["groundingMetadata"] = {"webSearchQueries": [f"query {n}" for n in range(self.searches)]}
+            if self.used_maps:
+                # Maps names its sources and not its queries.
+                candidate["groundingMetadata"] = {"groundingChunks": [{"maps": {"title": "The old bay"}}]}
+            elif searches := self.arrival.searches:
+                candidate["groundingMetadata"] = {"webSearchQueries": [f"query {n}" for n in range(searches)]}
             if self.finish_reason == "CONTINUATION":
-                candidate["continuationToken"] = self.arrival.prompt_hash
+                candidate["continuationToken"] = self.continuation_token
         return body | {"candidates": [candidate]}
 
     def _usage(self, output_tokens: int, last: bool) -> Json:
         arrival = self.arrival
-        traffic = "ON_DEMAND" if self.service_tier == "standard" else f"ON_DEMAND_{self.service_tier.upper()}"
+        traffic = "ON_DEMAND" if arrival.service_tier == "standard" else f"ON_DEMAND_{arrival.service_tier.upper()}"
         usage: Json = {"trafficType": traffic} if arrival.backend == "vertex" else {}
         if arrival.backend == "vertex" and not last:
             return usage
@@ -87,7 +90,8 @@ class PlannedReply:
             "promptTokenCount": arrival.input_tokens,
             "candidatesTokenCount": output_tokens,
             "thoughtsTokenCount": arrival.thinking_tokens,
-            "totalTokenCount": arrival.input_tokens + output_tokens + arrival.thinking_tokens,
+            "toolUsePromptTokenCount": arrival.tool_use_tokens,
+            "totalTokenCount": arrival.input_tokens + arrival.tool_use_tokens + output_tokens + arrival.thinking_tokens,
         }
         # Gemini leaves out a count of zero.
         usage |= {name: count for name, count in counts.items() if count}

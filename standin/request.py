@@ -1,5 +1,6 @@
 """Reads a request body, refusing what Gemini refuses."""
 
+import base64
 import hashlib
 import json
 import re
@@ -9,14 +10,14 @@ from dataclasses import dataclass
 from pydantic.alias_generators import to_camel
 
 from tokenpace.standin.errors import Json, invalid
-from tokenpace.standin.options import Backend, Options, Verb
+from tokenpace.standin.fields import check_fields, check_stable_version
+from tokenpace.standin.log import Arrival
+from tokenpace.standin.options import Options
 from tokenpace.standin.tokens import count_image, count_media, count_text
 
-_COUNT_FIELDS = {
-    "developer": {"model", "contents", "generateContentRequest"},
-    "vertex": {"model", "contents", "instances", "systemInstruction", "tools", "generationConfig"},
-}
-_DIRECTIVE = re.compile(r"\[\[((?: ?(?:input|output|thinking|latency|searches)=\d{1,7}(?:\.\d{1,9})?){1,5})\]\]")
+_DIRECTIVE = re.compile(
+    r"\[\[((?: ?(?:input|output|thinking|latency|searches|tool_use)=\d{1,7}(?:\.\d{1,9})?){1,6})\]\]"
+)
 _DEFAULT_STORED_TOKENS = 5000
 
 
@@ -29,6 +30,8 @@ class ReceivedRequest:
     schema: Json | None
     function: Json | None  # the declaration that the answer must call
     service_tier: str | None
+    tools: set[str]  # those that the provider runs
+    generated: int  # by the earlier requests of a continued answer
 
 
 def prompt_hash(prompt: str) -> str:
@@ -36,7 +39,7 @@ def prompt_hash(prompt: str) -> str:
 
 
 def directives(prompt: str) -> dict[str, float]:
-    """The values in a prompt's `[[output=200 thinking=50 input=800 latency=1.5 searches=2]]`."""
+    """The values in a prompt's `[[output=200 thinking=50 input=800 latency=1.5 searches=2 tool_use=900]]`."""
     match = _DIRECTIVE.search(prompt)
     return {name: float(value) for name, value in re.findall(r"(\w+?)=([\d.]+)", match[1])} if match else {}
 
@@ -46,9 +49,16 @@ def camel(fields: Json) -> Json:
     return {to_camel(key) if "_" in key else key: value for key, value in fields.items() if value is not None}
 
 
-def read_request(body: Json, verb: Verb, backend: Backend, options: Options) -> ReceivedRequest:
-    body = _count_body(camel(body), backend) if verb == "count" else camel(body)
+def continuation_token(generated: int) -> str:
+    return base64.b64encode(b"after %d" % generated).decode()
+
+
+def read_request(body: Json, arrival: Arrival, options: Options) -> ReceivedRequest:
+    check_fields(body, "CountRequest" if arrival.verb == "count" else "Request", arrival.backend)
+    body = _count_body(camel(body)) if arrival.verb == "count" else camel(body)
     config = camel(body.get("generationConfig", {}))
+    if (arrival.backend, arrival.version) == ("developer", "v1"):
+        check_stable_version(arrival.model, body, config)
     parts = _content_parts(body)
     tokens: Counter[str] = Counter()
     system_parts = [camel(part) for part in body.get("systemInstruction", {}).get("parts", [])]
@@ -64,12 +74,15 @@ def read_request(body: Json, verb: Verb, backend: Backend, options: Options) -> 
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise invalid("* GenerateContentRequest.generation_config.max_output_tokens: must be positive.")
     prompt = "\n".join(part["text"] for part in parts if "text" in part)
-    return ReceivedRequest(prompt, tokens, cached, limit, schema, _forced_function(body), body.get("serviceTier"))
+    tools = {kind for tool in body.get("tools", []) for kind in camel(tool)} - {"functionDeclarations"}
+    after = re.fullmatch(rb"after (\d{1,7})", base64.urlsafe_b64decode(body.get("continuationToken", "")))
+    generated = int(after[1]) if after else 0
+    tokens["TEXT"] += generated
+    function, tier = _forced_function(body), body.get("serviceTier")
+    return ReceivedRequest(prompt, tokens, cached, limit, schema, function, tier, tools, generated)
 
 
-def _count_body(body: Json, backend: Backend) -> Json:
-    if unknown := sorted(body.keys() - _COUNT_FIELDS[backend]):
-        raise invalid(f'Invalid JSON payload received. Unknown name "{unknown[0]}": Cannot find field.')
+def _count_body(body: Json) -> Json:
     if "generateContentRequest" not in body:
         return body
     inner = camel(body["generateContentRequest"])

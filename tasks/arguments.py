@@ -11,6 +11,7 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import validate_customer
 from tokenpace.limiter.pacer import LANES
 from tokenpace.limiter.pacer.booking import lane_rank
+from tokenpace.limiter.pricing import bare_name
 from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.json_data import Flattener
 
@@ -42,6 +43,7 @@ class InferArguments:
             given["contents"] = args[0]
         if "model" not in given:
             given["model"] = default_model(settings)
+        given["model"] = _configured_name(given["model"], settings)
         arguments = cls(**given)
         arguments._check()
         return arguments
@@ -77,6 +79,13 @@ class InferArguments:
 _NAMES = [field.name for field in fields(InferArguments)]
 
 
+def _configured_name(model: Any, settings: Settings) -> Any:
+    """The SDK takes "models/M" and "google/M" for M, and they share its quota."""
+    if not isinstance(model, str) or model in settings.models:
+        return model
+    return next((name for name in settings.models if bare_name(name) == bare_name(model)), model)
+
+
 def default_model(settings: Settings) -> str:
     if settings.default_model is not None:
         return settings.default_model
@@ -88,7 +97,7 @@ def default_model(settings: Settings) -> str:
 
 def as_json_data(args: Any, kwargs: Any, settings: Settings) -> tuple[list[Any], dict[str, Any]]:
     """A call's arguments as data that can cross the broker. Doing this twice changes nothing."""
-    flattener = Flattener(round(settings.max_request_mb * 1e6))
+    flattener = Flattener(round(settings.max_request_mb * 1e6), settings.gemini.backend)
     convert = {"contents": flattener.contents, "config": flattener.config}
     return [flattener.contents(arg) for arg in args or ()], {
         name: convert.get(name, flattener.flatten)(value) for name, value in (kwargs or {}).items() if value is not None

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.gemini.attempt import Attempt, CallOptions, Conclusion, Services
+from tokenpace.gemini.continuation import Hops
 from tokenpace.gemini.counting import CountLater
 from tokenpace.gemini.decision import Decision, Tries
 from tokenpace.gemini.request import Json
@@ -22,9 +23,9 @@ from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.scripts import Step
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker import Delivery, Inbox
-from tokenpace.tasks.broker.record import Claim, ClaimLost, ClaimRefused, TaskRecord
+from tokenpace.tasks.broker.record import Claim, ClaimLost, ClaimRefused, HopsFound, TaskRecord
 from tokenpace.tasks.callers import ComeBackLater, DirectCaller, Unwanted, WorkerCaller
-from tokenpace.tasks.errors import ProviderError
+from tokenpace.tasks.errors import BudgetExceeded, ProviderError
 from tokenpace.tasks.streaming import DiscardingSink, StreamWriter
 
 logger = logging.getLogger(__name__)
@@ -38,16 +39,24 @@ Ending = dict[str, Any]
 
 def run_directly(services: Services, arguments: InferArguments) -> Json:
     tries, caller, task_id = Tries(), DirectCaller(), uuid.uuid4().hex
+    hops: Hops | None = None
     while True:
         try:
-            attempt = _attempt(services, arguments, task_id, arguments.flow("", "").whose)
+            attempt = _attempt(services, arguments, task_id, arguments.flow("", "").whose, hops)
             admission = attempt.admit(caller)
+        except (BudgetExceeded, InvalidRequest) as error:
+            if hops is None:
+                raise
+            return attempt.cut_short(str(error))
         except (ComeBackLater, CountLater):
             time.sleep(1.0)
             continue
         conclusion = _send(services.gates, attempt, admission, tries, DiscardingSink() if arguments.stream else None)
         _finish(services.gates, admission, conclusion.outcome, caller)
-        if (ending := _ending(conclusion)) is not None:
+        if conclusion.hops is not None:
+            hops, tries = conclusion.hops, Tries()
+            continue
+        if (ending := _ending(conclusion, attempt)) is not None:
             return _deliver(ending)
         assert conclusion.decision is not None
         tries = conclusion.decision.tries
@@ -63,11 +72,20 @@ class DeliveredTry:
 
     def run(self, arguments: InferArguments, flow: str) -> Json:
         """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
+        hops = Hops(**self._record.hops) if self._record.hops else None
+        if self._stream:
+            self._stream.start_after(hops.pieces if hops else 0)
         try:
-            attempt = _attempt(self._services, arguments, self._record.task, flow)
+            attempt = _attempt(self._services, arguments, self._record.task, flow, hops)
             self._delivery.summary = f"about {attempt.size.tokens:,} input"
             caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt.id, self._stream)
             admission = self._admit(attempt, caller)
+        except HopsFound:
+            return self.run(arguments, flow)
+        except (BudgetExceeded, InvalidRequest) as error:
+            if hops is None:
+                raise
+            return attempt.cut_short(str(error))
         except CountLater:
             raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
         except ClaimLost:
@@ -78,7 +96,10 @@ class DeliveredTry:
         caller.move("calling")
         self._delivery.send_event("task-calling")
         conclusion = _send(self._gates, attempt, admission, self._tries, self._stream)
-        if (ending := self._conclude(admission, conclusion, caller)) is not None:
+        if conclusion.hops is not None:
+            self._keep_hops(admission, conclusion.outcome, conclusion.hops, caller)
+            raise ComeBackLater
+        if (ending := self._conclude(attempt, admission, conclusion, caller)) is not None:
             return _deliver(ending)
         assert conclusion.decision is not None
         raise ComeBackLater(delay_s=_backoff_s(conclusion.decision))
@@ -115,12 +136,20 @@ class DeliveredTry:
         orphan = Admission(claim.orphan, None)
         if claim.sent:
             can_repeat = not (self._stream and self._stream.has_text())
-            self._conclude(orphan, attempt.lost(self._tries, can_repeat=can_repeat), caller)
+            self._conclude(attempt, orphan, attempt.lost(self._tries, can_repeat=can_repeat), caller)
         else:
             self._gates.finish(orphan, Outcome(), caller, [self._record.conclude_step(orphan.id)])
 
-    def _conclude(self, admission: Admission, conclusion: Conclusion, caller: Caller) -> Ending | None:
-        if (ending := _ending(conclusion)) is not None:
+    def _keep_hops(self, admission: Admission, outcome: Outcome, hops: Hops, caller: Caller) -> None:
+        """In the script that charges the hop, so that no crash can part what was paid from what it bought."""
+        self._record.hops = hops._replace(pieces=self._stream.pieces if self._stream else 0)._asdict()
+        steps = [self._record.conclude_step(admission.id, tries={})]
+        _finish(self._gates, admission, outcome, caller, steps + ([self._stream.flush_step()] if self._stream else []))
+
+    def _conclude(
+        self, attempt: Attempt, admission: Admission, conclusion: Conclusion, caller: Caller
+    ) -> Ending | None:
+        if (ending := _ending(conclusion, attempt)) is not None:
             steps = [self._record.conclude_step(admission.id, outcome=ending)]
             steps += [self._stream.end_step()] if self._stream else []
         else:
@@ -130,13 +159,13 @@ class DeliveredTry:
         return ending
 
 
-def _attempt(services: Services, arguments: InferArguments, task_id: str, flow: str) -> Attempt:
+def _attempt(services: Services, arguments: InferArguments, task_id: str, flow: str, hops: Hops | None) -> Attempt:
     settings, given = services.gates.settings, arguments
     request = to_wire(settings.gemini, check_model(settings, given.model), given.contents, given.config)
     options = CallOptions(
         given.customer, given.entitlement, given.language, given.input_tokens, given.hold, given.lane, flow, task_id
     )
-    return Attempt(services, request, options)
+    return Attempt(services, request, options, hops)
 
 
 def _send(
@@ -165,13 +194,17 @@ def _finish(
         time.sleep(0.25)
 
 
-def _ending(conclusion: Conclusion) -> Ending | None:
+def _ending(conclusion: Conclusion, attempt: Attempt) -> Ending | None:
     """None if there will be another try."""
     if (decision := conclusion.decision) is None:
         return {"result": conclusion.result}
     if decision.retry_in_s is not None:
         return None
     failure = decision.failure
+    # A reader who has text beyond the earlier hops, or has left, is told of the failure instead.
+    is_broken_stream = failure.then == "fail" and failure.kind in ("stream_broken", "reader_left", "worker_lost")
+    if attempt.earlier is not None and not is_broken_stream:
+        return {"result": attempt.cut_short(failure.message)}
     fields = {"kind": failure.kind, "status": failure.status, "attempts": decision.tries.attempts}
     return {"invalid": failure.then == "invalid", "message": failure.message, "fields": fields}
 

@@ -1,27 +1,45 @@
-"""Turning what `generate_content` takes into JSON data, without loading the SDK."""
+"""Turning what `generate_content` takes into JSON data, as the SDK would convert it.
+
+The SDK is slow to load, so that happens only for a schema class, a function or an image.
+"""
 
 import base64
+import dataclasses
+import datetime
+import decimal
 import enum
-import io
+import json
 import math
+import pathlib
 import typing
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from tokenpace.limiter.errors import InvalidRequest
 
 MAX_DEPTH = 64
-# The SDK reads base64 text in these as bytes. Anywhere else it would be sent as text.
-_BINARY_FIELDS = {"data", "thought_signature", "thoughtSignature", "continuation_token", "continuationToken"}
+# In and below these the SDK sends bytes as base64. Anywhere else it reads them as text.
+_BINARY_FIELDS = {
+    spelling
+    for name in (
+        "data", "thought_signature", "continuation_token", "voice_sample_audio", "consent_audio",
+        "args", "response", "part_metadata", "extra_body", "default", "example",
+    )
+    for spelling in (name, to_camel(name))
+}  # fmt: skip
+_WRITTEN_AS_TEXT = (datetime.timedelta, decimal.Decimal, uuid.UUID, pathlib.PurePath)
 
 
 class Flattener:
     """Walks one request, and stops as soon as it is too large or too deep."""
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, max_bytes: int, backend: str = "developer") -> None:
+        self._max_bytes, self._backend = max_bytes, backend
         self._bytes = 0
 
     def contents(self, contents: object) -> Any:
@@ -37,13 +55,13 @@ class Flattener:
         fields = dict(config)
         for name in ("response_schema", "responseSchema", "response_json_schema", "responseJsonSchema"):
             if isinstance(fields.get(name), type) or typing.get_origin(fields.get(name)):
-                fields["response_json_schema"] = _json_schema(fields.pop(name))
+                fields |= self._schema(name, fields.pop(name))
         if isinstance(fields.get("tools"), list | tuple):
-            fields["tools"] = [_declaration(tool) if callable(tool) else tool for tool in fields["tools"]]
+            fields["tools"] = [_declared(tool) for tool in fields["tools"]]
         flat: dict[str, Any] = self.flatten(fields)
         return flat
 
-    def flatten(self, value: object, depth: int = 0, field: object = None) -> Any:
+    def flatten(self, value: object, depth: int = 0, is_binary: bool = False) -> Any:
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"the request is nested more than {MAX_DEPTH} levels deep")
         self._count(4)
@@ -56,19 +74,35 @@ class Flattener:
         if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
             return value
         if isinstance(value, bytes | bytearray):
-            if field not in _BINARY_FIELDS:
-                raise InvalidRequest(
-                    "bytes need their type: pass types.Part.from_bytes(data=..., mime_type=...), or text"
-                )
+            if not is_binary:
+                return self.flatten(_bytes_as_text(value), depth)
             self._count(len(value) * 4 // 3)
             return base64.urlsafe_b64encode(value).decode("ascii")
         if isinstance(value, Mapping):
             if value.keys() == {"__type__", "__value__"}:
                 raise InvalidRequest("Celery reserves an object with the keys __type__ and __value__; send it as text")
-            return {self.flatten(str(key)): self.flatten(item, depth + 1, key) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.flatten(item, depth + 1) for item in value]
-        return self.flatten(_object_as_data(value), depth + 1)
+            return {
+                self.flatten(_key(key)): self.flatten(item, depth + 1, is_binary or key in _BINARY_FIELDS)
+                for key, item in value.items()
+            }
+        # The contents have an order, which a set has not. A field's list may be given as any collection.
+        if isinstance(value, list | tuple) or (
+            depth and isinstance(value, set | frozenset | KeysView | ValuesView | Iterator)
+        ):
+            return [self.flatten(item, depth + 1, is_binary) for item in value]
+        return self.flatten(_object_as_data(value), depth, is_binary)
+
+    def _schema(self, name: str, kind: Any) -> dict[str, Any]:
+        """A type that the SDK cannot convert, such as one with a tuple, still has a JSON Schema."""
+        if "json" not in name.lower():
+            from tokenpace.gemini.sdk import schema_of_type
+
+            if (schema := schema_of_type(kind, self._backend)) is not None:
+                return {"response_schema": schema}
+        try:
+            return {"response_json_schema": TypeAdapter(kind).json_schema()}
+        except PydanticUserError:
+            raise InvalidRequest(f"response_schema: {kind!r} has no JSON schema") from None
 
     def _count(self, size: int) -> None:
         self._bytes += size
@@ -92,34 +126,64 @@ def _answer_text(value: object) -> object:
     return value["text"] if isinstance(value, dict) and {"text", "usage", "finish_reason"} <= value.keys() else value
 
 
+def _key(key: object) -> str:
+    key = key.value if isinstance(key, enum.Enum) else key
+    return json.dumps(key) if key is None or isinstance(key, bool) else str(key)
+
+
+def _bytes_as_text(data: bytes | bytearray) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        fix = "pass types.Part.from_bytes(data=..., mime_type=...), or text"
+        raise InvalidRequest(f"bytes need their type: {fix}") from None
+
+
 def _object_as_data(value: Any) -> object:
     kind = type(value)
     if isinstance(value, BaseModel):
-        if kind.__name__ == "File" and kind.__module__.startswith("google.genai"):
-            fields = dict(value)
-            return {"file_data": {"file_uri": fields["uri"], "mime_type": fields["mime_type"]}}
-        return value.model_dump(mode="json", exclude_none=True)
+        return _model_as_data(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, _WRITTEN_AS_TEXT) or kind.__module__.startswith(("pydantic.networks", "pydantic_core")):
+        return to_jsonable_python(value)
+    if kind.__module__ == "numpy" and hasattr(value, "tolist") and type(plain := value.tolist()) is not kind:
+        return plain
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
     if any(base.__module__ == "PIL.Image" for base in kind.__mro__):
-        image_format = "JPEG" if value.format == "JPEG" else "PNG"
-        value.save(buffer := io.BytesIO(), image_format)
-        return {"inline_data": {"data": buffer.getvalue(), "mime_type": f"image/{image_format.lower()}"}}
+        from tokenpace.gemini.sdk import image_as_blob
+
+        try:
+            return {"inline_data": image_as_blob(value)}
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(f"an image cannot be sent: {error}") from None
     what = "a number that is not finite" if isinstance(value, float) else f"a value of type {kind.__name__}"
     raise InvalidRequest(f"{what} cannot be sent; use text, bytes, dicts, lists or the SDK's types")
 
 
-def _json_schema(schema: Any) -> dict[str, Any]:
-    try:
-        return TypeAdapter(schema).json_schema()
-    except PydanticUserError:
-        raise InvalidRequest(f"response_schema: {schema!r} has no JSON schema") from None
+def _model_as_data(value: BaseModel) -> object:
+    kind = type(value)
+    if not any(base.__module__.startswith("google.genai") for base in kind.__mro__):
+        try:
+            return value.model_dump(exclude_none=True)
+        except PydanticSerializationError:
+            raise InvalidRequest(f"a value of type {kind.__name__} cannot be serialised") from None
+    fields = {name: item for name, item in value if item is not None}
+    if kind.__name__ != "File":
+        return fields
+    if not (fields.get("uri") and fields.get("mime_type")):
+        raise InvalidRequest("an uploaded file needs its uri and mime_type")
+    return {"file_data": {"file_uri": fields["uri"], "mime_type": fields["mime_type"]}}
 
 
-def _declaration(function: Any) -> dict[str, Any]:
+def _declared(tool: Any) -> Any:
     """A Python function is only declared: the model's calls come back in the result, for the caller to run."""
-    from google.genai import types
+    if not (callable(tool) or type(tool).__module__.startswith("mcp")):
+        return tool
+    from tokenpace.gemini.sdk import as_tool
 
     try:
-        declared = types.FunctionDeclaration.from_callable_with_api_option(callable=function)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise InvalidRequest(f"tools: cannot declare {function!r}: {error}") from None
-    return {"function_declarations": [declared]}
+        return as_tool(tool)
+    except (ValueError, TypeError, AttributeError, NameError, PydanticUserError) as error:
+        raise InvalidRequest(f"tools: cannot declare {tool!r}: {error}") from None

@@ -79,8 +79,16 @@ class StreamWriter:
         self._readers = readers
         self._store = readers.store
         self._task = task
-        self._written = 0
+        self._written = self._earlier = 0
         self._pending: list[str] = []
+
+    @property
+    def pieces(self) -> int:
+        return self._written + len(self._pending)
+
+    def start_after(self, pieces: int) -> None:
+        """The earlier hops of the answer gave the reader this many."""
+        self._written = self._earlier = pieces
 
     def push(self, text: str) -> None:
         """While Redis is away the text waits here, and the call goes on."""
@@ -91,13 +99,16 @@ class StreamWriter:
                 self._written += len(self._pending)
                 self._pending.clear()
 
+    def flush_step(self) -> Step[None]:
+        return self._push_step(self._pending)
+
     def end_step(self) -> Step[None]:
         return self._push_step([*self._pending, ""])
 
     def has_text(self) -> bool:
-        """Whether this or an earlier try has given the reader anything."""
+        """Whether this or an earlier try has given the reader anything of this hop."""
         with self._store.reachable():
-            return bool(self._pending or self._store.redis.exists(self._store.key("stream", self._task)))
+            return bool(self._pending) or self._store.redis.xlen(self._store.key("stream", self._task)) > self._earlier
 
     def check_reader(self) -> bool:
         """Whether anyone still wants the answer."""

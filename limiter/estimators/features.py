@@ -7,6 +7,28 @@ from typing import NamedTuple
 from tokenpace.limiter.estimators.language import detect, primary_tag
 
 _MARKS = (string.digits + string.punctuation + string.ascii_uppercase).encode()
+# Tokens that the provider may put round one call.
+_LARGEST_FRAME = 64
+
+
+class Structure(NamedTuple):
+    """What a request holds beside text and media. The provider counts each in a way of its own."""
+
+    # Of the declarations, as JSON.
+    function_bytes: int = 0
+    schema_bytes: int = 0
+    # Calls and their results in the history. Their values count as text.
+    calls: int = 0
+    # Signatures stand for earlier thinking. The open ones are those since the user last spoke.
+    open_signature_bytes: int = 0
+    past_signature_bytes: int = 0
+    provider_tools: int = 0
+
+    @property
+    def largest(self) -> int:
+        """The most tokens that all this can add."""
+        signatures = self.open_signature_bytes + self.past_signature_bytes
+        return self.function_bytes + self.schema_bytes + _LARGEST_FRAME * self.calls + signatures
 
 
 class Features(NamedTuple):
@@ -24,12 +46,15 @@ class Features(NamedTuple):
     unsized: bool
     # The name of content that the provider keeps and adds to the request.
     cache: str | None = None
-    # The length of the signatures that stand for hidden input.
-    signature_bytes: int = 0
+    structure: Structure = Structure()
+
+    @property
+    def has_extras(self) -> bool:
+        return bool(self.media_tokens or self.hidden or self.unsized or self.cache)
 
     @property
     def is_text_only(self) -> bool:
-        return not (self.media_tokens or self.hidden or self.unsized or self.cache)
+        return not (self.has_extras or any(self.structure))
 
 
 def measure(

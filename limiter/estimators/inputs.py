@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokenpace.config import Settings
 from tokenpace.limiter.estimators import regression
-from tokenpace.limiter.estimators.features import Features
+from tokenpace.limiter.estimators.features import Features, Structure
 from tokenpace.limiter.estimators.regression import NEUTRAL, Fit, Vector
 from tokenpace.limiter.notices import Notices
 from tokenpace.limiter.scripts import LuaTable, Script, Step
@@ -25,8 +25,12 @@ _MAX_COPIES = 4096
 _CAUTION = 1.3
 # Relative errors where nothing was measured.
 _UNSEEN_ERROR, _BORROWED_ERROR, _MEDIA_ERROR, _UNSIZED_ERROR = 0.35, 0.1, 0.15, 1.0
+# A file of unknown size is expected to be small, and may well be many times that.
+_FILE_ERROR = 3.0
 # The provider's smallest explicit caches are about this size.
 _UNSEEN_CACHE_TOKENS = 4096
+# A count this many times above or below the usual is wild. Where nothing measures part of a request, counts do scatter.
+_WILD, _WILD_UNSIZED = 2, 20
 
 
 class InputEstimate(NamedTuple):
@@ -55,6 +59,7 @@ class InputEstimator:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._server = settings.gemini.server
+        self._backend = settings.gemini.backend
         self._max_languages = settings.estimates.max_languages
         self._ttl_s = round(settings.estimates.forget_after)
         self._copies: dict[tuple[str, str], _Copy] = {}
@@ -62,9 +67,10 @@ class InputEstimator:
 
     def estimate(self, model: str, features: Features) -> InputEstimate:
         sizes = regression.row(features)
-        guess = (
-            self._text(model, features, sizes) if features.is_text_only else self._with_extras(model, features, sizes)
-        )
+        if features.has_extras:
+            guess = self._with_extras(model, features, sizes)
+        else:
+            guess = self._without_extras(model, features, sizes)
         # A fit can dip too low for a request unlike any seen.
         tokens = max(regression.dot(guess.coefficients, sizes), regression.dot(NEUTRAL, sizes) / 50, 1)
         return InputEstimate(round(tokens), math.ceil(tokens + _CAUTION * guess.error), guess.known)
@@ -76,7 +82,7 @@ class InputEstimator:
         sizes = regression.row(features)
         keys = {"detected": features.kind, "named": features.language}
         if not features.is_text_only:
-            keys = {"cached" if features.cache else "detected": _extras_key(features)}
+            keys = {"cached" if features.cache else "detected": self._key(features)}
         args = {
             "server": self._server,
             "id": os.urandom(6).hex(),
@@ -85,6 +91,8 @@ class InputEstimator:
             "row": (*sizes, true_tokens),
             "weight": regression.weight(sizes),
             "estimated": estimated,
+            "rough": regression.ROUGH[: len(sizes)],
+            "wild": _WILD_UNSIZED if features.unsized or features.hidden else _WILD,
             "max_keys": self._max_languages,
             "ttl_s": self._ttl_s,
         }
@@ -118,21 +126,40 @@ class InputEstimator:
         first, second = (self._fit(model, script, NEUTRAL) for script in kind.split("+"))
         return regression.blend(first, second) if first and second else None
 
+    def _without_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
+        """Requests with a `Structure` have a regression of their own, which starts from the text's."""
+        if not any(features.structure):
+            return self._text(model, features, sizes)
+        text = self._text(model, features, regression.row(features._replace(structure=Structure())))
+        structure_prior = regression.STRUCTURE_PRIORS[self._backend]
+        prior = (*text.coefficients, *structure_prior)
+        if fit := self._fit(model, self._key(features), prior):
+            return _Guess(fit.coefficients, fit.error(sizes), True)
+        return _Guess(prior, text.error + _UNSIZED_ERROR * regression.dot(structure_prior, features.structure), False)
+
     def _with_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
-        """Requests with more than text have a regression of their own, which starts from the text's."""
-        text = self._text(model, features, regression.row(features._replace(media_tokens=0)))
-        *per_size, _, constant = text.coefficients
-        prior = (*per_size, 1.0, constant)
+        """So have requests with media or unseen content, which starts from that of the rest of the request."""
+        rest = features._replace(media_tokens=0, hidden=False, unsized=False, cache=None)
+        text = self._without_extras(model, rest, regression.row(rest))
+        prior = regression.with_extras(text.coefficients)
         open_ended = bool(features.cache or features.unsized or features.hidden)
-        if fit := self._fit(model, _extras_key(features), prior, open_ended=open_ended):
+        if fit := self._fit(model, self._key(features), prior, open_ended=open_ended):
             return _Guess(fit.coefficients, fit.error(sizes), not features.unsized)
         cache_tokens = _UNSEEN_CACHE_TOKENS if features.cache else 0
-        media_error = features.media_tokens * (_UNSIZED_ERROR if features.unsized else _MEDIA_ERROR)
+        media_error = features.media_tokens * (_FILE_ERROR if features.unsized else _MEDIA_ERROR)
         return _Guess(
-            (*per_size, 1.0, constant + cache_tokens),
+            regression.with_extras(prior, cache_tokens),
             text.error + media_error + cache_tokens * _UNSIZED_ERROR,
             text.known and not open_ended,
         )
+
+    def _key(self, features: Features) -> str:
+        """For a request that is not text alone."""
+        if not any(features.structure):
+            return _extras_key(features)
+        # A call's values would make the kind flip between prose and JSON within one conversation.
+        kind = "latin" if features.kind in ("code", "json", "numbers") else features.kind
+        return f"{_extras_key(features._replace(kind=kind))}/{self._backend}"
 
     def _fit(self, model: str, key: str, prior: Vector, *, open_ended: bool = False) -> Fit | None:
         copy = self._copies.get((model, key))

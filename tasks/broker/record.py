@@ -38,6 +38,10 @@ class ClaimLost(Exception):
     """This delivery no longer has the task: its lease lapsed, or Redis lost the record."""
 
 
+class HopsFound(Exception):
+    """Earlier deliveries paid for the start of the answer, so the try must be made anew from `TaskRecord.hops`."""
+
+
 @dataclass
 class TaskRecord:
     task: str
@@ -46,12 +50,17 @@ class TaskRecord:
     fingerprint: str
     # As of the last claim.
     tries: dict[str, Any] | None = None
+    # The paid start of a long answer. It is stored with `tries`.
+    hops: dict[str, Any] | None = None
 
     def claim_step(self, hold: str) -> Step[None]:
-        """Raises `ClaimRefused`."""
+        """Raises `ClaimRefused` or `HopsFound`."""
 
         def parse(reply: LuaTable) -> None:
             self.tries = json.loads(reply.pop("tries", "{}"))
+            known, self.hops = self.hops, self.tries.pop("hops", None)
+            if self.hops != known:
+                raise HopsFound
             if reply.get("stop"):
                 raise ClaimRefused(Claim(**reply))
 
@@ -68,6 +77,8 @@ class TaskRecord:
 
     def conclude_step(self, hold: str, **kept: dict[str, Any]) -> Step[None]:
         """`kept` is `tries` or `outcome`, for whichever delivery comes next."""
+        if self.hops and "tries" in kept:
+            kept["tries"] = kept["tries"] | {"hops": self.hops}
         args = {"task": self.task, "hold": hold, "ttl_s": WAITING_KEPT_S}
         return Step(_CONCLUDE, args | {name: json.dumps(value) for name, value in kept.items()}, ignore)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.estimators import replay_text
-from tokenpace.limiter.estimators import InputEstimator, measure
+from tokenpace.limiter.estimators import InputEstimator, Structure, measure
 
 NEWS = Path(__file__).parents[3] / "shared" / "data" / "text" / "news.jsonl"
 ENGLISH = "Please read the report below and say what it finds. "
@@ -98,6 +98,29 @@ def test_the_window_rolls(limiter):
     for tokens in [100] * 96 + [300] * 104:
         teach(limiter, features, tokens)
     assert limiter.inputs.estimate("m", features).tokens == pytest.approx(300, abs=1)
+
+
+@pytest.mark.parametrize("wild", [1, 400, 10**8])
+@pytest.mark.parametrize("place", [0, 1, 20])
+def test_one_wild_count_does_not_skew_the_window(limiter, wild, place):
+    features = measure([ENGLISH * 10])
+    for tokens in [110] * place + [wild] + [110] * 8:
+        teach(limiter, features, tokens, limiter.inputs.estimate("m", features).tokens)
+    fresh = InputEstimator(limiter.store, limiter.settings)
+    assert fresh.estimate("m", features).tokens == pytest.approx(110, rel=0.02)
+
+
+def test_declarations_and_signatures_are_learned_apart_from_text(limiter):
+    teach_rate(limiter, ENGLISH, 11)
+    prose, rng = measure([ENGLISH * 10]), random.Random(1)
+    before = limiter.inputs.estimate("m", prose)
+    for _ in range(40):
+        declared, signed = rng.randint(100, 3000), rng.randint(0, 8000)
+        features = prose._replace(structure=Structure(function_bytes=declared, open_signature_bytes=signed))
+        teach(limiter, features, 110 + declared // 3 + signed // 8)
+    unseen = prose._replace(structure=Structure(function_bytes=600, open_signature_bytes=40_000))
+    assert limiter.inputs.estimate("m", unseen).tokens == pytest.approx(110 + 200 + 5000, rel=0.05)
+    assert limiter.inputs.estimate("m", prose) == before
 
 
 def test_media_is_corrected_without_distorting_text(limiter):

@@ -102,8 +102,18 @@ def test_every_kind_of_text_in_a_request_counts():
         tools=[types.Tool(function_declarations=[types.FunctionDeclaration(name="find", description=long)])],
         response_json_schema={"type": "string", "description": long},
     )
-    assert 7000 < found.chars < 7300
-    assert found.is_text_only
+    assert 5000 < found.chars < 5100
+    assert [size // 100 for size in found.structure[:2]] == [10, 10]
+    assert (found.structure.calls, found.has_extras) == (2, False)
+
+
+def test_a_definition_is_measured_at_each_reference_to_it():
+    def size(uses):
+        properties = {str(n): {"$ref": "#/$defs/A"} for n in range(uses)}
+        schema = {"$defs": {"A": {"description": "x" * 1000}}, "properties": properties}
+        return features(types.Part(text="x"), response_json_schema=schema).structure.schema_bytes
+
+    assert (size(1) // 1000, size(5) // 1000) == (1, 5)
 
 
 def test_an_image_by_uri_has_a_known_size_where_the_rules_give_one():
@@ -111,8 +121,14 @@ def test_an_image_by_uri_has_a_known_size_where_the_rules_give_one():
     assert [features(image, model=model).unsized for model in (NEW, OLD)] == [False, True]
 
 
-def test_a_signature_or_a_continuation_stands_for_hidden_input():
-    assert features(types.Part(text="Yes", thought_signature=b"signed")).hidden
+def test_a_signature_is_open_until_the_user_speaks_again():
+    call = {"role": "model", "parts": [{"function_call": {"name": "f"}, "thought_signature": "c2ln" * 10}]}
+    loop = ["Go", call, {"role": "user", "parts": [{"function_response": {"name": "f", "response": {}}}]}]
+    found = [request_features(to_wire(Endpoint(), NEW, turns, None), None) for turns in (loop, [*loop, "More", call])]
+    assert [(f.structure.open_signature_bytes, f.structure.past_signature_bytes) for f in found] == [(40, 0), (40, 40)]
+
+
+def test_a_continuation_stands_for_hidden_input():
     assert features(types.Part(text="Go on"), continuation_token=b"token").hidden
 
 

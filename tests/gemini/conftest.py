@@ -1,8 +1,12 @@
 import json
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+from tests.fleets import POLICY, ROOMY
+from tokenpace.tasks import App
 
 
 class Script(BaseHTTPRequestHandler):
@@ -21,6 +25,8 @@ class Script(BaseHTTPRequestHandler):
         if "alt=sse" in self.path and not isinstance(reply, str) and status == 200:
             text = f"data: {text}\r\n\r\n"
         self.send_response(status)
+        if status == 307:
+            self.send_header("location", f"/moved{self.path}")
         self.send_header("content-length", len(text.encode()))
         self.end_headers()
         self.wfile.write(text.encode())
@@ -35,11 +41,34 @@ def answer(*parts, reason="STOP", **counts):
     return {"candidates": [candidate], "usageMetadata": usage}
 
 
+def events(*chunks):
+    return "".join(f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
+
+
+def refusal(code, message="No."):
+    return code, {"error": {"code": code, "message": message, "status": "REFUSED"}}
+
+
+@pytest.fixture
+def local(make_settings, provider):
+    """`local(*models, **settings)`: an app whose `infer(...)` calls the scripted provider from this thread."""
+    with ExitStack() as stack:
+
+        def make(*models, gemini=None, **settings):
+            listed = {name: {"tpm": 10**9, "count": "estimate"} for name in models} or {"m": ROOMY}
+            place = {"base_url": provider.url, **(gemini or {})}
+            app = App(make_settings(**{"models": listed, "gemini": place, **POLICY, **settings}))
+            stack.callback(app.close)
+            return app
+
+        yield make
+
+
 @pytest.fixture(scope="module")
 def scripted_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Script) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
 

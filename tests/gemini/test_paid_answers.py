@@ -1,11 +1,13 @@
 """An answer that arrived is delivered and charged, once, whatever it holds and whatever else fails."""
 
+import json
 import uuid
 
 import pytest
 
-from tests.gemini.conftest import answer
+from tests.gemini.conftest import answer, events, refusal
 from tokenpace.gemini.provider import Gemini
+from tokenpace.tasks import ProviderError
 
 RESERVED = {"__type__": "datetime", "__value__": "never"}
 
@@ -47,6 +49,54 @@ def test_whatever_the_reply_holds(fleet, provider, reply, stream):
     provider.replies = [(200, reply)]
     result = paid_once(fleet, provider, stream=stream, config={"response_mime_type": "application/json"})
     assert (result["text"], result["parsed"]) == (reply["candidates"][0]["content"]["parts"][0]["text"], None)
+    # Whatever it held, it can go back as history.
+    provider.replies = [(200, answer())]
+    assert fleet.infer.delay(["hi", result["content"], "and?"]).get(timeout=60)["text"] == "ok"
+    assert provider.seen[-1][1]["contents"][1]["role"] == "model"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("value", ["[" * 3000 + "]" * 3000, "9" * 5000], ids=["deep", "long"])
+def test_a_value_that_python_cannot_read(fleet, provider, value, stream):
+    text = json.dumps(answer({"functionCall": {"name": "f", "args": {"x": "VALUE"}}})).replace('"VALUE"', value)
+    provider.replies = [(200, f"data: {text}\r\n\r\n" if stream else text)]
+    result = paid_once(fleet, provider, stream=stream)
+    assert (result["function_calls"][0]["name"], result["usage"]["total"]) == ("f", 905)
+
+
+def test_a_stream_keeps_its_signature_and_every_source(fleet, provider):
+    chunks = [answer({"text": text}, reason=None) for text in ("a\ud83d", "\ude00b")]
+    chunks.append(answer({"text": "", "thoughtSignature": "c2ln"}))
+    for chunk, uri in zip(chunks, "xyz", strict=True):
+        chunk["candidates"][0]["citationMetadata"] = {"citationSources": [{"uri": uri}]}
+    provider.replies = [(200, events(*chunks))]
+    result = paid_once(fleet, provider, stream=True)
+    assert result["content"]["parts"] == [{"text": "a\U0001f600b"}, {"text": "", "thought_signature": "c2ln"}]
+    assert [source["uri"] for source in result["citation_metadata"]["citations"]] == ["x", "y", "z"]
+
+
+def test_each_candidate_keeps_its_signature_and_a_new_kind_of_part_is_passed_on(fleet, provider):
+    reply = answer({"hologram": {"size": 1}, "thoughtSignature": "c2ln"})
+    reply["candidates"] += answer({"text": "b", "thoughtSignature": "b3Ro"})["candidates"]
+    provider.replies = [(200, reply)]
+    result = paid_once(fleet, provider)
+    assert [each["parts"][0]["thought_signature"] for each in result["candidate_contents"]] == ["c2ln", "b3Ro"]
+    assert result["unreadable_parts"] == reply["candidates"][0]["content"]["parts"]
+
+
+@pytest.mark.parametrize("as_event", [False, True])
+def test_an_error_after_the_finish_reason_is_no_success(fleet, provider, customer, as_event):
+    _, error = refusal(503)
+    provider.replies = [(200, events(answer()) + (events(error) if as_event else json.dumps(error, indent=2) + "\n"))]
+    with pytest.raises(ProviderError) as caught:
+        fleet.infer.delay("hi", customer=customer, stream=True).get(timeout=60)
+    assert (caught.value.fields["kind"], len(provider.seen), fleet.limiter.value(customer)) == ("stream_broken", 1, 905)
+
+
+def test_a_whole_reply_with_only_counts(fleet, provider):
+    provider.replies = [(200, {"usageMetadata": {"promptTokenCount": 900, "totalTokenCount": 900}})]
+    result = paid_once(fleet, provider)
+    assert (result["text"], result["content"], result["usage_estimated"]) == ("", None, False)
 
 
 def test_a_whole_reply_with_no_finish_reason(fleet, provider):

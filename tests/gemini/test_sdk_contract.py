@@ -26,10 +26,11 @@ CONFIG = {
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(("contents", "config"), [("hi", None), (["a", "b"], {"temperature": 0}), (TURNS, CONFIG)])
 def test_the_same_request_leaves(provider, make_settings, place, contents, config):
-    settings = make_settings(gemini={**place, "base_url": provider.url})
+    address = {"base_url": provider.url, "api_version": "v1beta1" if place else "v1beta"}
+    settings = make_settings(gemini={**place, **address})
     credentials = Credentials(token="dummy") if "project" in place else None
     options = {name: place.get(name) for name in ("project", "location")} | {"credentials": credentials}
-    with genai.Client(enterprise=bool(place), http_options={"base_url": provider.url}, **options) as sdk:
+    with genai.Client(enterprise=bool(place), http_options=address, **options) as sdk:
         sdk.models.generate_content(model="m", contents=contents, config=config)
     assert Gemini(settings, credentials).generate(to_wire(settings.gemini, "m", contents, config)).failure is None
     theirs, ours = provider.seen

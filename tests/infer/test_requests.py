@@ -31,12 +31,6 @@ def ask(fleet, *args, **kwargs):
     return result, call.body
 
 
-def on_tier(fleet, tier):
-    if fleet.app.settings.gemini.backend == "vertex":
-        return {"http_options": {"headers": {"X-Vertex-AI-LLM-Shared-Request-Type": tier}}}
-    return {"service_tier": tier}
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("tier", "fault", "times"),
@@ -45,9 +39,10 @@ def on_tier(fleet, tier):
 def test_a_call_costs_what_the_tier_that_served_it_costs(fleet, customer, tier, fault, times, stream):
     if fault:
         fleet.standin.fault(fault)
-    result, _ = ask(fleet, "[[input=1000 output=200]]", customer=customer, config=on_tier(fleet, tier), stream=stream)
+    result, _ = ask(fleet, "[[input=1000 output=200]]", customer=customer, config={"service_tier": tier}, stream=stream)
     standard = (result["usage"]["input"] + 2 * result["usage"]["output"]) / 1e6
     assert result["cost_usd"] == pytest.approx(times * standard)
+    assert result["tier"] == ("standard" if times == 1 else tier)
     [row] = fleet.limiter.export(customer, by="total")
     assert float(row.cost_usd) == pytest.approx(times * standard)
 
@@ -119,7 +114,8 @@ class Review(BaseModel):
 
 def test_a_pydantic_class_is_the_schema(fleet):
     result, body = ask(fleet, "Review it", config={"response_schema": Review})
-    assert body["generationConfig"]["responseJsonSchema"] == Review.model_json_schema()
+    assert body["generationConfig"]["responseSchema"]["property_ordering"] == ["stars", "moods"]
+    assert result["schema_error"] is None
     assert Review.model_validate(result["parsed"]) == Review.model_validate_json(result["text"])
 
 

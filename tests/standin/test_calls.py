@@ -75,7 +75,7 @@ def test_answers_fit_a_schema_or_call_a_function(models):
     assert (call.name, call.args) == ("f", {"day_count": 1})
 
 
-def test_the_whole_request_is_counted(standin, models):
+def test_the_whole_request_is_counted(standin, models, backend):
     standin.configure(stored_tokens={"gs://b/v": 900})
     sound = io.BytesIO()
     with wave.open(sound, "wb") as file:
@@ -89,6 +89,7 @@ def test_the_whole_request_is_counted(standin, models):
         types.Part.from_uri(file_uri="gs://b/v", mime_type="video/mp4"),
     ]
     config = {"system_instruction": "Be brief.", "cached_content": "cachedContents/c"}
+    config["http_options"] = {"api_version": "v1beta" if backend == "developer" else None}
     usage = models.generate_content(model="m", contents=contents, config=config).usage_metadata
     expected = {"TEXT": 5100 + count_text("Be brief."), "IMAGE": 1120, "AUDIO": 50, "DOCUMENT": 1120, "VIDEO": 900}
     assert {detail.modality.value: detail.token_count for detail in usage.prompt_tokens_details} == expected

@@ -32,6 +32,9 @@ SIGNS = {
     "internal": (500, "INTERNAL"),
     "unavailable": (503, "UNAVAILABLE"),
     "deadline": (504, "DEADLINE_EXCEEDED"),
+    "url_throttled": (400, "THROTTLED"),
+    "search_quota": (429, "current quota"),
+    "flex_full": (503, "flex"),
 }
 
 
