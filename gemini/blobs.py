@@ -4,10 +4,12 @@ A short marker takes the place of each blob while the SDK works. The blob is wri
 """
 
 import base64
+import io
 import re
 import secrets
 import string
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import httpx2
@@ -44,6 +46,19 @@ def restore(value: Any, blobs: Blobs) -> Any:
     if isinstance(value, dict):
         return {name: restore(item, blobs) for name, item in value.items()}
     return blobs.get(value, value) if isinstance(value, str) else value
+
+
+def decoded_slices(data: str) -> Iterator[bytes]:
+    """Decoding it whole would make three copies. It ends early at bad base64, which is the provider's to judge."""
+    with suppress(ValueError):
+        for start in range(0, len(data), _SLICE):
+            yield base64.urlsafe_b64decode(data[start : start + _SLICE])
+
+
+def decoded(data: str) -> bytes:
+    file = io.BytesIO()
+    file.writelines(decoded_slices(data))
+    return file.getvalue()
 
 
 class BodyWithBlobs(httpx2.SyncByteStream):

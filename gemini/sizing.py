@@ -1,17 +1,17 @@
 """Measuring a request: what the input estimator needs to know, and the most input that it can come to."""
 
-import base64
-import binascii
+import codecs
 import json
 import re
 from dataclasses import dataclass, field
 
+from tokenpace.gemini.blobs import decoded, decoded_slices
 from tokenpace.gemini.media import media_size
 from tokenpace.gemini.request import SHORTEST_HOP, Json, WireRequest, listed, read
 from tokenpace.limiter.estimators import Features, InputEstimate, Structure, measure
-from tokenpace.limiter.pricing import Pricer, Tariff
+from tokenpace.limiter.pricing import Pricer, Tariff, context_window
 
-# Allowed, in the overshoot bound, for input that nothing in the request bounds.
+# Allowed, in the overshoot bound, for each piece of input that nothing in the request bounds.
 INPUT_ALLOWANCE = 200_000
 # Held beside the input before any answer has been seen. Thinking models often use 10,000.
 COLD_OUTPUT = 16_384
@@ -89,8 +89,13 @@ def shown_input(features: Features, estimate: InputEstimate) -> int:
 
 def largest_input(request: WireRequest, features: Features, estimate: InputEstimate) -> int:
     """The most that the provider can count in a request that it has not been asked to count."""
-    is_unseen = features.unsized or request.is_continuation or (features.cache and not estimate.known)
-    return shown_input(features, estimate) + (INPUT_ALLOWANCE if is_unseen else 0)
+    shown = shown_input(features, estimate)
+    unseen = features.unsized + request.is_continuation + bool(features.cache and not estimate.known)
+    largest = shown + unseen * INPUT_ALLOWANCE
+    # A continuation's earlier output comes on top of the window.
+    window = context_window(request.model) if unseen and not request.is_continuation else None
+    # A ledger's hold may not be above the largest size, and starts from the cautious estimate.
+    return min(largest, max(window, estimate.cautious)) if window else largest
 
 
 def largest_call(
@@ -128,7 +133,7 @@ class _Contents:
     media_tokens: int = 0
     signature_bytes: int = 0
     calls: int = 0
-    unsized: bool = False
+    unsized: int = 0
 
     def add(self, part: Json) -> None:
         if text := part.get("text"):
@@ -154,21 +159,13 @@ class _Contents:
 
     def _add_file(self, file: Json, part: Json) -> None:
         mime_type = (read(file, "mimeType") or "").lower()
-        end = _HEADER_CHARS if mime_type.startswith("image/") and mime_type != "image/webp" else None
-        data = _decoded(file["data"][:end]) if "data" in file else None
-        if data is not None and mime_type.startswith(_TEXT_TYPES):
-            self.texts.append(data.decode(errors="replace"))
+        if "data" in file and mime_type.startswith(_TEXT_TYPES):
+            self.texts += codecs.iterdecode(decoded_slices(file["data"]), "utf-8", "replace")
             return
+        end = _HEADER_CHARS if mime_type.startswith("image/") and mime_type != "image/webp" else None
+        data = decoded(file["data"][:end]) if "data" in file else None
         resolution = read(read(part, "mediaResolution"), "level") or self.resolution
         size = media_size(self.model, mime_type, data, resolution, read(part, "videoMetadata") or {})
         self.media_tokens += size.tokens
         # An offset only bounds the length of a remote video, but an image's size can follow from the rules alone.
-        self.unsized |= not size.sized or (data is None and not mime_type.startswith("image/"))
-
-
-def _decoded(data: str) -> bytes:
-    try:
-        return base64.urlsafe_b64decode(data)
-    except binascii.Error:
-        # It is the provider's to judge.
-        return b""
+        self.unsized += not size.sized or (data is None and not mime_type.startswith("image/"))

@@ -142,13 +142,20 @@ def bare_name(model: str) -> str:
     return model.rpartition("models/")[2].removeprefix("google/")
 
 
+@functools.lru_cache(maxsize=1024)
+def context_window(model: str) -> int | None:
+    """The most input that the model takes, if the price table says."""
+    window: int | None = entry[1].context_window if (entry := _entry(model)) else None
+    # The table rounds 1,048,576 down to a million.
+    return window // 10**6 * 2**20 if window and window % 10**6 == 0 else window
+
+
 def _minute() -> int:
     return int(time.time() // 60)
 
 
-@functools.lru_cache(maxsize=1024)
-def _listed_rates(model: str, minute: int, is_vertex: bool, is_regional: bool) -> tuple[_Rates, ...]:
-    """The tiers in force, dearest first. Asking the library for each call would cost more than the call to Redis."""
+def _entry(model: str) -> tuple[Any, Any] | None:
+    """The table's provider and model."""
     # The table takes a fifth of a second to load. It is only read: nothing here starts the library's updater.
     from genai_prices.data_snapshot import get_snapshot
 
@@ -156,11 +163,20 @@ def _listed_rates(model: str, minute: int, is_vertex: bool, is_regional: bool) -
     try:
         provider, info = get_snapshot().find_provider_model(name, None, None, None)
     except LookupError:
-        return ()
+        return None
     # The table matches by prefix, which would give a new "x-flash-lite" the price of "x-flash".
     matched_loosely = info.is_match(f"{name}-unlisted")
     if matched_loosely and not re.fullmatch(re.escape(info.id.lower()) + _RELEASE, name):
+        return None
+    return provider, info
+
+
+@functools.lru_cache(maxsize=1024)
+def _listed_rates(model: str, minute: int, is_vertex: bool, is_regional: bool) -> tuple[_Rates, ...]:
+    """The tiers in force, dearest first. Asking the library for each call would cost more than the call to Redis."""
+    if (entry := _entry(model)) is None:
         return ()
+    provider, info = entry
     moment = datetime.fromtimestamp(minute * 60, UTC)
     if is_vertex and (change := _DEVELOPER_ONLY.search(info.price_comments or "")):
         moment = min(moment, datetime.fromisoformat(change[1]).replace(tzinfo=UTC) - timedelta(days=1))

@@ -43,7 +43,8 @@ class Features(NamedTuple):
     language: str | None
     media_tokens: int
     hidden: bool
-    unsized: bool
+    # How many files are of unknown size.
+    unsized: int
     # The name of content that the provider keeps and adds to the request.
     cache: str | None = None
     structure: Structure = Structure()
@@ -63,10 +64,10 @@ def measure(
     language: str | None = None,
     media_tokens: int = 0,
     hidden: bool = False,
-    unsized: bool = False,
+    unsized: int = 0,
     cache: str | None = None,
 ) -> Features:
-    """`hidden` says that the provider counts earlier output too; `unsized`, that `media_tokens` is a guess."""
+    """`hidden` says that the provider counts earlier output too; `unsized`, how many files' sizes are guesses."""
     size = chars = words = marks = 0
     for text in filter(None, texts):
         data = text.encode(errors="surrogatepass")

@@ -3,8 +3,10 @@
 import functools
 import re
 import unicodedata
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 # Multiples of the golden ratio cover a text evenly, yet never fall into step with lines of a fixed length.
 _PLACES, _RUN_CHARS = [step * 0.6180339887498949 % 1 for step in range(96)], 4
@@ -31,7 +33,7 @@ def primary_tag(language: str | None) -> str | None:
 
 def detect(texts: Sequence[str]) -> str:
     """A script ("greek"), a group within one ("latin-tr"), two scripts ("cjk+latin"), "code", "json" or "numbers"."""
-    sample = _sample("".join(texts))
+    sample = _sample(texts)
     scripts: dict[str, int] = {}
     signs: dict[str, int] = {}
     for char, count in Counter(sample).items():
@@ -48,11 +50,19 @@ def detect(texts: Sequence[str]) -> str:
     return _within_script(first, {sign: count / len(sample) for sign, count in signs.items()})
 
 
-def _sample(text: str) -> str:
-    if len(text) <= 2 * len(_PLACES) * _RUN_CHARS:
-        return text
-    last = len(text) - _RUN_CHARS
-    return "".join([text[(start := int(place * last)) : start + _RUN_CHARS] for place in _PLACES])
+def _sample(texts: Sequence[str]) -> str:
+    """Runs from the texts as if they were joined. Joining them would copy every inline file."""
+    starts = [0, *accumulate(map(len, texts))]
+    if starts[-1] <= 2 * len(_PLACES) * _RUN_CHARS:
+        return "".join(texts)
+    runs = []
+    for place in _PLACES:
+        start = int(place * (starts[-1] - _RUN_CHARS))
+        index, end = bisect_right(starts, start) - 1, start + _RUN_CHARS
+        while starts[index] < end:
+            runs.append(texts[index][max(start - starts[index], 0) : end - starts[index]])
+            index += 1
+    return "".join(runs)
 
 
 def _within_script(script: str, shares: dict[str, float]) -> str:

@@ -9,7 +9,8 @@ from pypdf import PdfWriter
 
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.sdk import to_wire
-from tokenpace.gemini.sizing import request_features
+from tokenpace.gemini.sizing import largest_input, request_features, shown_input
+from tokenpace.limiter.estimators import InputEstimate
 
 NEW, OLD = "gemini-3.5-flash-lite", "gemini-2.5-flash-lite"
 
@@ -29,8 +30,9 @@ def png(width, height):
     return inline(file.getvalue(), "image/png")
 
 
-def pdf(pages):
+def pdf(pages, attached=b""):
     writer = PdfWriter()
+    writer.add_attachment("a", attached)
     for _ in range(pages):
         writer.add_blank_page(100, 100)
     writer.write(file := io.BytesIO())
@@ -119,6 +121,25 @@ def test_a_definition_is_measured_at_each_reference_to_it():
 def test_an_image_by_uri_has_a_known_size_where_the_rules_give_one():
     image = types.Part.from_uri(file_uri="gs://bucket/cat.png", mime_type="image/png")
     assert [features(image, model=model).unsized for model in (NEW, OLD)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("model", "files", "config", "allowances"),
+    [
+        (NEW, 0, None, 0),
+        (NEW, 1, None, 1),
+        (NEW, 4, None, 4),
+        (NEW, 2, {"cached_content": "cachedContents/a"}, 3),
+        (NEW, 6, None, None),
+        ("unlisted", 6, None, 6),
+    ],
+)
+def test_each_file_of_unknown_size_has_an_allowance_within_the_context_window(model, files, config, allowances):
+    remote = [{"file_data": {"file_uri": f"gs://b/{n}.pdf", "mime_type": "application/pdf"}} for n in range(files)]
+    request, estimate = to_wire(Endpoint(), model, ["Compare", *remote], config), InputEstimate(100, 150, False)
+    found = request_features(request, None)
+    expected = 1_048_576 if allowances is None else shown_input(found, estimate) + allowances * 200_000
+    assert largest_input(request, found, estimate) == expected
 
 
 def test_a_signature_is_open_until_the_user_speaks_again():

@@ -10,6 +10,7 @@ import google.auth.credentials
 import pytest
 from google.auth.transport import mtls
 
+from tests.estimators.test_sizing import features, mp4, pdf, wav
 from tests.gemini.conftest import answer
 from tokenpace.gemini.batch import from_rest
 from tokenpace.gemini.provider import Gemini
@@ -115,13 +116,13 @@ def test_vertex_is_shown_the_client_certificate(make_settings, provider, tmp_pat
     assert (reply.failure, len(server.seen)) == (None, 1)
 
 
-def test_a_photo_is_not_copied(make_settings):
-    def peak_bytes(data):
-        contents = ["Describe", {"inline_data": {"data": data, "mime_type": "image/jpeg"}}]
+def test_inline_media_is_copied_at_most_once(make_settings):
+    def peak_bytes(data, mime_type):
+        contents = ["Describe", {"inline_data": {"data": data, "mime_type": mime_type}}]
         tracemalloc.start()
         try:
             request_features(request := to_wire(settings.gemini, "m", contents, {"temperature": 0}), None)
-            assert gemini.generate(request).prompt_tokens == gemini.count(request) > 1120
+            assert gemini.generate(request).prompt_tokens == gemini.count(request) > 500
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -130,5 +131,17 @@ def test_a_photo_is_not_copied(make_settings):
         gemini = Gemini(settings := make_settings(gemini={"base_url": standin.url}))
         # The first request builds the SDK's types.
         gemini.generate(to_wire(settings.gemini, "m", ["warm"], {"temperature": 0}))
-        photo = base64.b64encode(bytes(range(256)) * 40_000).decode()
-        assert peak_bytes(photo) < 0.25 * len(photo)
+        files = {
+            "image/jpeg": bytes(range(256)) * 24_000,
+            "image/webp": bytes(range(256)) * 24_000,
+            "audio/wav": wav(750).inline_data.data,
+            "video/mp4": mp4(60).inline_data.data + bytes(6_000_000),
+            "application/pdf": pdf(2, attached=bytes(6_000_000)).inline_data.data,
+            "text/csv": "Grüße,7\n".encode() * 600_000,
+        }
+        # And the first file of a kind loads its reader.
+        for part in (wav(1), mp4(1), pdf(1)):
+            features(part)
+        for mime_type, file in files.items():
+            data = base64.b64encode(file).decode()
+            assert peak_bytes(data, mime_type) < (0.25 if mime_type == "image/jpeg" else 1) * len(data), mime_type

@@ -12,7 +12,9 @@ from tokenpace.workers.dashboard.monitor import Monitor
 @pytest.fixture(scope="module")
 def running(open_fleet):
     plans = {**POLICY["plans"], "strict": limited(100_000, strict=True), "tiny": limited(500)}
+    plans["million"] = limited(1_000_000)
     models = {"m": ROOMY, "cold": ROOMY, "colder": ROOMY, "thinker": ROOMY, "unpriced": {"tpm": 10**9}}
+    models["filed"] = ROOMY
     models["shifting"] = ROOMY | {"max_output_tokens": 4000}
     models["searcher"] = ROOMY | {"prices": ROOMY["prices"] | {"search": 1.0}}
     with open_fleet(2, plans=plans, models=models, default_model="m", standin={"latency_per_token_s": 0.0005}) as fleet:
@@ -106,6 +108,15 @@ def test_answers_that_turn_long_stay_within_the_bound_and_status_says_what_would
     used = fleet.limiter.value(customer) / 100_000 if gate == "limit" else fleet.limiter.spend(customer).used_usd / 0.2
     assert 0.9 < used <= 1.1
     assert max(call.output_tokens for call in sent(fleet)) == 4000
+
+
+def test_several_files_that_cannot_be_counted_stay_within_the_bound(fleet, customer):
+    fleet.limiter.ensure_customer(customer, plan="million")
+    files = [{"file_data": {"file_uri": f"gs://a/{n}.pdf", "mime_type": "application/pdf"}} for n in range(6)]
+    options = {"customer": customer, "model": "filed", "config": {"max_output_tokens": 10}}
+    results = answers([fleet.infer.delay([*files, "[[input=900000 latency=0.3]]"], **options) for _ in range(6)])
+    # The second starts below the limit, and one call may always pass it.
+    assert (len(sent(fleet)), sum(isinstance(result, BudgetExceeded) for result in results)) == (2, 4)
 
 
 VIDEO = {"file_data": {"file_uri": "gs://a/b.mp4", "mime_type": "video/mp4"}}
