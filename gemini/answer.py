@@ -3,12 +3,13 @@
 import json
 import logging
 from contextlib import suppress
+from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
 from tokenpace.gemini.decoding import carriable, well_formed
 from tokenpace.gemini.reply import ACCOUNT_DISABLED, Reply, visible_text
-from tokenpace.gemini.request import AnswerFormat, Json, snake
+from tokenpace.gemini.request import EMPTY_TURN, AnswerFormat, Json, snake
 from tokenpace.gemini.schemas import first_violation, violation
 from tokenpace.gemini.sdk import candidate_as_sdk_data
 
@@ -44,8 +45,8 @@ def answer_of(reply: Reply, backend: str, wanted: AnswerFormat) -> Json:
         )
     unreadable: list[Json] = []
     contents = {index: _content(backend, parts, unreadable) for index, parts in sorted(reply.parts.items())}
-    answer["content"] = content = contents.get(0)
-    if content and any(part.keys() != {"text"} for part in content["parts"]):
+    answer["content"] = content = contents.get(0) or deepcopy(EMPTY_TURN)
+    if any(part.keys() != {"text"} for part in content["parts"]):
         answer["function_calls"] = [part["function_call"] for part in content["parts"] if "function_call" in part]
     if len(contents) > 1:
         answer["candidates"] = [visible_text(reply.parts[index]) for index in contents]
@@ -65,8 +66,8 @@ def _parsed(text: str) -> Any:
     return _NOT_JSON
 
 
-def _content(backend: str, parts: list[Json], unreadable: list[Json]) -> Json | None:
-    """The turn as the next request can hold it; None if it is empty. What no request can hold goes to `unreadable`."""
+def _content(backend: str, parts: list[Json], unreadable: list[Json]) -> Json:
+    """The turn as the next request can hold it. What no request can hold goes to `unreadable`."""
     kept: list[Json] = []
     for part in _joined(parts):
         if _is_plain(part):
@@ -84,7 +85,7 @@ def _content(backend: str, parts: list[Json], unreadable: list[Json]) -> Json | 
         elif "thought_signature" in converted:
             # The provider refuses a part that has no data.
             kept.append({"text": "", **converted})
-    return {"role": "model", "parts": kept} if kept else None
+    return {"role": "model", "parts": kept} if kept else deepcopy(EMPTY_TURN)
 
 
 def _joined(parts: list[Json]) -> list[Json]:

@@ -21,6 +21,9 @@ LONGEST_ANSWER = 1_048_576
 # Ends a chain of hops that get nowhere.
 MOST_HOPS = LONGEST_ANSWER // SHORTEST_HOP
 
+# What the model said when it said nothing.
+EMPTY_TURN: Json = {"role": "model", "parts": [{"text": ""}]}
+
 VERTEX_TIER_HEADER = "x-vertex-ai-llm-shared-request-type"
 WEB_SEARCH_TOOLS = {"google_search", "google_search_retrieval", "enterprise_web_search"}
 # Gemini 3 and earlier answer in one request.

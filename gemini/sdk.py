@@ -23,7 +23,7 @@ from tokenpace.gemini.connections import Connections
 from tokenpace.gemini.credentials import TokenSource
 from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.redact import redact
-from tokenpace.gemini.request import VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
+from tokenpace.gemini.request import EMPTY_TURN, VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
 from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.errors import InvalidRequest
 
@@ -58,6 +58,9 @@ def to_wire(endpoint: Endpoint, model: str, contents: Any, config: Json | None) 
         converted = convert(_place(endpoint), parameters, None, parameters)
         body = {name: value for name, value in converted.items() if name[0] != "_" and name != "config"}
         body = dict(_common.encode_unserializable_types(_common.convert_to_dict(body)))
+        # Vertex refuses empty text, and the turn tells the model nothing.
+        if said := [turn for turn in body.get("contents", ()) if turn != EMPTY_TURN]:
+            body["contents"] = said
         if rest_only:
             body["generationConfig"] = (read(body, "generationConfig") or {}) | rest_only
         # Merged here and not on sending, so that what it adds is measured and held for.

@@ -129,11 +129,15 @@ def answer_fields(result: dict[str, Any]) -> Line:
     always = ("text", "finish_reason", "usage", "cost_usd", "model")
     fields = {name: result[name] for name in always}
     fields |= {name: value for name, value in result.items() if name not in (*always, "waited_s", "attempts") and value}
+    kinds = {name for part in result.get("content", {}).get("parts", ()) for name in part}
+    if kinds <= {"text"}:
+        # It would only repeat the text.
+        fields.pop("content", None)
     if "parsed" in result:
         fields["parsed"] = result["parsed"]
     if result["blocked"]:
         fields |= error_fields("blocked", f"the provider blocked the prompt or its answer: {result['blocked']}")
-    elif not (result["text"] or result.get("content")):
+    elif not (result["text"] or kinds - {"text", "thought", "thought_signature"}):
         fields |= error_fields("empty", f"the answer is empty (finish reason {result['finish_reason']})")
     elif result.get("parsed", True) is None and result["text"].strip() != "null":
         fields |= error_fields("not_json", f"the answer is not JSON (finish reason {result['finish_reason']})")

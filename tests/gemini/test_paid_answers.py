@@ -8,6 +8,7 @@ import pytest
 from tests.gemini.conftest import answer, events, refusal
 from tokenpace.gemini.provider import Gemini
 from tokenpace.tasks import ProviderError
+from tokenpace.tasks.bulk.output import answer_fields
 
 RESERVED = {"__type__": "datetime", "__value__": "never"}
 
@@ -96,7 +97,26 @@ def test_an_error_after_the_finish_reason_is_no_success(fleet, provider, custome
 def test_a_whole_reply_with_only_counts(fleet, provider):
     provider.replies = [(200, {"usageMetadata": {"promptTokenCount": 900, "totalTokenCount": 900}})]
     result = paid_once(fleet, provider)
-    assert (result["text"], result["content"], result["usage_estimated"]) == ("", None, False)
+    assert (result["text"], result["usage_estimated"]) == ("", False)
+    # Its empty turn can go back as history.
+    fleet.infer.delay(["hi", result["content"], "and?"]).get(timeout=60)
+    assert [turn["parts"] for turn in provider.seen[-1][1]["contents"]] == [[{"text": "hi"}], [{"text": "and?"}]]
+
+
+@pytest.mark.parametrize(
+    ("part", "has_content", "error"),
+    [
+        ({"text": "a"}, False, None),
+        ({"text": "a", "thoughtSignature": "c2ln"}, True, None),
+        ({"text": "", "thoughtSignature": "c2ln"}, True, "empty"),
+        ({"text": ""}, False, "empty"),
+        ({"functionCall": {"name": "f"}}, True, None),
+    ],
+)
+def test_a_bulk_line_has_content_where_it_adds_to_the_text(local, provider, part, has_content, error):
+    provider.replies = [(200, answer(part))]
+    line = answer_fields(local().infer("hi"))
+    assert ("content" in line, line.get("error", {}).get("kind")) == (has_content, error)
 
 
 def test_a_whole_reply_with_no_finish_reason(fleet, provider):

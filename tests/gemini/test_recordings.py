@@ -9,6 +9,7 @@ import pytest
 from bench import recorded
 from tests.gemini.conftest import answer
 from tokenpace.gemini.batch import from_rest
+from tokenpace.gemini.request import EMPTY_TURN
 from tokenpace.standin.fields import check_fields
 from tokenpace.tasks import InvalidRequest
 
@@ -66,7 +67,7 @@ def test_each_is_charged_and_delivered_whole_and_can_go_back(local, provider, ex
         check_reply(result, exchange)
         charged += result["usage"]["total"]
         assert len(provider.seen) == 1
-        if result["content"]:
+        if result["content"] != EMPTY_TURN:
             app.infer(["Go", result["content"], "Go on"], model=exchange["model"])
             assert signatures(provider.seen[1][1]["contents"][1]["parts"]) == signatures(result["content"]["parts"])
     assert (app.limiter.value("c"), app.limiter.held("c")) == (charged, 0)
