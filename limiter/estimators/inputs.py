@@ -133,7 +133,7 @@ class InputEstimator:
         text = self._text(model, features, regression.row(features._replace(structure=Structure())))
         structure_prior = regression.STRUCTURE_PRIORS[self._backend]
         prior = (*text.coefficients, *structure_prior)
-        if fit := self._fit(model, self._key(features), prior):
+        if fit := self._fit(model, self._key(features), prior, open_ended=bool(features.structure.provider_tools)):
             return _Guess(fit.coefficients, fit.error(sizes), True)
         return _Guess(prior, text.error + _UNSIZED_ERROR * regression.dot(structure_prior, features.structure), False)
 
@@ -159,7 +159,9 @@ class InputEstimator:
             return _extras_key(features)
         # A call's values would make the kind flip between prose and JSON within one conversation.
         kind = "latin" if features.kind in ("code", "json", "numbers") else features.kind
-        return f"{_extras_key(features._replace(kind=kind))}/{self._backend}"
+        # The provider's own tools can add any amount to a prompt, which says nothing of requests without them.
+        tools = "/tools" if features.structure.provider_tools else ""
+        return f"{_extras_key(features._replace(kind=kind))}/{self._backend}{tools}"
 
     def _fit(self, model: str, key: str, prior: Vector, *, open_ended: bool = False) -> Fit | None:
         copy = self._copies.get((model, key))

@@ -123,6 +123,19 @@ def test_declarations_and_signatures_are_learned_apart_from_text(limiter):
     assert limiter.inputs.estimate("m", prose) == before
 
 
+def test_what_the_providers_own_tools_add_is_learned_apart_from_functions(limiter):
+    declared = measure([ENGLISH])._replace(structure=Structure(function_bytes=400))
+    before = limiter.inputs.estimate("m", declared)
+    teach(limiter, declared._replace(structure=Structure(function_bytes=400, provider_tools=1)), 5000)
+    assert limiter.inputs.estimate("m", declared) == before
+
+
+@given(st.lists(st.tuples(st.sampled_from([ENGLISH, "Привет, мир. ", "12 345,"]), st.integers(0, 300)), max_size=8))
+def test_the_kind_of_a_text_does_not_depend_on_how_it_is_split(runs):
+    texts = [text * times for text, times in runs]
+    assert measure(texts).kind == measure(["".join(texts)]).kind
+
+
 def test_media_is_corrected_without_distorting_text(limiter):
     teach_rate(limiter, ENGLISH, 11)
     text, with_image = measure([ENGLISH * 10]), measure([ENGLISH * 10], media_tokens=1120)

@@ -45,6 +45,9 @@ local function skips(record)
   return false
 end
 
+-- A new set of declarations comes back at each turn of its conversation, so a miss on one is put right at once.
+local is_news = #row > CALLS_AT + 1 and A.estimated and math.abs(A.estimated - tokens) > 0.1 * tokens
+
 local function forget(key) redis.call('DEL', sums_key(prefix, A.model, key)) end
 
 for group, key in pairs(A.keys) do
@@ -61,7 +64,7 @@ for group, key in pairs(A.keys) do
     if not is_skipped then add_row(record.filling) end
     write_record(sums_key(prefix, A.model, key), record, A.ttl_s)
     mark_used(index, key, A.ttl_s)
-    if record.calls <= 16 or record.calls % 8 == 0 then
+    if record.calls <= 16 or record.calls % 8 == 0 or is_news then
       reply.sums = reply.sums or {}
       reply.sums[key] = window_sums(record)
     end
