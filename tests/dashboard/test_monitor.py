@@ -61,7 +61,7 @@ def test_refusals_lagging_consumers_and_stray_tasks_are_noticed(make_settings):
     for _ in range(5):
         app.limiter.settle(app.limiter.reserve("ada", value=20_000), 20_000)
     assert app.limiter.reserve("ada", value=1) is None
-    app.infer.delay("hello", model="stray")
+    App(make_settings(prefix=settings.prefix, models={"stray": {"tpm": 1000}})).infer.delay("hello")
     app.infer.delay("hello")
     snapshot = Monitor(settings).snapshot()
     lagging, stray, refused = figures.notices(snapshot)

@@ -63,7 +63,7 @@ def test_request_and_daily_quotas(fleet):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_provider_that_refuses_every_call(fleet, fault):
     fleet.standin.fault(fault, model=fault, times=None)
-    send(fleet, fault, 2)
+    send(fleet, fault, 3)
     await_sentence(fleet, fault, *FAULTS[fault])
 
 
