@@ -11,12 +11,14 @@ from tokenpace.gemini.counting import CountLater, InputSize, Sizer
 from tokenpace.gemini.decision import Circumstances, Decision, Tries, decide
 from tokenpace.gemini.health import Health
 from tokenpace.gemini.kinds import kind_of
+from tokenpace.gemini.options import CallOptions
 from tokenpace.gemini.provider import CountFailed, Gemini, Sink
 from tokenpace.gemini.refusals import unknown
 from tokenpace.gemini.reply import Reply
 from tokenpace.gemini.request import Json, WireRequest
 from tokenpace.gemini.sizing import COLD_OUTPUT, largest_hop
 from tokenpace.limiter.admission import Admission, BudgetNeed, Caller, CountedInput, Demand, Gates, Outcome, QuotaNeed
+from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_thread
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Denial, HoldSize
 from tokenpace.limiter.pacer import EarlierRefusal, PacerControl, PacerView, quota_of
@@ -36,18 +38,6 @@ class Services:
         self.health = Health()
 
 
-class CallOptions(NamedTuple):
-    """What the caller says of a call beside the request itself. docs/api.md describes each."""
-
-    customer: str | None = None
-    entitlement: str | None = None
-    language: str | None = None
-    input_tokens: int | None = None
-    hold: int | None = None
-    lane: str = "default"
-    task_id: str | None = None
-
-
 class Conclusion(NamedTuple):
     """`outcome` goes to `Gates.finish`. An answered try has a `result` or `hops`, and a failed one a `decision`."""
 
@@ -60,11 +50,16 @@ class Conclusion(NamedTuple):
 
 class Attempt:
     def __init__(
-        self, services: Services, request: WireRequest, options: CallOptions, earlier: Hops | None = None
+        self,
+        services: Services,
+        request: WireRequest,
+        options: CallOptions,
+        task_id: str | None = None,
+        earlier: Hops | None = None,
     ) -> None:
         """Sizes the request, which may ask the provider for a count or raise `CountLater`."""
         self.id = secrets.token_hex(16)
-        self._since = time.monotonic()
+        self._since, self._task_id, self.model = time.monotonic(), task_id, request.model
         self._services, self._gates, self._options = services, services.gates, options
         self.settings = settings = services.gates.settings
         self._quota = quota_of(settings, request.model)
@@ -78,10 +73,16 @@ class Attempt:
 
     def admit(self, caller: Caller) -> Admission:
         """Raises `BudgetExceeded`, `InvalidRequest`, `CountLater`, or what `caller` does."""
-        admission = self._gates.admit(self._demand(), caller)
+        return wait_in_thread(lambda wake: self.admitting(caller, wake))
+
+    def admitting(self, caller: Caller, wake: Wake) -> Waiting[Admission]:
+        """`admit`, for a caller that does its own sleeping."""
+        admission = yield from self._gates.admitting(self._demand(), caller, wake)
         if isinstance(admission, Denial) and admission.reason == "needs_exact":
+            yield Pause(0, then_slow=True)
             self.size = self._exact_size()
-            admission = self._gates.admit(self._demand(), caller)
+            yield Pause(0)
+            admission = yield from self._gates.admitting(self._demand(), caller, wake)
         if isinstance(admission, Denial):
             raise admission.error()
         return admission
@@ -112,9 +113,7 @@ class Attempt:
         decision = decide(failure, tries, known)
         failure = decision.failure
         level = logging.INFO if failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
-        logger.log(
-            level, "Task %s on %s: %s: %s", self._options.task_id, self._quota.model, failure.kind, failure.message
-        )
+        logger.log(level, "Task %s on %s: %s: %s", self._task_id, self._quota.model, failure.kind, failure.message)
         if decision.charge == "arrived":
             return Conclusion(self._arrived(reply), decision=decision)
         outcome = self._guessed(tries) if decision.charge == "guess" else Outcome(was_sent=failure.cost != "unsent")
@@ -135,18 +134,20 @@ class Attempt:
         """The charge for a call that may have been sent: its input, and this much output."""
         usage = Usage(self.size.tokens, output=round(min(output, self._request.output_largest)))
         cost_nano = self._gates.pricer.cost_nano(self._request.model, usage, terms=self._request.terms)
-        return Outcome(usage, cost_nano, is_estimate=True, task_id=self._options.task_id)
+        return Outcome(usage, cost_nano, is_estimate=True, task_id=self._task_id)
 
     def _demand(self) -> Demand:
         request, options, size, pricer = self._request, self._options, self.size, self._gates.pricer
         largest, largest_tariff = largest_hop(pricer, request, size.largest, size.features)
         is_bounded = size.counted and request.output_max is not None and not request.adds_own_input
+        # Embeddings cannot be counted beforehand, but no token is shorter than a byte.
+        is_bounded |= request.is_embedding and not size.features.unsized
         ceiling = size.cautious + request.output_largest
         hold_size = HoldSize(
             value=options.hold,
             strict_value=largest if is_bounded else None,
             cold=size.cautious + COLD_OUTPUT if request.output_max is None else ceiling,
-            at_least=size.tokens + 1,
+            at_least=size.tokens + (not request.is_embedding),
             largest=largest,
             tariff=pricer.tariff(request.model, size.tokens, request.terms.cautious),
             largest_tariff=largest_tariff,
@@ -163,6 +164,8 @@ class Attempt:
                 self._kind.name,
                 request.output_max,
                 request.terms,
+                # The Developer API counts each input of an embedding request as a request.
+                max(len(request.inputs), 1) if self.settings.gemini.backend == "developer" else 1,
             ),
             self.id,
             self._since,
@@ -209,6 +212,11 @@ class Attempt:
             "attempts": tries.attempts + tries.losses + 1,
             "hops": 1,
         }
+        return self._bought(outcome, reply, charges)
+
+    def _bought(self, outcome: Outcome, reply: Reply, charges: Json) -> Conclusion:
+        assert isinstance(outcome.used, Usage)
+        request, size = self._request, self.size
         whole, charges = whole_reply(self.earlier, reply), whole_charges(self.earlier, charges)
         if hops := hops_to_continue(request, whole, charges, reply.prompt_tokens or size.tokens, outcome.used):
             return Conclusion(outcome, hops=hops)
@@ -227,7 +235,7 @@ class Attempt:
         cost_nano = self._gates.pricer.cost_nano(
             self._request.model, usage, reply.media, reply.terms(self._request.terms)
         )
-        return Outcome(usage, cost_nano, is_estimate, self._options.task_id, counted=counted, late_s=reply.late_s)
+        return Outcome(usage, cost_nano, is_estimate, self._task_id, counted=counted, late_s=reply.late_s)
 
     def _guessed(self, tries: Tries) -> Outcome:
         """Only the first try is taken to have generated anything, so that a run of timeouts costs little."""

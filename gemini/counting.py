@@ -56,7 +56,7 @@ class Sizer:
         size = self._estimate(request, features)
         if stated is not None:
             return size._replace(tokens=stated, cautious=stated, largest=max(size.largest, stated))
-        if mode == "estimate":
+        if mode == "estimate" or request.is_embedding:
             return size
         if mode == "api" or features.unsized or size.cautious > _RISKY_SHARE * self._tpm(request):
             return self._count_or_keep(request, size)
@@ -77,6 +77,8 @@ class Sizer:
         model, store = request.model, self._gates.store
         if size.features.cache and self._settings.gemini.backend == "vertex":
             raise CountFailed(_cannot("Vertex's countTokens leaves out cached content"))
+        if request.is_embedding:
+            raise CountFailed(_cannot("countTokens does not take an embedding request"))
         if request.is_continuation:
             raise CountFailed(_cannot("countTokens leaves out the output that is continued"))
         if time.monotonic() < self._resting_until.get(model, 0):

@@ -3,6 +3,7 @@
 The blame goes to the smallest thing that explains the failure: the process, the kind of call, the task, the quota last.
 """
 
+import random
 from typing import Literal, NamedTuple
 
 from tokenpace.gemini.kinds import CallKind
@@ -62,6 +63,10 @@ class Decision(NamedTuple):
     tries: Tries
     # None if the call fails for good.
     retry_in_s: float | None
+
+    def backoff_s(self) -> float:
+        """Calls that failed together should not all come back together."""
+        return (self.retry_in_s or 0) * random.uniform(0.5, 1)
 
 
 def decide(failure: Failure, tries: Tries, known: Circumstances) -> Decision:

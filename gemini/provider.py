@@ -72,7 +72,7 @@ class Gemini:
         ):
             try:
                 if sink is None:
-                    reply.add(*self._sender.post(request, "generateContent"))
+                    reply.add(*self._sender.post(request, request.verb))
                 else:
                     for chunk in self._sender.stream(request, "streamGenerateContent"):
                         sink.push(reply.add(*chunk))
@@ -80,14 +80,16 @@ class Gemini:
                 reply.failure = self._failure(error, exchange, request)
                 was_refused = isinstance(error, errors.APIError)
         # A body that arrived whole is the provider's answer, with or without a finish reason.
-        reply.is_whole = sink is None and bool(reply.parts or reply.counts)
+        has_answer = len(reply.vectors) == len(request.inputs) if request.is_embedding else reply.parts or reply.counts
+        reply.is_whole = sink is None and bool(has_answer)
         if reply.finish_reason == ACCOUNT_DISABLED and not any(map(visible_text, reply.parts.values())):
             reply.failure = pause("access", f"the provider has disabled the account ({ACCOUNT_DISABLED})", gap_s=0.5)
         # The provider can send a finish reason and then say that the answer failed. A mere cut takes nothing back.
         elif reply.is_whole or (reply.is_complete and not was_refused):
             reply.failure = None
         elif reply.failure is None:
-            reply.failure = self._unanswered(exchange, "the reply ended with no finish reason")
+            lack = "lacks a vector for each input" if request.is_embedding else "ended with no finish reason"
+            reply.failure = self._unanswered(exchange, f"the reply {lack}")
         reply.late_s = (exchange.sent_at or began) - began
         return reply
 

@@ -44,6 +44,9 @@ class Reply:
     # The tier that served the call, if the provider said.
     service_tier: str | None = None
     queries: set[str] = field(default_factory=set)
+    # Of an embedding request: the vectors, and the positions of the inputs that the provider shortened.
+    vectors: list[list[float]] = field(default_factory=list)
+    truncated: list[int] = field(default_factory=list)
     failure: Failure | None = None
     # The whole body arrived, with or without a finish reason.
     is_whole: bool = False
@@ -54,7 +57,7 @@ class Reply:
 
     def add(self, response: Any, headers: Mapping[str, str]) -> str:
         """Take in a response or a chunk, and return the text that it adds to the answer."""
-        counts = read(response, "usageMetadata")
+        counts = self._add_embeddings(response) or read(response, "usageMetadata")
         # A stream's counts are running totals, and Vertex's early chunks have none.
         is_counted = any(token_count(read(counts, f"{kind}TokenCount")) for kind in ("prompt", "total", "candidates"))
         if is_counted:
@@ -76,6 +79,19 @@ class Reply:
                 extras = {name: value for name in EXTRAS if (value := read(candidate, name))}
                 self.extras = merged(self.extras, extras, is_stream=True)
         return added
+
+    def _add_embeddings(self, response: Any) -> Json | None:
+        """Gives the counts of a reply that has them only for each input."""
+        predicted = [read(each, "embeddings") for each in listed(read(response, "predictions"))]
+        found = listed(read(response, "embeddings") or read(response, "embedding")) or predicted
+        statistics = [read(each, "statistics") for each in found]
+        self.vectors += [values for each in found if (values := listed(read(each, "values")))]
+        self.truncated += [index for index, each in enumerate(statistics) if read(each or response, "truncated")]
+        counts = [token_count(read(each, "tokenCount")) for each in statistics]
+        if not counts or None in counts or read(read(response, "usageMetadata"), "promptTokenCount"):
+            return None
+        details = [detail for each in statistics for detail in listed(read(each, "tokensDetails"))]
+        return {"promptTokenCount": sum(filter(None, counts)), "promptTokensDetails": details}
 
     @property
     def is_complete(self) -> bool:
@@ -133,7 +149,8 @@ class Reply:
         """Tokens of each modality, such as "output_image", leaving out those read from a cache."""
         tokens: Counter[str] = Counter()
         for side, sign, kind in (("input", 1, "prompt"), ("input", -1, "cache"), ("output", 1, "candidates")):
-            for detail in listed(read(self.counts, f"{kind}TokensDetails")):
+            # The Developer API's embeddings have the second spelling.
+            for detail in listed(read(self.counts, f"{kind}TokensDetails") or read(self.counts, f"{kind}TokenDetails")):
                 if modality := _word(detail, "modality"):
                     tokens[f"{side}_{modality.lower()}"] += sign * (token_count(read(detail, "tokenCount")) or 0)
         return +tokens

@@ -21,6 +21,8 @@ LONGEST_ANSWER = 1_048_576
 # Ends a chain of hops that get nowhere.
 MOST_HOPS = LONGEST_ANSWER // SHORTEST_HOP
 
+GENERATE = "generateContent"
+
 # What the model said when it said nothing.
 EMPTY_TURN: Json = {"role": "model", "parts": [{"text": ""}]}
 
@@ -62,13 +64,26 @@ class WireRequest:
     may_continue: bool = True
     # The output and thinking of earlier hops, which count towards the request's limit.
     generated: int = 0
+    # The method in the URL. A stream has another in place of this default.
+    verb: str = GENERATE
 
     def setting(self, name: str) -> Any:
         """A field of the generation config."""
         return read(read(self.body, "generationConfig"), name)
 
+    @property
+    def is_embedding(self) -> bool:
+        return self.verb != GENERATE
+
+    @property
+    def inputs(self) -> list[Json]:
+        """The contents of an embedding request, each of which gives one vector."""
+        entries = self.body.get("requests") or self.body.get("instances") or [self.body] if self.is_embedding else []
+        contents = [read(entry, "content") for entry in entries]
+        return [{"parts": [{"text": content}]} if isinstance(content, str) else content for content in contents]
+
     def parts(self) -> Iterator[Json]:
-        for turn in (*listed(read(self.body, "systemInstruction")), *listed(self.body.get("contents"))):
+        for turn in (*listed(read(self.body, "systemInstruction")), *listed(self.body.get("contents")), *self.inputs):
             yield from listed(read(turn, "parts"))
 
     def with_output_limit(self, tokens: int | None) -> "WireRequest":
@@ -81,12 +96,14 @@ class WireRequest:
     @property
     def output_max(self) -> int | None:
         """What the request still allows for all its candidates, thinking included."""
-        limit: int | None = self.setting("maxOutputTokens")
+        limit: int | None = 0 if self.is_embedding else self.setting("maxOutputTokens")
         return limit and max(limit * self._candidates - self.generated, 1)
 
     @property
     def output_largest(self) -> int:
         """The most that this one hop can yield."""
+        if self.is_embedding:
+            return 0
         return min(self.output_max or LONGEST_ANSWER * self._candidates, LONGEST_OUTPUT * self._candidates)
 
     @property

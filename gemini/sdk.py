@@ -8,6 +8,7 @@ import math
 import os
 import ssl
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,7 +24,7 @@ from tokenpace.gemini.connections import Connections
 from tokenpace.gemini.credentials import TokenSource
 from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.redact import redact
-from tokenpace.gemini.request import EMPTY_TURN, VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
+from tokenpace.gemini.request import EMPTY_TURN, GENERATE, VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
 from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.errors import InvalidRequest
 
@@ -56,25 +57,46 @@ def to_wire(endpoint: Endpoint, model: str, contents: Any, config: Json | None) 
         )
         where = "the SDK refused the request"
         converted = convert(_place(endpoint), parameters, None, parameters)
-        body = {name: value for name, value in converted.items() if name[0] != "_" and name != "config"}
+        body = {name: value for name, value in converted.items() if name != "config"}
         body = dict(_common.encode_unserializable_types(_common.convert_to_dict(body)))
         # Vertex refuses empty text, and the turn tells the model nothing.
         if said := [turn for turn in body.get("contents", ()) if turn != EMPTY_TURN]:
             body["contents"] = said
         if rest_only:
             body["generationConfig"] = (read(body, "generationConfig") or {}) | rest_only
-        # Merged here and not on sending, so that what it adds is measured and held for.
         where = "config.http_options.extra_body"
-        _common.recursive_dict_update(body, options.extra_body or {})
-        headers = _with_vertex_tier(body, options.headers or {}) if is_vertex else options.headers or {}
-        version = options.api_version or _needed_version(endpoint, model, body)
-        request = WireRequest(model, restore(body, blobs), headers, version, may_continue)
-        _check(request, is_unchecked=bool(options.extra_body))
+        request = _on_wire(endpoint, model, GENERATE, body, options, blobs)
     except InvalidRequest:
         raise
     except (ValueError, AttributeError, TypeError, KeyError, RecursionError) as error:
         raise _invalid(where, error, [contents, config]) from None
-    return request
+    return replace(request, may_continue=may_continue)
+
+
+def embedding_to_wire(endpoint: Endpoint, model: str, inputs: list[Any], config: Json | None) -> WireRequest:
+    """What `embed_content` would send for one vector an input. Given bare texts, it may join them into one."""
+    posted, place = [], _place(endpoint)
+
+    def keep(_method: str, path: str, body: Json, options: types.HttpOptions | None) -> types.HttpResponse:
+        posted.append(_on_wire(endpoint, model, path.rpartition(":")[2], body, _checked(options), {}))
+        return types.HttpResponse()
+
+    place.request, place._verify_response, where = keep, lambda _: None, "config"
+    try:
+        parsed = types.EmbedContentConfig.model_validate(config or {})
+        if place.vertexai and parsed.auto_truncate is None:
+            # Vertex would embed only the start of a long text.
+            parsed.auto_truncate = False
+        where = "texts"
+        contents: Any = [_transformers.t_content(_typed(item)) for item in inputs]
+        models.Models(place).embed_content(model=model, contents=contents, config=parsed)
+    except InvalidRequest:
+        raise
+    except (ValueError, AttributeError, TypeError, KeyError) as error:
+        raise _invalid(where, error, [inputs, config]) from None
+    if len(posted[0].inputs) != len(inputs):
+        raise InvalidRequest(f"each input of model {model!r} must be one text")
+    return posted[0]
 
 
 def schema_of_type(kind: Any, backend: str) -> types.Schema | None:
@@ -198,10 +220,31 @@ def _parse_config(data: Json) -> types.GenerateContentConfig:
             config.system_instruction = _transformers.t_content(_typed(instruction))
     if (config.response_schema or config.response_json_schema) and not config.response_mime_type:
         config.response_mime_type = "application/json"
-    if config.http_options and (refused := config.http_options.model_dump(exclude_none=True).keys() - _HTTP_OPTIONS):
+    _checked(config.http_options)
+    return config
+
+
+def _checked(options: types.HttpOptions | None) -> types.HttpOptions:
+    if options and (refused := {name for name, value in options if value is not None} - _HTTP_OPTIONS):
         names = ", ".join(sorted(refused))
         raise InvalidRequest(f"config.http_options may set only headers, extra_body and api_version, not {names}")
-    return config
+    return options or types.HttpOptions()
+
+
+def _on_wire(
+    endpoint: Endpoint, model: str, verb: str, body: Json, options: types.HttpOptions, blobs: Blobs
+) -> WireRequest:
+    """From a body as the SDK has converted it."""
+    body = {name: value for name, value in body.items() if name[0] != "_"}
+    # Merged here and not on sending, so that what it adds is measured and held for.
+    _common.recursive_dict_update(body, options.extra_body or {})
+    headers = options.headers or {}
+    if endpoint.backend == "vertex":
+        headers = _with_vertex_tier(body, headers)
+    version = options.api_version or _needed_version(endpoint, model, body)
+    request = WireRequest(model, restore(body, blobs), headers, version, may_continue=False, verb=verb)
+    _check(request, is_unchecked=bool(options.extra_body))
+    return request
 
 
 def _with_vertex_tier(body: Json, headers: dict[str, str]) -> dict[str, str]:

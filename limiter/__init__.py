@@ -1,7 +1,7 @@
 """The pacer, the ledger and the estimators, behind one `Limiter`."""
 
 from tokenpace.limiter.call import Call
-from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, RedisUnavailable
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded, RedisUnavailable
 from tokenpace.limiter.estimators import Estimate
 from tokenpace.limiter.ledger import Balance, Denial, Event, EventsLost, Hold, Settlement
 from tokenpace.limiter.limiter import Limiter
@@ -19,6 +19,7 @@ __all__ = [
     "Hold",
     "InvalidRequest",
     "Limiter",
+    "Overloaded",
     "RedisUnavailable",
     "Settlement",
     "Slot",

@@ -1,5 +1,7 @@
 """Errors that the limiter raises."""
 
+import math
+
 from tokenpace.config import TokenpaceError
 
 
@@ -13,3 +15,31 @@ class BudgetExceeded(TokenpaceError):
 
 class RedisUnavailable(TokenpaceError):
     """Redis is away or refuses writes. The operation is safe to repeat."""
+
+
+class Overloaded(TokenpaceError, TimeoutError):
+    """The call could not start in the time that its caller allowed."""
+
+    model: str
+    # A key of `_CAUSES`.
+    reason: str
+    # Seconds after which another try is worth making.
+    retry_after: float
+
+
+_CAUSES = {
+    "quota": "its quota is full",
+    "paused": "it is paused",
+    "refused": "the provider is refusing calls",
+    "budget": "the customer's open calls hold the rest of the budget",
+    "count": "the request must be counted first, and countTokens is busy",
+    "queue": "no worker came to it",
+}
+# An operator's pause has no end, and may be lifted at any moment.
+OPEN_PAUSE_S = 60.0
+
+
+def overloaded(model: str, reason: str, wait_s: float = 0.0) -> Overloaded:
+    retry_after = math.ceil(max(wait_s, 1))
+    message = f"no slot for model {model!r} in time: {_CAUSES[reason]}; try again in {retry_after} s"
+    return Overloaded(message, model=model, reason=reason, retry_after=retry_after)

@@ -2,6 +2,7 @@
 
 from tokenpace.standin.answers import answer_for
 from tokenpace.standin.client import StandIn
+from tokenpace.standin.embeddings import vector_for
 from tokenpace.standin.log import Arrival, Stats
 from tokenpace.standin.options import Fault, Options, Quota
 from tokenpace.standin.request import prompt_hash
@@ -22,4 +23,5 @@ __all__ = [
     "prompt_hash",
     "serve",
     "summarize",
+    "vector_for",
 ]

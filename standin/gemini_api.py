@@ -1,4 +1,4 @@
-"""Gemini's three verbs over HTTP, and the ways a reply can break on the wire."""
+"""Gemini's verbs over HTTP, and the ways a reply can break on the wire."""
 
 import asyncio
 import json
@@ -15,6 +15,7 @@ from tokenpace.standin.provider import Provider
 from tokenpace.standin.reply import PlannedReply
 
 _VERBS: dict[str, Verb] = {"generateContent": "generate", "streamGenerateContent": "stream", "countTokens": "count"}
+_VERBS |= dict.fromkeys(("embedContent", "batchEmbedContents", "predict"), "embed")
 _CALL = rf"models/([^/:]+):({'|'.join(_VERBS)})"
 PATHS: dict[Backend, str] = {
     "developer": rf"/(v1(?:beta|alpha)?)/{_CALL}",
@@ -39,7 +40,7 @@ class GeminiHandler(RequestHandler):
         try:
             self._check_credentials(model)
             vertex_tier = self.request.headers.get("X-Vertex-AI-LLM-Shared-Request-Type")
-            reply = self._provider.accept(arrival, self.request.body, vertex_tier)
+            reply = self._provider.accept(arrival, self.request.body, vertex_tier, verb)
             if self._backend == "developer":
                 self.set_header("x-gemini-service-tier", arrival.service_tier)
             # A thousand waiting calls should not keep a thousand bodies.

@@ -30,6 +30,7 @@ class Arrival:
     version: str = ""  # of the API, as in the path
     service_tier: str = "standard"
     searches: int = 0
+    inputs: int = 1  # of an embedding request
     tool_use_tokens: int = 0
     billed_tool_use_tokens: int = 0  # Search's are free, and on Vertex so are Maps'
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 Backend = Literal["developer", "vertex"]
-Verb = Literal["generate", "stream", "count"]
+Verb = Literal["generate", "stream", "count", "embed"]
 
 ErrorKind = Literal[
     "per_minute", "per_minute_requests", "daily", "zero_quota", "zero_quota_old", "spend_rate", "monthly_cap",
@@ -52,6 +52,7 @@ class Options(Strict):
     output_tokens: NonNegativeInt | None = None  # unset: 20 to 59, by the prompt's hash
     thinking_tokens: NonNegativeInt = 0
     hop_tokens: PositiveInt = 65_536  # one request yields no more, and then ends in CONTINUATION
+    dimensions: PositiveInt = 8  # of an embedding, unless the request says
     chunk_tokens: PositiveInt = 10
     stored_tokens: dict[str, NonNegativeInt] = Field(default_factory=dict)  # by file URI or cached content's name
     keep_bodies: bool = False

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from typing import cast, get_args
 
 from tokenpace.standin.answers import answer_part, default_output_tokens
+from tokenpace.standin.embeddings import Embedded, embed
 from tokenpace.standin.errors import Refusal, invalid, refusal
 from tokenpace.standin.faults import Faults
 from tokenpace.standin.log import Arrival, Log
@@ -36,13 +37,17 @@ class Provider:
         self.replays: dict[str, tuple[int, int, int]] = {}
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
 
-    def accept(self, arrival: Arrival, raw_body: bytes, vertex_tier: str | None) -> PlannedReply:
+    def accept(self, arrival: Arrival, raw_body: bytes, vertex_tier: str | None, method: str) -> PlannedReply:
         """Fill in the arrival and plan its reply, or raise a Refusal."""
         try:
             body = json.loads(raw_body)
             arrival.body = body if self.options.keep_bodies and isinstance(body, dict) else None
-            request = read_request(body, arrival, self.options)
-            reply = self._plan(arrival, request, vertex_tier)
+            if arrival.verb == "embed":
+                embedded = embed(body, method, arrival, self.options)
+                prompt, reply = embedded.prompt, self._plan_embeddings(arrival, embedded)
+            else:
+                request = read_request(body, arrival, self.options)
+                prompt, reply = request.prompt, self._plan(arrival, request, vertex_tier)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise invalid(f"Invalid JSON payload received. {type(error).__name__}: {error}") from error
         fault = reply.fault
@@ -50,7 +55,7 @@ class Provider:
             arrival.output_tokens = arrival.thinking_tokens = 0
             if fault.kind in _USES_QUOTA and arrival.backend == "developer":
                 self._charge(arrival)
-            raise self.scripted_refusal(cast(ErrorKind, fault.kind), fault, arrival, request.prompt)
+            raise self.scripted_refusal(cast(ErrorKind, fault.kind), fault, arrival, prompt)
         self._charge(arrival)
         arrival.billed = arrival.verb != "count"
         return reply
@@ -64,11 +69,19 @@ class Provider:
     def _quota(self, model: str) -> Quota:
         return self.options.models.get(model, self.options.quota)
 
-    def _plan(self, arrival: Arrival, request: ReceivedRequest, vertex_tier: str | None) -> PlannedReply:
-        options = self.options
-        arrival.prompt_hash, arrival.prompt_start = prompt_hash(request.prompt), request.prompt[:60]
-        fault = self.faults.strike(arrival, request.prompt)
+    def _strike(self, arrival: Arrival, prompt: str) -> Fault | None:
+        arrival.prompt_hash, arrival.prompt_start = prompt_hash(prompt), prompt[:60]
+        fault = self.faults.strike(arrival, prompt)
         arrival.fault = fault.kind if fault else None
+        return fault
+
+    def _plan_embeddings(self, arrival: Arrival, embedded: Embedded) -> PlannedReply:
+        fault, arrival.input_tokens = self._strike(arrival, embedded.prompt), embedded.tokens.total()
+        latency_s = directives(embedded.prompt).get("latency", self.options.latency_s)
+        return PlannedReply(arrival, fault, embedded.tokens, 0, {}, "", latency_s, 0, embeddings=embedded.body)
+
+    def _plan(self, arrival: Arrival, request: ReceivedRequest, vertex_tier: str | None) -> PlannedReply:
+        options, fault = self.options, self._strike(arrival, request.prompt)
         steer = directives(request.prompt)
         text_tokens, output, thinking = self._counts(arrival.prompt_hash, request.prompt, steer)
         inputs = request.other_tokens + Counter(TEXT=text_tokens)
@@ -125,8 +138,9 @@ class Provider:
         generated = arrival.output_tokens + arrival.thinking_tokens
         cost_usd = (arrival.input_tokens * quota.input_price + generated * quota.output_price) / 1e6
         meter, is_flex = self._meters[arrival.model], arrival.service_tier == "flex"
+        requests = arrival.inputs if arrival.backend == "developer" else 1
         if excess := meter.admit(
-            quota, arrival.arrived_at, tokens, cost_usd, searches=arrival.searches, is_flex=is_flex
+            quota, arrival.arrived_at, tokens, cost_usd, searches=arrival.searches, is_flex=is_flex, requests=requests
         ):
             arrival.exceeded = excess.kind
             arrival.output_tokens = arrival.thinking_tokens = 0

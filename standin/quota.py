@@ -70,12 +70,20 @@ class Meter:
         self._day = self._requests_today = 0
 
     def admit(
-        self, quota: Quota, now: float, tokens: float, cost_usd: float, *, searches: int = 0, is_flex: bool = False
+        self,
+        quota: Quota,
+        now: float,
+        tokens: float,
+        cost_usd: float,
+        *,
+        searches: int = 0,
+        is_flex: bool = False,
+        requests: int = 1,
     ) -> Excess | None:
         day = datetime.fromtimestamp(now, _PACIFIC).toordinal()
         if day != self._day:
             self._day, self._requests_today = day, 0
-        if excess := self._excess(quota, now, tokens, cost_usd):
+        if excess := self._excess(quota, now, tokens, cost_usd, requests):
             return excess
         if searches and quota.searches is not None and self._searches.wait_s(now, searches, quota.searches):
             return Excess("search_quota", quota.searches, 0)
@@ -83,23 +91,23 @@ class Meter:
             return Excess("flex_full", quota.flex_tpm, 0)
         expiry = now + quota.window_s if quota.window == "sliding" else (now // quota.window_s + 1) * quota.window_s
         self._tokens.add(tokens, expiry)
-        self._requests.add(1, expiry)
+        self._requests.add(requests, expiry)
         if searches and quota.searches is not None:
             self._searches.add(searches, expiry)
         if is_flex and quota.flex_tpm is not None:
             self._flex_tokens.add(tokens, expiry)
         self._spend.add(cost_usd, now + quota.spend_window_s)
-        self._requests_today += 1
+        self._requests_today += requests
         return None
 
-    def _excess(self, quota: Quota, now: float, tokens: float, cost_usd: float) -> Excess | None:
-        if quota.rpd and self._requests_today >= quota.rpd:
+    def _excess(self, quota: Quota, now: float, tokens: float, cost_usd: float, requests: int) -> Excess | None:
+        if quota.rpd and self._requests_today + requests > quota.rpd:
             return Excess("daily", quota.rpd, _DAILY_DELAY_S)
         if self._spend.wait_s(now, cost_usd, quota.spend_usd or math.inf):
             return Excess("spend_rate", 0, 0)
         gates: list[tuple[ErrorKind, Window, float, int | None]] = [
             ("per_minute", self._tokens, tokens, quota.tpm),
-            ("per_minute_requests", self._requests, 1, quota.rpm),
+            ("per_minute_requests", self._requests, requests, quota.rpm),
         ]
         for kind, window, amount, limit in gates:
             if wait_s := window.wait_s(now, amount, limit or math.inf):

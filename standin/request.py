@@ -63,7 +63,7 @@ def read_request(body: Json, arrival: Arrival, options: Options) -> ReceivedRequ
     tokens: Counter[str] = Counter()
     system_parts = [camel(part) for part in body.get("systemInstruction", {}).get("parts", [])]
     for part in [part for part in parts if "text" not in part] + system_parts:
-        modality, count = _count_part(part, config, options)
+        modality, count = count_part(part, config, options)
         tokens[modality] += count
     schema = config.get("responseJsonSchema") or config.get("responseSchema")
     cached = options.stored_tokens.get(body["cachedContent"], _DEFAULT_STORED_TOKENS) if "cachedContent" in body else 0
@@ -100,7 +100,7 @@ def _content_parts(body: Json) -> list[Json]:
     return [camel(part) for content in contents for part in content["parts"]]
 
 
-def _count_part(part: Json, config: Json, options: Options) -> tuple[str, int]:
+def count_part(part: Json, config: Json, options: Options) -> tuple[str, int]:
     level = part.get("mediaResolution", {}).get("level") or config.get("mediaResolution", "")
     resolution = level.removeprefix("MEDIA_RESOLUTION_")
     if "text" in part:

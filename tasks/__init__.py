@@ -1,10 +1,20 @@
-"""`infer.delay(...)`: a Gemini call through the ledger and the pacer."""
+"""`infer.delay(...)` and `embed.delay(...)`: Gemini calls through the ledger and the pacer."""
 
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.application import App
-from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
+from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 
 app = App()
-infer = app.infer
+infer, embed = app.infer, app.embed
 
-__all__ = ["App", "BudgetExceeded", "InvalidRequest", "ProviderError", "RedisUnavailable", "app", "infer"]
+__all__ = [
+    "App",
+    "BudgetExceeded",
+    "InvalidRequest",
+    "Overloaded",
+    "ProviderError",
+    "RedisUnavailable",
+    "app",
+    "embed",
+    "infer",
+]

@@ -17,7 +17,7 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.forks import reset_after_fork
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.store import unavailable
-from tokenpace.tasks.arguments import InferArguments, as_json_data, lane_for_priority
+from tokenpace.tasks.arguments import as_json_data, lane_for_priority
 from tokenpace.tasks.broker import Flow, Flows, Inbox, headers
 from tokenpace.tasks.broker.app import OwnRedisApp
 from tokenpace.tasks.broker.inbox import policy_version
@@ -25,7 +25,7 @@ from tokenpace.tasks.broker.links import mark_links
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
 from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
 from tokenpace.tasks.streaming import InferResult, Readers
-from tokenpace.tasks.task import TASK_NAME, InferTask
+from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME, EmbedTask, InferTask
 
 if TYPE_CHECKING:
     from tokenpace.gemini.attempt import Services
@@ -46,8 +46,9 @@ class App(OwnRedisApp):
         self._forget_services()
         reset_after_fork(self._forget_services)
         self.add_defaults(self._celery_settings)
-        options = {"name": TASK_NAME, "Request": DiscreetRequest, "bind": True, "shared": False, "typing": False}
-        self.infer = self.task(base=InferTask, **options)(InferTask.execute)
+        options = {"Request": DiscreetRequest, "bind": True, "shared": False, "typing": False}
+        self.infer = self.task(base=InferTask, name=TASK_NAME, **options)(InferTask.execute)
+        self.embed = self.task(base=EmbedTask, name=EMBED_NAME, **options)(EmbedTask.execute)
 
     @cached_property
     def settings(self) -> Settings:
@@ -91,8 +92,8 @@ class App(OwnRedisApp):
                 check_model(self.settings, model)
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        if name == TASK_NAME:
-            args, kwargs = self._prepare(args, dict(kwargs or {}), options)
+        if name in ARGUMENTS:
+            args, kwargs = self._prepare(name, args, dict(kwargs or {}), options)
         # Celery copies the start of the arguments into events and logs, and a later task's are often an answer.
         options |= {"argsrepr": "(hidden)", "kwargsrepr": self.describe(kwargs or {})}
         try:
@@ -110,11 +111,11 @@ class App(OwnRedisApp):
 
     def sort(self, queue: str, message: Any) -> Flow | None:
         """The flow of an `infer` message that a stock Celery app sent. None for any other, or one that will fail."""
-        if message.headers.get("task") != TASK_NAME:
+        if (kind := ARGUMENTS.get(str(message.headers.get("task")))) is None:
             return None
         args, kwargs, _ = message.payload
         try:
-            arguments = InferArguments.build(*as_json_data(args, kwargs, self.settings), self.settings)
+            arguments = kind.build(*as_json_data(args, kwargs, self.settings), self.settings)
         except InvalidRequest:
             return None
         endpoint = str(message.headers.get(headers.ENDPOINT) or "")
@@ -124,7 +125,9 @@ class App(OwnRedisApp):
         self._services = None
         self._services_lock = threading.Lock()
 
-    def _prepare(self, args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _prepare(
+        self, name: str, args: Any, kwargs: dict[str, Any], options: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
         if options.get("priority") is not None and kwargs.get("lane") is None:
             kwargs["lane"] = lane_for_priority(options["priority"])
         sent = options["headers"] = {**(options.get("headers") or {}), headers.PUBLICATION: uuid.uuid4().hex}
@@ -136,7 +139,7 @@ class App(OwnRedisApp):
         options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST))
         try:
             args, kwargs = as_json_data(args, kwargs, self.settings)
-            arguments = InferArguments.build(args, kwargs, self.settings)
+            arguments = ARGUMENTS[name].build(args, kwargs, self.settings)
         except InvalidRequest:
             # Inside a worker this is the next link of a chain, and it is that task which should fail.
             if self.inbox is None:
@@ -148,7 +151,7 @@ class App(OwnRedisApp):
             sent[headers.POLICY] = self._policy_version
         fingerprint = sent[headers.REQUEST] = link_fingerprint or arguments.fingerprint(endpoint)
         if self.inbox is None:
-            sent[headers.LINKS] = mark_links(TASK_NAME, options, fingerprint)
+            sent[headers.LINKS] = mark_links(ARGUMENTS, options, fingerprint)
         sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
         return args, kwargs | {"model": arguments.model}
 

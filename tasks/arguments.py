@@ -1,16 +1,15 @@
-"""The arguments of `infer`, checked."""
+"""The arguments of `infer` and `embed`, checked."""
 
-import difflib
 import hashlib
 import json
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from tokenpace.config import Settings
 from tokenpace.gemini.kinds import KIND_HEADERS
+from tokenpace.gemini.options import CallOptions, check_keywords, check_line, configured_name, is_embedding_model
 from tokenpace.gemini.request import listed, read
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.ledger import validate_customer
 from tokenpace.limiter.pacer import LANES
 from tokenpace.limiter.pacer.booking import lane_rank
 from tokenpace.limiter.pricing import bare_name
@@ -18,56 +17,45 @@ from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.json_data import Flattener
 
 
-@dataclass(frozen=True, repr=False)
-class InferArguments:
+@dataclass(frozen=True, repr=False, kw_only=True)
+class InferArguments(CallOptions):
+    task: ClassVar[str] = "infer"
+
     contents: Any
     model: str
-    customer: str | None = None
     config: dict[str, Any] | None = None
-    entitlement: str | None = None
-    language: str | None = None
-    input_tokens: int | None = None
-    hold: int | None = None
-    lane: str = "default"
     stream: bool = False
 
     @classmethod
-    def build(cls, args: Any, kwargs: dict[str, Any], settings: Settings) -> "InferArguments":
+    def build(cls, args: Any, kwargs: dict[str, Any], settings: Settings) -> Self:
         """Check a call's arguments, which must already be JSON data."""
         given = {name: value for name, value in kwargs.items() if value is not None}
-        for name in given.keys() - _NAMES:
-            close = difflib.get_close_matches(name, _NAMES, n=1)
-            fix = f"did you mean {close[0]!r}?" if close else "generation settings go in config={...}"
-            raise InvalidRequest(f"infer has no keyword {name!r}; {fix}")
+        check_keywords(cls.task, given, _NAMES, "the model's settings go in config={...}")
         if len(args) + ("contents" in given) != 1:
-            raise InvalidRequest("infer takes the contents as its one positional argument, and the rest as keywords")
+            raise InvalidRequest(
+                f"{cls.task} takes the contents as its one positional argument, and the rest as keywords"
+            )
         if args:
             given["contents"] = args[0]
         if "model" not in given:
-            given["model"] = default_model(settings)
-        given["model"] = _configured_name(given["model"], settings)
-        arguments = cls(**given)
-        arguments._check()
-        return arguments
+            given["model"] = default_model(settings, embeds=cls.task == "embed")
+        given["model"] = configured_name(given["model"], settings)
+        return cls(**given)
 
-    def _check(self) -> None:
-        if not self.contents or not isinstance(self.contents, str | list | dict):
-            raise InvalidRequest("the contents must be a text that is not empty, or parts, or a list of turns")
-        for name in ("model", "entitlement", "language"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable()):
-                raise InvalidRequest(f"{name} must be one line of text, of 1 to 200 characters")
-        for name in ("input_tokens", "hold"):
-            value = getattr(self, name)
-            if value is not None and not (type(value) is int and 0 <= value <= 10**12):
-                raise InvalidRequest(f"{name} must be a whole number from 0 to 10^12")
+    def __post_init__(self) -> None:
+        check_line("model", self.model)
         if not isinstance(self.stream, bool):
             raise InvalidRequest("stream must be True or False")
         if self.config is not None and not isinstance(self.config, dict):
             raise InvalidRequest("config must be a dict or a GenerateContentConfig")
-        if self.customer is not None:
-            validate_customer(self.customer)
-        lane_rank(self.lane)
+        self._check_request()
+        super().__post_init__()
+
+    def _check_request(self) -> None:
+        if not self.contents or not isinstance(self.contents, str | list | dict):
+            raise InvalidRequest("the contents must be a text that is not empty, or parts, or a list of turns")
+        if is_embedding_model(self.model):
+            raise InvalidRequest(f"{self.model!r} makes embeddings, not answers; use embed.delay(texts, model=...)")
 
     def flow(self, queue: str, endpoint: str, share: object = None) -> Flow:
         rest = "".join(filter(str.isprintable, str(share))) if share else self._kind_hint()
@@ -86,6 +74,28 @@ class InferArguments:
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class EmbedArguments(InferArguments):
+    """`contents` is a list of inputs, each of which gets one vector."""
+
+    task: ClassVar[str] = "embed"
+
+    @classmethod
+    def build(cls, args: Any, kwargs: dict[str, Any], settings: Settings) -> Self:
+        kwargs = dict(kwargs)
+        args = [*args, *(kwargs.pop(name) for name in ("texts", "contents") if kwargs.get(name) is not None)]
+        return super().build([listed(arg) for arg in args], kwargs, settings)
+
+    def _check_request(self) -> None:
+        for index, item in enumerate(self.contents):
+            if not item or not isinstance(item, str | list | dict):
+                raise InvalidRequest(f"input {index} must be a text that is not empty, or parts")
+        if self.stream:
+            raise InvalidRequest("embed has no stream")
+        if bare_name(self.model).startswith("gemini-") and not is_embedding_model(self.model):
+            raise InvalidRequest(f"{self.model!r} makes answers; embed needs a model such as 'gemini-embedding-2'")
+
+
 _NAMES = [field.name for field in fields(InferArguments)]
 
 
@@ -94,19 +104,16 @@ def _kind_headers(headers: object) -> list[tuple[str, str]]:
     return sorted((name.lower(), str(value)) for name, value in items if name.lower() in KIND_HEADERS)
 
 
-def _configured_name(model: Any, settings: Settings) -> Any:
-    """The SDK takes "models/M" and "google/M" for M, and they share its quota."""
-    if not isinstance(model, str) or model in settings.models:
-        return model
-    return next((name for name in settings.models if bare_name(name) == bare_name(model)), model)
-
-
-def default_model(settings: Settings) -> str:
-    if settings.default_model is not None:
-        return settings.default_model
-    if len(settings.models) == 1:
-        return next(iter(settings.models))
-    fix = "pass model=..., or set default_model" if settings.models else "add a [models] table with its tpm"
+def default_model(settings: Settings, *, embeds: bool = False) -> str:
+    fitting = [name for name in settings.models if is_embedding_model(name) == embeds]
+    if settings.default_model in fitting:
+        return str(settings.default_model)
+    if len(fitting) == 1:
+        return fitting[0]
+    if not fitting:
+        fix = f"add a [models] table with the tpm of a model that makes {'embeddings' if embeds else 'answers'}"
+    else:
+        fix = "pass model=..." if embeds else "pass model=..., or set default_model"
     raise InvalidRequest(f"no model was named; {fix}")
 
 

@@ -1,12 +1,9 @@
-"""How a task waits at the gates: in a worker's thread, from which it can go back to the broker, or in its sender's."""
+"""How a task waits at the gates in a worker's thread, from which it can go back to the broker."""
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tokenpace.gemini.decision import given_up
-from tokenpace.gemini.refusals import Failure
-from tokenpace.limiter.admission import Caller
+from tokenpace.gemini.caller import LONGEST_PAUSE_S, ComeBackLater, DirectCaller
 from tokenpace.limiter.admission.caller import Duty
 from tokenpace.limiter.ledger import Denial
 from tokenpace.limiter.pacer import Answer, KindWait
@@ -20,46 +17,9 @@ from tokenpace.tasks.streaming import StreamWriter
 if TYPE_CHECKING:
     from tokenpace.gemini.attempt import Attempt
 
-# A longer pause is waited out in the broker, where it costs no thread and no hold.
-_LONGEST_PAUSE_S = 3.0
-
-
-class ComeBackLater(Exception):  # a signal, not an error
-    """The task holds nothing and is to be tried again: alone after `delay_s`, or with its flow after `snooze_s`."""
-
-    def __init__(self, *, delay_s: float = 0, snooze_s: float = 0) -> None:
-        super().__init__()
-        self.delay_s, self.snooze_s = delay_s, snooze_s
-
 
 class Unwanted(Exception):
     """The task was revoked, has expired, or has its result already."""
-
-
-class DirectCaller(Caller):
-    """Outside a worker, as with `infer(...)`. It waits for the gates, and with an answer for Redis, without end."""
-
-    renews_hold = True
-
-    def __init__(self, give_up_after_s: float) -> None:
-        self._give_up_after_s = give_up_after_s
-
-    def kind_wait_s(self, wait: KindWait) -> float:
-        if wait.is_hopeless:
-            failure = given_up(Failure("", wait.detail, "fail", "unsent"), "calls of this kind", self._give_up_after_s)
-            raise ProviderError(failure.message, kind=failure.kind, status=wait.status, attempts=0)
-        return math.inf
-
-    def budget_wait_s(self, denial: Denial) -> float:
-        return math.inf
-
-    def quota_wait_s(self, answer: Answer | None) -> float:
-        if answer is not None and answer.verdict == "parked" and answer.wait_s > _LONGEST_PAUSE_S:
-            raise ComeBackLater
-        return math.inf
-
-    def gives_up_on_redis(self, duty: Duty) -> bool:
-        return duty == "back_out"
 
 
 class WorkerCaller(DirectCaller):
@@ -68,7 +28,7 @@ class WorkerCaller(DirectCaller):
     def __init__(
         self, inbox: Inbox, delivery: Delivery, record: TaskRecord, attempt: "Attempt", stream: StreamWriter | None
     ) -> None:
-        super().__init__(attempt.settings.give_up_after)
+        super().__init__(attempt.settings.give_up_after, attempt.model)
         self._inbox, self._delivery, self._record, self._attempt, self._stream = (
             inbox,
             delivery,
@@ -108,7 +68,7 @@ class WorkerCaller(DirectCaller):
         patience_s = super().kind_wait_s(wait)
         if not wait.has_turn:
             self._inbox.hold_back(self._delivery, for_budget=False)
-            raise ComeBackLater(snooze_s=min(wait.wait_s - 0.3, _LONGEST_PAUSE_S))
+            raise ComeBackLater(snooze_s=min(wait.wait_s - 0.3, LONGEST_PAUSE_S))
         return patience_s
 
     def passed_budget(self) -> None:

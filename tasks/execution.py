@@ -5,65 +5,53 @@ Importing this loads the SDK.
 
 import json
 import logging
-import random
-import time
 import uuid
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from tokenpace.gemini.attempt import Attempt, CallOptions, Conclusion, Services
+from tokenpace.gemini.attempt import Attempt, Conclusion, Services
+from tokenpace.gemini.caller import ComeBackLater, DirectCaller
 from tokenpace.gemini.continuation import Hops
 from tokenpace.gemini.counting import CountLater
-from tokenpace.gemini.decision import Decision, Tries
+from tokenpace.gemini.decision import Tries
+from tokenpace.gemini.direct import DirectCall, finish, send
 from tokenpace.gemini.request import Json
 from tokenpace.gemini.sdk import to_wire
-from tokenpace.limiter.admission import Admission, Caller, Gates, Outcome
+from tokenpace.limiter.admission import Admission, Caller, Outcome
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer.quota import check_model
-from tokenpace.limiter.scripts import Step
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker import Delivery, Inbox
 from tokenpace.tasks.broker.capacity import ALONE_AFTER_DEATHS
 from tokenpace.tasks.broker.record import Claim, ClaimLost, ClaimRefused, HopsFound, TaskRecord
-from tokenpace.tasks.callers import ComeBackLater, DirectCaller, Unwanted, WorkerCaller
+from tokenpace.tasks.callers import Unwanted, WorkerCaller
 from tokenpace.tasks.errors import BudgetExceeded, ProviderError
 from tokenpace.tasks.streaming import DiscardingSink, StreamWriter
 
 logger = logging.getLogger(__name__)
 
 _COUNT_AGAIN_S = 3.0
-_FINISH_TRIES = 4
 
 # A result or an error, as JSON that another worker can deliver.
 Ending = dict[str, Any]
 
 
 def run_directly(services: Services, arguments: InferArguments) -> Json:
-    tries, caller, task_id = Tries(), DirectCaller(services.gates.settings.give_up_after), uuid.uuid4().hex
-    hops: Hops | None = None
+    task_id, hops = uuid.uuid4().hex, None
     while True:
+        begin = partial(_attempt, services, arguments, task_id, hops)
+        call = DirectCall(services, arguments.model, begin, None if hops else arguments.max_wait_s)
         try:
-            attempt = _attempt(services, arguments, task_id, hops)
-            admission = attempt.admit(caller)
+            conclusion = call.run(DiscardingSink() if arguments.stream else None)
         except (BudgetExceeded, InvalidRequest) as error:
             if hops is None:
                 raise
-            return attempt.cut_short(str(error))
-        except (ComeBackLater, CountLater):
-            time.sleep(1.0)
-            continue
-        conclusion = _send(services.gates, attempt, admission, tries, DiscardingSink() if arguments.stream else None)
-        _finish(services.gates, admission, conclusion.outcome, caller)
-        if conclusion.hops is not None:
-            hops, tries = conclusion.hops, Tries()
-            continue
-        if (ending := _ending(conclusion, attempt)) is not None:
-            return _deliver(ending)
-        assert conclusion.decision is not None
-        tries = conclusion.decision.tries
-        # With no other process to take the call, one that is to blame must not try again at once.
-        time.sleep(_backoff_s(conclusion.decision) or 1.0)
+            return call.attempt.cut_short(str(error))
+        if (hops := conclusion.hops) is None:
+            ending = ending_of(conclusion, call.attempt)
+            assert ending is not None
+            return deliver(ending)
 
 
 class DeliveredTry:
@@ -77,37 +65,49 @@ class DeliveredTry:
         """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
         if self._delivery.flow and self._delivery.flow.deaths > ALONE_AFTER_DEATHS:
             return self._end_killer()
+        return self._run(arguments)
+
+    def _run(self, arguments: InferArguments) -> Json:
         hops = Hops(**self._record.hops) if self._record.hops else None
         if self._stream:
             self._stream.start_after(hops.pieces if hops else 0)
         try:
             attempt = _attempt(self._services, arguments, self._record.task, hops)
-            self._delivery.summary = f"about {attempt.size.tokens:,} input"
-            caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt, self._stream)
-            admission = self._admit(attempt, caller)
+            caller, admission = self._enter(attempt)
         except HopsFound:
-            return self.run(arguments)
+            return self._run(arguments)
         except (BudgetExceeded, InvalidRequest) as error:
             if hops is None:
                 raise
             return attempt.cut_short(str(error))
         except CountLater:
             raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
-        except ClaimLost:
-            # If another worker has the task, there is no lease left to hand back.
-            raise ComeBackLater from None
         if not isinstance(admission, Admission):
-            return _deliver(admission)
-        caller.move("calling")
-        self._delivery.send_event("task-calling")
-        conclusion = _send(self._gates, attempt, admission, self._tries, self._stream)
+            return deliver(admission)
+        conclusion = send(self._gates, attempt, admission, self._tries, self._stream)
         if conclusion.hops is not None:
             self._keep_hops(admission, conclusion.outcome, conclusion.hops, caller)
             raise ComeBackLater
+        return self._end_try(attempt, admission, conclusion, caller)
+
+    def _enter(self, attempt: Attempt) -> tuple[WorkerCaller, Admission | Ending]:
+        self._delivery.summary = f"about {attempt.size.tokens:,} input"
+        caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt, self._stream)
+        try:
+            admission = self._admit(attempt, caller)
+        except ClaimLost:
+            # If another worker has the task, there is no lease left to hand back.
+            raise ComeBackLater from None
+        if isinstance(admission, Admission):
+            caller.move("calling")
+            self._delivery.send_event("task-calling")
+        return caller, admission
+
+    def _end_try(self, attempt: Attempt, admission: Admission, conclusion: Conclusion, caller: Caller) -> Json:
         if (ending := self._conclude(attempt, admission, conclusion, caller)) is not None:
-            return _deliver(ending)
+            return deliver(ending)
         assert conclusion.decision is not None
-        raise ComeBackLater(delay_s=_backoff_s(conclusion.decision))
+        raise ComeBackLater(delay_s=conclusion.decision.backoff_s())
 
     @property
     def _tries(self) -> Tries:
@@ -136,7 +136,7 @@ class DeliveredTry:
             self._gates.store.run(self._record.claim_step(uuid.uuid4().hex))
         except ClaimRefused as refused:
             if refused.claim.outcome is not None:
-                return _deliver(json.loads(refused.claim.outcome))
+                return deliver(json.loads(refused.claim.outcome))
             orphan, sent = self._orphan(refused.claim), refused.claim.sent
             outcome = Outcome(None if sent is None else Usage(sent), is_estimate=True, task_id=self._record.task)
             self._gates.finish(orphan, outcome, caller, [self._record.conclude_step(orphan.id)])
@@ -167,57 +167,28 @@ class DeliveredTry:
         """In the script that charges the hop, so that no crash can part what was paid from what it bought."""
         self._record.hops = hops._replace(pieces=self._stream.pieces if self._stream else 0)._asdict()
         steps = [self._record.conclude_step(admission.id, tries={})]
-        _finish(self._gates, admission, outcome, caller, steps + ([self._stream.flush_step()] if self._stream else []))
+        finish(self._gates, admission, outcome, caller, steps + ([self._stream.flush_step()] if self._stream else []))
 
     def _conclude(
         self, attempt: Attempt, admission: Admission, conclusion: Conclusion, caller: Caller
     ) -> Ending | None:
-        if (ending := _ending(conclusion, attempt)) is not None:
+        if (ending := ending_of(conclusion, attempt)) is not None:
             steps = [self._record.conclude_step(admission.id, outcome=ending)]
             steps += [self._stream.end_step()] if self._stream else []
         else:
             assert conclusion.decision is not None
             steps = [self._record.conclude_step(admission.id, tries=_as_json(conclusion.decision.tries))]
-        _finish(self._gates, admission, conclusion.outcome, caller, steps)
+        finish(self._gates, admission, conclusion.outcome, caller, steps)
         return ending
 
 
 def _attempt(services: Services, arguments: InferArguments, task_id: str, hops: Hops | None) -> Attempt:
     settings, given = services.gates.settings, arguments
     request = to_wire(settings.gemini, check_model(settings, given.model), given.contents, given.config)
-    options = CallOptions(
-        given.customer, given.entitlement, given.language, given.input_tokens, given.hold, given.lane, task_id
-    )
-    return Attempt(services, request, options, hops)
+    return Attempt(services, request, arguments, task_id, hops)
 
 
-def _send(
-    gates: Gates, attempt: Attempt, admission: Admission, tries: Tries, sink: StreamWriter | DiscardingSink | None
-) -> Conclusion:
-    try:
-        return attempt.send(admission, tries, sink)
-    except BaseException:
-        # Such as Ctrl-C. The request may have left, so it is not free.
-        gates.finish(admission, attempt.unknown_outcome())
-        raise
-
-
-def _finish(
-    gates: Gates, admission: Admission, outcome: Outcome, caller: Caller, also: Sequence[Step[Any]] = ()
-) -> None:
-    """An outage is waited out. Any other error, such as a damaged key, must not cost the caller a paid answer."""
-    for tries_left in reversed(range(_FINISH_TRIES)):
-        try:
-            gates.finish(admission, outcome, caller, also)
-            return
-        except Exception:
-            if not tries_left:
-                logger.exception("Task %s: could not record %s for %s", outcome.task_id, outcome.used, admission.hold)
-                return
-        time.sleep(0.25)
-
-
-def _ending(conclusion: Conclusion, attempt: Attempt) -> Ending | None:
+def ending_of(conclusion: Conclusion, attempt: Attempt) -> Ending | None:
     """None if there will be another try."""
     if (decision := conclusion.decision) is None:
         return {"result": conclusion.result}
@@ -237,13 +208,8 @@ def _as_json(tries: Tries) -> dict[str, Any]:
     return {name: value for name, value in tries._asdict().items() if value}
 
 
-def _deliver(ending: Ending) -> Json:
+def deliver(ending: Ending) -> Json:
     if "result" in ending:
         result: Json = ending["result"]
         return result
     raise (InvalidRequest if ending["invalid"] else ProviderError)(ending["message"], ending["fields"])
-
-
-def _backoff_s(decision: Decision) -> float:
-    """Calls that failed together should not all come back together."""
-    return (decision.retry_in_s or 0) * random.uniform(0.5, 1)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from typing import Any
 
 import redis
 
@@ -15,6 +16,7 @@ from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store
 from tokenpace.tasks.broker.backend import CheckedResult
+from tokenpace.tasks.vectors import read_vectors
 
 _PUSH = Script(__file__, "push_chunks")
 # A reader who comes later gets the whole text from the result.
@@ -141,6 +143,12 @@ class DiscardingSink:
 
 
 class InferResult(CheckedResult):
+    def get(self, *args: Any, **options: Any) -> Any:
+        result = super().get(*args, **options)
+        if isinstance(result, dict) and result.get("embeddings", ()) is None:
+            result["embeddings"] = read_vectors(self.app.limiter.store, self.id, result["count"])
+        return result
+
     def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
         """The answer's text, piece by piece as it comes when the task has `stream=True`.
 

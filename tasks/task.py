@@ -1,20 +1,26 @@
-"""The `infer` task, as Celery sees it."""
+"""The `infer` and `embed` tasks, as Celery sees them."""
 
 import random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery import Task
 from celery.exceptions import Ignore
 
+from tokenpace.gemini.caller import ComeBackLater
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.tasks.arguments import InferArguments, as_json_data
+from tokenpace.tasks.arguments import EmbedArguments, InferArguments, as_json_data
 from tokenpace.tasks.broker import Delivery, Inbox, headers
 from tokenpace.tasks.broker.record import TaskRecord
-from tokenpace.tasks.callers import ComeBackLater, Unwanted
+from tokenpace.tasks.callers import Unwanted
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
 from tokenpace.tasks.streaming import InferResult, StreamWriter
 
-TASK_NAME = "tokenpace.infer"
+if TYPE_CHECKING:
+    from tokenpace.tasks.execution import DeliveredTry
+
+TASK_NAME, EMBED_NAME = "tokenpace.infer", "tokenpace.embed"
+ARGUMENTS: dict[str, type[InferArguments]] = {TASK_NAME: InferArguments, EMBED_NAME: EmbedArguments}
+_SHOWN = ("usage", "finish_reason", "cost_usd", "waited_s")
 
 
 class InferTask(Task):  # type: ignore[misc]
@@ -24,17 +30,14 @@ class InferTask(Task):  # type: ignore[misc]
 
     def execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Call Gemini through the ledger and the pacer. docs/api.md has the arguments, the result and the errors."""
-        # Only a process that makes calls loads the SDK.
-        from tokenpace.tasks.execution import run_directly
-
         settings, inbox = self.app.settings, self.app.inbox
         delivery = inbox and inbox.find((self.request.get("properties") or {}).get("delivery_tag"))
         if delivery and delivery.arguments:
             # A task that named no model keeps the one under which it was queued.
             args, kwargs = delivery.arguments[0], delivery.arguments[1] | {"model": delivery.flow.model}
-        arguments = InferArguments.build(*as_json_data(args, kwargs, settings), settings)
+        arguments = ARGUMENTS[self.name].build(*as_json_data(args, kwargs, settings), settings)
         if not delivery:
-            return run_directly(self.app.services, arguments)
+            return self._run_directly(arguments)
         try:
             result = self._try_once(arguments, inbox, delivery)
         except ComeBackLater as later:
@@ -48,7 +51,7 @@ class InferTask(Task):  # type: ignore[misc]
         except Unwanted:
             delivery.announce_cancelled()
             raise Ignore from None
-        delivery.summary = repr({name: result[name] for name in ("usage", "finish_reason", "cost_usd", "waited_s")})
+        delivery.summary = repr({name: result[name] for name in _SHOWN if name in result})
         return result
 
     def signature(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
@@ -67,9 +70,18 @@ class InferTask(Task):  # type: ignore[misc]
     def AsyncResult(self, task_id: str, **options: Any) -> InferResult:
         return InferResult(task_id, app=self.app, **options)
 
-    def _try_once(self, arguments: InferArguments, inbox: Inbox, delivery: Delivery) -> dict[str, Any]:
+    def _run_directly(self, arguments: InferArguments) -> dict[str, Any]:
+        # Only a process that makes calls loads the SDK.
+        from tokenpace.tasks.execution import run_directly
+
+        return run_directly(self.app.services, arguments)
+
+    def _try_class(self) -> "type[DeliveredTry]":
         from tokenpace.tasks.execution import DeliveredTry
 
+        return DeliveredTry
+
+    def _try_once(self, arguments: InferArguments, inbox: Inbox, delivery: Delivery) -> dict[str, Any]:
         delivery.begun = True
         sent = self.request.headers = self.request.headers or {}
         if headers.REQUEST not in sent:
@@ -80,7 +92,7 @@ class InferTask(Task):  # type: ignore[misc]
         delivery.on_ack = record.close_step()
         stream = StreamWriter(self.app.readers, record.task) if arguments.stream else None
         try:
-            return DeliveredTry(self.app.services, inbox, delivery, record, stream).run(arguments)
+            return self._try_class()(self.app.services, inbox, delivery, record, stream).run(arguments)
         except InvalidRequest as error:
             kind = error.fields.get("kind")
             if kind == "unknown_plan":
@@ -90,3 +102,15 @@ class InferTask(Task):  # type: ignore[misc]
                 inbox.leave_to_others(delivery, str(error), whole_flow=False)
                 raise ComeBackLater(delay_s=random.uniform(1, 5)) from None
             raise
+
+
+class EmbedTask(InferTask):
+    def _run_directly(self, arguments: InferArguments) -> dict[str, Any]:
+        from tokenpace.tasks.embedding import embed_directly
+
+        return embed_directly(self.app.services, arguments)
+
+    def _try_class(self) -> "type[DeliveredTry]":
+        from tokenpace.tasks.embedding import DeliveredEmbed
+
+        return DeliveredEmbed

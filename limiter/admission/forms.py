@@ -37,6 +37,8 @@ class QuotaNeed(NamedTuple):
     kind: str | None = None
     output_max: int | None = None
     terms: Terms = STANDARD
+    # How many requests the provider counts for it.
+    requests: int = 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from tokenpace.config.policy import MAX_AMOUNT
 from tokenpace.limiter.admission.caller import Caller
 from tokenpace.limiter.admission.forms import Admission, BudgetNeed, Demand, Outcome, QuotaNeed
 from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_thread
-from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
+from tokenpace.limiter.errors import OPEN_PAUSE_S, InvalidRequest, Overloaded, RedisUnavailable, overloaded
 from tokenpace.limiter.estimators import HoldEstimator, InputEstimator
 from tokenpace.limiter.ledger import Denial, Hold, Ledger, Settlement
 from tokenpace.limiter.pacer import LANES, Answer, Booking, Pacer, quota_of
@@ -108,6 +108,7 @@ class Gates:
             lane=need.lane,
             customer=(demand.budget and demand.budget.customer) or "",
             kind=need.kind,
+            requests=need.requests,
             output_max=need.output_max,
             input_nano=tariff and tariff.input_nano,
             nano_per_output=tariff and tariff.nano_per_output,
@@ -135,7 +136,7 @@ class Gates:
             hold, answer = replies.get(reserve), replies.get(book)
             if booking and (wait := replies.get(kind)):
                 if caller.kind_wait_s(wait) < wait.wait_s:
-                    raise _too_late(booking)
+                    raise overloaded(booking.quota.model, "refused", wait.wait_s)
                 yield Pause(min(wait.wait_s, _ASK_EVERY_S))
                 kind = None if wait.has_turn else kind
             elif isinstance(hold, Denial) and hold.blocked and (left_s := caller.budget_wait_s(hold)) > 0:
@@ -149,7 +150,7 @@ class Gates:
         while answer is None or answer.verdict != "go":
             if answer is not None and answer.verdict == "booked":
                 if caller.quota_wait_s(answer) < answer.wait_s:
-                    raise _too_late(booking)
+                    raise self._too_late(booking, answer)
                 yield Pause(answer.wait_s)
                 answer = self._ask_pacer(booking, caller)
             else:
@@ -162,14 +163,14 @@ class Gates:
         with room.join(lane_rank(booking.lane), booking.turn["at"], booking.tokens, wake) as place:
             while True:
                 if answer is not None:
-                    room.refused()
+                    room.refused(answer)
                     if answer.gap:
                         room.offer_gap(place, answer.gap)
                     # The jitter keeps workers from waking in a fixed order.
                     pause_s = min(answer.wait_s, _ASK_EVERY_S) + random.uniform(0.002, 0.03)
-                    yield Pause(_within_patience(pause_s, booking, caller, answer))
+                    yield Pause(self._within_patience(pause_s, booking, caller, answer))
                 while not room.is_turn(place):
-                    yield Pause(_within_patience(_ASK_EVERY_S, booking, caller, None), ends_on_wake=True)
+                    yield Pause(self._within_patience(_ASK_EVERY_S, booking, caller, None), ends_on_wake=True)
                 overtakes, place.overtakes = place.overtakes, False
                 answer = self._ask_pacer(booking, caller, overtakes=overtakes)
                 if answer.verdict in ("go", "booked"):
@@ -230,13 +231,15 @@ class Gates:
         except Exception:
             logger.exception("A call is charged but not learned from")
 
+    def _within_patience(self, pause_s: float, booking: Booking, caller: Caller, answer: Answer | None) -> float:
+        caller.check()
+        if (left_s := caller.quota_wait_s(answer)) <= 0:
+            raise self._too_late(booking, answer)
+        return min(pause_s, left_s)
 
-def _within_patience(pause_s: float, booking: Booking, caller: Caller, answer: Answer | None) -> float:
-    caller.check()
-    if (left_s := caller.quota_wait_s(answer)) <= 0:
-        raise _too_late(booking)
-    return min(pause_s, left_s)
-
-
-def _too_late(booking: Booking) -> TimeoutError:
-    return TimeoutError(f"no slot for model {booking.quota.model!r} within the timeout")
+    def _too_late(self, booking: Booking, answer: Answer | None) -> Overloaded:
+        """A call that never had its turn goes by what the one at the front was told."""
+        answer = answer or self._rooms[booking.quota].last_refusal or Answer("full")
+        if answer.verdict != "parked":
+            return overloaded(booking.quota.model, "quota", answer.wait_s)
+        return overloaded(booking.quota.model, "paused", OPEN_PAUSE_S if answer.reason == "operator" else answer.wait_s)

@@ -17,6 +17,8 @@ T = TypeVar("T")
 class Pause(NamedTuple):
     seconds: float
     ends_on_wake: bool = False
+    # What follows may wait for more than Redis, so it must not take one of the threads that are kept for that.
+    then_slow: bool = False
 
 
 Wake = Callable[[], None]
@@ -30,7 +32,7 @@ def wait_in_thread(begin: Callable[[Wake], Waiting[T]]) -> T:
             if reached.ends_on_wake:
                 woken.wait(reached.seconds)
                 woken.clear()
-            else:
+            elif reached.seconds:
                 time.sleep(reached.seconds)
         return reached
 

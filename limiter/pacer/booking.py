@@ -31,6 +31,7 @@ class Booking:
     kind: str | None = None
     # Its place among the lane's customers, once `turn_step` has run.
     turn: dict[str, float] | None = None
+    requests: int = 1
     output_max: int | None = None
     input_nano: int | None = None
     nano_per_output: float | None = None

@@ -76,6 +76,7 @@ class Pacer:
             "tokens": tokens,
             "cautious": booking.cautious and max(round(booking.cautious * weights.input), tokens),
             "output_weight": max(weights.output, weights.thinking or 0),
+            "requests": booking.requests,
             "output_max": booking.output_max,
             "input_nano": booking.input_nano,
             "nano_per_output": booking.nano_per_output,

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tokenpace.limiter.forks import reset_after_fork
+from tokenpace.limiter.pacer.booking import Answer
 
 # How many callers may ask at once while every answer is yes.
 _WIDEST = 64
@@ -38,6 +39,7 @@ class WaitingRoom:
         self._lock = threading.Lock()
         self._places: list[Place] = []
         self._width = _WIDEST
+        self.last_refusal: Answer | None = None
         self._arrivals = itertools.count()
 
     @contextmanager
@@ -62,10 +64,10 @@ class WaitingRoom:
             return place.overtakes or bisect.bisect_left(self._places, place) < self._width
 
     def granted(self) -> None:
-        self._width = min(self._width + 1, _WIDEST)
+        self._width, self.last_refusal = min(self._width + 1, _WIDEST), None
 
-    def refused(self) -> None:
-        self._width = 1
+    def refused(self, answer: Answer) -> None:
+        self._width, self.last_refusal = 1, answer
 
     def offer_gap(self, front: Place, gap: int) -> None:
         """Let the largest call of the same lane that fits go first. Small ones would only keep the gap from growing."""

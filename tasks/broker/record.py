@@ -82,8 +82,9 @@ class TaskRecord:
         args = {"task": self.task, "hold": hold, "ttl_s": WAITING_KEPT_S}
         return Step(_CONCLUDE, args | {name: json.dumps(value) for name, value in kept.items()}, ignore)
 
-    def close_step(self) -> Step[None]:
-        return Step(_CLOSE, self._names, ignore)
+    def close_step(self, spent_key: str | None = None) -> Step[None]:
+        """`spent_key` holds what the result now has."""
+        return Step(_CLOSE, {**self._names, "spent_key": spent_key}, ignore)
 
     @property
     def _names(self) -> dict[str, str]:
@@ -108,8 +109,8 @@ def id_taken(task: str) -> InvalidRequest:
 
 
 def stream_keys(store: Store, task: str) -> list[str]:
-    """See streaming.py."""
-    return [store.key(kind, task) for kind in ("stream", "stream-reader")]
+    """See streaming.py and vectors.py."""
+    return [store.key(kind, task) for kind in ("stream", "stream-reader", "vectors")]
 
 
 def has_left(store: Store, task: str) -> bool:

@@ -5,12 +5,13 @@ from contextlib import ExitStack
 import pytest
 
 from tokenpace.limiter import Limiter
+from tokenpace.limiter.pacer import Answer
 from tokenpace.limiter.pacer.waiting_room import WaitingRoom
 
 
 def served_order(joins):
     room, order = WaitingRoom(), []
-    room.refused()
+    room.refused(Answer("full"))
     waiting = {}
     for name, *place in joins:
         stack = ExitStack()

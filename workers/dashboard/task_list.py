@@ -6,7 +6,7 @@ from typing import Any
 from celery import states
 from celery.events import state as event_state
 
-from tokenpace.tasks.task import TASK_NAME
+from tokenpace.tasks.task import ARGUMENTS
 from tokenpace.workers.dashboard.wording import money
 
 _FINAL = [states.SUCCESS, states.FAILURE, states.REVOKED]
@@ -28,7 +28,7 @@ class ListedTask(event_state.Task):  # type: ignore[misc]
 
 def readable(task: Any) -> Any:
     """Words in place of the two dicts that a worker's events carry."""
-    if task.name != TASK_NAME:
+    if task.name not in ARGUMENTS:
         return task
     if task.kwargs:
         shown = ast.literal_eval(task.kwargs)

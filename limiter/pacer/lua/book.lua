@@ -1,6 +1,6 @@
 -- Book a start time for one call against every quota at once. Repeated with the same id, it confirms the slot.
 -- Keys:      see lib/
--- Arguments: quota, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us, customer,
+-- Arguments: quota, file, id, rank (0 is the most urgent lane), waited_us, ttl_ms, midnights_us, customer, requests,
 --            tokens and optionally cautious (weighted input), output_weight, output_max, input_nano, nano_per_output,
 --            kind, turn (from turn.lua), only_borrows (others in its process are ahead), overtakes (a larger call)
 -- Reply:     {}                               start now
@@ -61,7 +61,7 @@ local function amounts(tokens, output_tokens)
   local spend = (A.input_nano or 0) + output_tokens * (A.nano_per_output or 0)
   return {
     tpm = math.ceil(tokens + output_tokens * A.output_weight),
-    rpm = pacer_limit(state, 'rpm') and 1,
+    rpm = pacer_limit(state, 'rpm') and math.min(A.requests, pacer_limit(state, 'rpm')),
     spend = pacer_limit(state, 'spend') and math.ceil(spend),
   }
 end
@@ -143,7 +143,7 @@ local offset = state.booked or 0
 state.booked = offset + expected.tpm
 
 if state.day_end_us <= NOW_US then state.day_end_us, state.day_calls = pacer_day_end(A.midnights_us), 0 end
-state.day_calls = state.day_calls + 1
+state.day_calls = state.day_calls + A.requests
 
 -- Refusals come quickly and answers may not, so a probe that is not refused in a moment ends the pause.
 local probe = state.pause and state.pause.probe_us and not state.pause.probed or nil
@@ -156,7 +156,7 @@ end
 
 slot = {
   start_us = start_us, probe = probe, day_end_us = state.day_end_us, expected = expected, counted = counted,
-  stated = not A.cautious and A.tokens or nil, offset = offset, kind = A.kind,
+  stated = not A.cautious and A.tokens or nil, offset = offset, kind = A.kind, requests = A.requests,
   turn = turn and {rank = A.rank, customer = A.customer, tokens = A.tokens, share = turn.share},
 }
 redis.call('SET', P .. 'pacer-slot:' .. A.id, cmsgpack.pack(slot), 'PX', A.ttl_ms)

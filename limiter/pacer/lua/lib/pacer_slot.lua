@@ -32,5 +32,5 @@ end
 -- The provider did not count this call.
 local function slot_undo(state, id, slot, keep_timestamp)
   slot_close(state, id, slot, {tpm = 0, rpm = 0, spend = 0}, slot.start_us, keep_timestamp)
-  if slot.day_end_us == state.day_end_us then state.day_calls = state.day_calls - 1 end
+  if slot.day_end_us == state.day_end_us then state.day_calls = state.day_calls - (slot.requests or 1) end
 end

@@ -1,0 +1,92 @@
+"""The tries at one request by a caller with no worker, which waits between them in its own thread or coroutine."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenpace.gemini.attempt import Attempt, Conclusion, Services
+from tokenpace.gemini.caller import ComeBackLater, DirectCaller
+from tokenpace.gemini.counting import CountLater
+from tokenpace.gemini.decision import Tries
+from tokenpace.gemini.provider import Sink
+from tokenpace.limiter.admission import Admission, Caller, Gates, Outcome
+from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_thread
+from tokenpace.limiter.errors import overloaded
+from tokenpace.limiter.scripts import Step
+
+logger = logging.getLogger(__name__)
+
+_FINISH_TRIES = 4
+_ASK_AGAIN_S = 1.0
+
+
+class DirectCall:
+    """Admit, send, and pass the conclusion to `goes_on`, until that says no."""
+
+    # The try that was last made.
+    attempt: Attempt
+
+    def __init__(self, services: Services, model: str, begin: Callable[[], Attempt], max_wait_s: float | None) -> None:
+        self._gates, self._model, self._begin = services.gates, model, begin
+        wait_until = time.monotonic() + (max_wait_s or math.inf)
+        self.caller = DirectCaller(self._gates.settings.give_up_after, model, wait_until)
+        self.tries = Tries()
+        self._backoff_s = 0.0
+
+    def admitting(self, wake: Wake) -> Waiting[Admission]:
+        """Raises `BudgetExceeded`, `InvalidRequest` or `Overloaded`. Its first step is a slow one."""
+        if self._backoff_s:
+            if self._backoff_s > self.caller.left_s:
+                raise overloaded(self._model, "refused", self._backoff_s)
+            yield Pause(self._backoff_s, then_slow=True)
+        while True:
+            try:
+                self.attempt = self._begin()
+                yield Pause(0)
+                return (yield from self.attempt.admitting(self.caller, wake))
+            except (ComeBackLater, CountLater) as reason:
+                if isinstance(reason, CountLater) and self.caller.left_s <= 0:
+                    raise overloaded(self._model, "count") from None
+            yield Pause(max(min(_ASK_AGAIN_S, self.caller.left_s), 0), then_slow=True)
+
+    def goes_on(self, conclusion: Conclusion) -> bool:
+        if (decision := conclusion.decision) is None or decision.retry_in_s is None:
+            return False
+        # With no other process to take the call, one that is to blame must not try again at once.
+        self.tries, self._backoff_s = decision.tries, decision.backoff_s() or _ASK_AGAIN_S
+        return True
+
+    def run(self, sink: Sink | None = None) -> Conclusion:
+        """All the tries, in this thread."""
+        while True:
+            admission = wait_in_thread(self.admitting)
+            conclusion = send(self._gates, self.attempt, admission, self.tries, sink)
+            finish(self._gates, admission, conclusion.outcome, self.caller)
+            if not self.goes_on(conclusion):
+                return conclusion
+
+
+def send(gates: Gates, attempt: Attempt, admission: Admission, tries: Tries, sink: Sink | None) -> Conclusion:
+    try:
+        return attempt.send(admission, tries, sink)
+    except BaseException:
+        # Such as Ctrl-C. The request may have left, so it is not free.
+        gates.finish(admission, attempt.unknown_outcome())
+        raise
+
+
+def finish(
+    gates: Gates, admission: Admission, outcome: Outcome, caller: Caller, also: Sequence[Step[Any]] = ()
+) -> None:
+    """An outage is waited out. Any other error, such as a damaged key, must not cost the caller a paid answer."""
+    for tries_left in reversed(range(_FINISH_TRIES)):
+        try:
+            gates.finish(admission, outcome, caller, also)
+            return
+        except Exception:
+            if not tries_left:
+                logger.exception("Task %s: could not record %s for %s", outcome.task_id, outcome.used, admission.hold)
+                return
+        time.sleep(0.25)

@@ -1,0 +1,73 @@
+"""What a caller says of a call beside the request itself. `infer`, `embed`, `scope` and `Client` all take these."""
+
+import difflib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tokenpace.config import Settings
+from tokenpace.config.fields import parse_duration
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.ledger import validate_customer
+from tokenpace.limiter.pacer.booking import lane_rank
+from tokenpace.limiter.pricing import bare_name
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class CallOptions:
+    """docs/api.md describes each. A wrong value raises `InvalidRequest`."""
+
+    customer: str | None = None
+    entitlement: str | None = None
+    language: str | None = None
+    input_tokens: int | None = None
+    hold: int | None = None
+    lane: str = "default"
+    max_wait: str | float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("entitlement", "language"):
+            check_line(name, getattr(self, name))
+        for name in ("input_tokens", "hold"):
+            value = getattr(self, name)
+            if value is not None and not (type(value) is int and 0 <= value <= 10**12):
+                raise InvalidRequest(f"{name} must be a whole number from 0 to 10^12")
+        if self.customer is not None:
+            validate_customer(self.customer)
+        lane_rank(self.lane)
+        _ = self.max_wait_s
+
+    @property
+    def max_wait_s(self) -> float | None:
+        try:
+            return None if self.max_wait is None else parse_duration(self.max_wait)
+        except ValueError as error:
+            raise InvalidRequest(f"max_wait: {error}") from None
+
+
+OPTION_NAMES = [field.name for field in fields(CallOptions)]
+
+
+def check_keywords(taker: str, given: Iterable[str], known: Collection[str], advice: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            raise InvalidRequest(
+                f"{taker} has no keyword {name!r}; {f'did you mean {close[0]!r}?' if close else advice}"
+            )
+
+
+def check_line(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable()):
+        raise InvalidRequest(f"{name} must be one line of text, of 1 to 200 characters")
+
+
+def configured_name(model: Any, settings: Settings) -> Any:
+    """The SDK takes "models/M" and "google/M" for M, and they share its quota."""
+    if not isinstance(model, str) or model in settings.models:
+        return model
+    return next((name for name in settings.models if bare_name(name) == bare_name(model)), model)
+
+
+def is_embedding_model(model: str) -> bool:
+    return "embedding" in model.lower()

@@ -1,0 +1,100 @@
+"""`embed`: one vector for each input, in order, and none paid for twice."""
+
+import pytest
+
+from bench.servers import wait_for
+from tests.fleets import POLICY, ROOMY, billed, limited, sent
+from tokenpace.standin import vector_for
+from tokenpace.tasks import App, BudgetExceeded, InvalidRequest
+
+MODEL = "gemini-embedding-2"
+MODELS = {"m": ROOMY, MODEL: {"tpm": 10**9}}
+
+
+@pytest.fixture(scope="module")
+def running(open_fleet):
+    plans = POLICY["plans"] | {"tiny": limited(3000), "strict": limited(10**6, strict=True)}
+    with open_fleet(1, models=MODELS, plans=plans, worker={"recover_after": 2}) as fleet:
+        yield fleet
+
+
+def texts(count, words=3):
+    return [f"text {number} " + "word " * words for number in range(count)]
+
+
+def test_many_inputs_are_split_charged_and_returned_in_order(fleet, customer):
+    inputs = texts(250)
+    result = fleet.app.embed.delay(inputs, customer=customer).get(timeout=60)
+    assert result["embeddings"] == [vector_for(text) for text in inputs]
+    assert [call.inputs for call in fleet.standin.log()] == [100, 100, 50]
+    assert result["usage"]["total"] == billed(sent(fleet)) == fleet.limiter.value(customer)
+    assert result["cost_usd"] == pytest.approx(result["usage"]["total"] * 0.2e-6)
+    assert fleet.limiter.held(customer) == 0
+    store = fleet.limiter.store
+    wait_for(lambda: not store.redis.keys(store.key("vectors*")))
+    assert fleet.app.embed.delay([]).get(timeout=60)["embeddings"] == []
+
+
+@pytest.mark.parametrize("model", [MODEL, "text-embedding-005"])
+def test_vertex_gets_requests_that_it_accepts_and_truncates_nothing_unasked(fleet, make_settings, model):
+    settings = make_settings(
+        models={model: {"tpm": 10**9}}, gemini={"backend": "vertex", "base_url": fleet.standin.url}
+    )
+    with App(settings) as app:
+        inputs = texts(60, words=1000)
+        result = app.embed(inputs, config={"output_dimensionality": 3})
+        assert result["embeddings"] == [vector_for(text, 3) for text in inputs]
+        assert (result["usage"]["total"], result["usage_estimated"]) == (billed(sent(fleet)), False)
+        assert app.embed("one")["embeddings"] == [vector_for("one")]
+        with pytest.raises(InvalidRequest, match=r"inputs 0 to 1: .*supports up to"):
+            app.embed(["short", "[[input=9000]]"])
+        assert app.embed(["short", "[[input=9000]]"], config={"auto_truncate": True})["truncated"] == [1]
+
+
+def test_each_input_uses_one_request_of_the_developer_apis_quota(fleet, make_settings):
+    fleet.standin.configure(quota={"rpm": 200, "window_s": 1})
+    models = {MODEL: {"tpm": 10**9, "rpm": 200, "window": 1}}
+    with App(make_settings(models=models, gemini={"base_url": fleet.standin.url})) as app:
+        assert len(app.embed(texts(260))["embeddings"]) == 260
+    assert {call.status for call in sent(fleet)} == {200}
+
+
+def test_a_reply_without_counts_is_charged_as_an_estimate_and_a_strict_limit_needs_no_count(fleet, customer):
+    fleet.limiter.set_plan(customer, "strict")
+    fleet.standin.fault("no_usage")
+    result = fleet.app.embed(texts(5), customer=customer)
+    assert result["usage_estimated"] and fleet.limiter.value(customer) == result["usage"]["total"] > 0
+    assert [call.verb for call in fleet.standin.log()] == ["embed"]
+
+
+def test_a_repeat_after_a_denial_buys_only_the_rest(fleet, customer):
+    inputs = texts(500, words=10)
+    fleet.limiter.set_plan(customer, "tiny")
+    with pytest.raises(BudgetExceeded):
+        fleet.app.embed.delay(inputs, customer=customer).get(timeout=60)
+    assert 0 < sum(call.inputs for call in sent(fleet)) < 500
+    fleet.limiter.set_plan(customer, "big")
+    result = fleet.app.embed.delay(inputs, customer=customer).get(timeout=60)
+    assert result["embeddings"] == [vector_for(text) for text in inputs]
+    assert sum(call.inputs for call in sent(fleet)) == 500
+
+
+def test_bad_calls_are_refused_with_advice(fleet):
+    with pytest.raises(InvalidRequest, match=r"use embed\.delay"):
+        fleet.infer.delay("hi", model=MODEL)
+    with pytest.raises(InvalidRequest, match="input 1 must be"):
+        fleet.app.embed.delay(["one", ""])
+    with pytest.raises(InvalidRequest, match="makes answers"):
+        fleet.app.embed.delay(["one"], model="gemini-3.5-flash-lite")
+    assert fleet.infer("hi")["model"] == "m"
+
+
+def test_a_repeat_after_a_crash_buys_only_what_is_missing(fleet):
+    inputs = texts(400)
+    fleet.standin.fault("silent", marker="text 250 ", times=1)
+    job = fleet.app.embed.delay(inputs)
+    wait_for(lambda: sent(fleet, fault="silent"))
+    fleet.workers[-1].kill()
+    fleet.add_workers(wait=False)
+    assert job.get(timeout=90)["embeddings"] == [vector_for(text) for text in inputs]
+    assert [int(call.prompt_start.split()[1]) for call in sent(fleet)] == [0, 100, 200, 200, 300]
