@@ -1,6 +1,6 @@
 -- Take messages and lease them in one step, so that none can vanish in between. Urgent lanes go first; within a lane,
 -- groups take turns, and flows go by virtual time. If the reply is lost, the leases lapse and the messages return.
--- Keys:      see lib/queue.lua; pacer-parked and pacer-turns (read);
+-- Keys:      see lib/queue.lua; pacer-parked (read); pacer-turns (see turns.lua);
 --            queue-isolator (the worker that runs suspects alone)
 -- Arguments: worker, batch (unique), lease_us, queues and models {name: true}, stock (Celery's own lists), endpoint,
 --            is_only_endpoint (so it also takes tasks that name none), and the fields of Room in capacity.py
@@ -10,6 +10,7 @@ local MAX_BYTES = 8e6
 -- Until a flow's rate is known: base64 and JSON make about seven bytes of a token.
 local USUAL_RATE = 0.15
 local FRESH_US = 2e6
+local CROWD = 16
 local messages, bytes, prefix = {}, 0, prefix_for('endpoint', A.endpoint)
 
 local function has_slot(slots)
@@ -39,12 +40,31 @@ local function add_heads(lane, class, scored)
   end
 end
 
+local function customer_of(flow)
+  return flow:match('^[^\n]*\n[^\n]*\n([^\n]*)')
+end
+
+-- A new flow goes first. If a crowd of them did, those with large calls would take the quota together, round after
+-- round. So each starts some part of one call further back.
+local function spread_crowd(lane)
+  if redis.call('ZCOUNT', lane.base, '-inf', '(0') <= CROWD then return end
+  local turns = turns_key(prefix, lane.rank, lane.model)
+  for _, flow in ipairs(redis.call('ZRANGEBYSCORE', lane.base, '-inf', '(0', 'LIMIT', 0, 500)) do
+    local part = tonumber(redis.sha1hex(flow):sub(1, 4), 16) / 2 ^ 16
+    local size = #(redis.call('LINDEX', queue_list(flow), -1) or '')
+    local at = turns_next(turns, customer_of(flow)) + part * size * USUAL_RATE
+    redis.call('ZADD', turns, at, 'c' .. customer_of(flow))
+    redis.call('ZADD', lane.base, at, flow)
+  end
+end
+
 local function open_lane(rank, group, model)
   local base = P .. 'queue-flows:' .. rank .. group
   local sets = redis.call('EXISTS', base, base .. CLASSES.large, base .. CLASSES.suspect, base .. CLASSES.alone)
   if sets == 0 then return end
   local lane = {rank = rank, group = group, model = model, base = base, heads = {}, has = {}}
   lane.room = A.group_room[rank .. group] or A.group_limit
+  spread_crowd(lane)
   for class, suffix in pairs(CLASSES) do
     if redis.call('EXISTS', base .. suffix) == 1 then
       for _, flow in ipairs(redis.call('ZRANGEBYSCORE', base .. suffix, ASLEEP, NOW_US, 'LIMIT', 0, 200)) do
@@ -72,7 +92,7 @@ local function serve(lane, head)
     return
   end
   if head.at < 0 then
-    head.at = turns_next(turns_key(prefix, lane.rank, lane.model), head.flow:match('^[^\n]*\n[^\n]*\n([^\n]*)'))
+    head.at = turns_next(turns_key(prefix, lane.rank, lane.model), customer_of(head.flow))
   end
   -- A guess, until the worker has sized the call and runs rescore.lua.
   head.rate = head.rate or tonumber(redis.call('HGET', P .. 'queue-rates', head.flow)) or USUAL_RATE
