@@ -3,6 +3,7 @@
 The seed fixes the faults' order and rates. Two workers run, with `recover_after` and `call_timeout` shortened so that
 the run takes minutes. Every few seconds a worker is killed or stopped warm and replaced, Redis is restarted (after TERM
 or KILL) or drops its connections, or the provider refuses everything for a moment; other faults strike single calls.
+A third worker, whose proxy is down, comes and goes. One task in 200 always meets a 429, and one in 400 has a 5 MB photo.
 Tasks are queued throughout. A fifth go to a model whose quota is full, and two customers have room for few holds.
 The audit compares results, the ledger's meters, its events and the stand-in's log, task by task. It fails the run.
 """
@@ -10,6 +11,7 @@ The audit compares results, the ledger's meters, its events and the stand-in's l
 import argparse
 import json
 import random
+import socket
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -21,16 +23,23 @@ from bench.report import publish, table
 from bench.servers import RedisServer, wait_for
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.standin import answer_for, prompt_hash
+from tokenpace.tasks.broker.backend import stored_error
 
 CUSTOMERS = [f"customer{number}" for number in range(20)]
+PASSER_BY = "passer-by"
 # These hold a twentieth of their limit for each call.
 TIGHT = dict.fromkeys(CUSTOMERS[:2], 5 * 10**7)
 CALL_FAULTS = {"internal": 0.003, "unavailable": 0.003, "bare": 0.002, "drop": 0.002, "silent": 0.001, "empty": 0.001}
+BAD = "always refused"
+PHOTO = {
+    "inline_data": {"mime_type": "image/jpeg", "data": b"\xff\xd8\xff\xe0" + random.Random(0).randbytes(5 * 10**6)}
+}
 SETTINGS = {
     "models": {MODEL: {"tpm": 10**8}, "full": {"tpm": 300_000}},
     "default_model": MODEL,
     "worker": {"recover_after": "9s"},
     "call_timeout": "5s",
+    "give_up_after": "20s",
     "credits": {"token": {"price": 0.00001}},
     "plans": {"paid": {"default": True, "entitlements": {"chat": {"limit": {"credit": "token", "value": 10**9}}}}},
 }
@@ -42,6 +51,13 @@ def strike(kind: str, fleet: Fleet, redis: RedisServer, rng: random.Random) -> N
         worker.kill() if kind == "worker killed" else worker.terminate()
         worker.wait(60)
         fleet.add_workers()
+    elif kind == "bad worker":
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            [worker] = fleet.add_workers(http_proxy=f"http://127.0.0.1:{closed.getsockname()[1]}", no_proxy="")
+            time.sleep(8)
+            worker.terminate()
+            worker.wait(60)
     elif kind in ("Redis killed", "Redis stopped"):
         redis.stop(kill=kind == "Redis killed")
         time.sleep(rng.uniform(0.5, 4))
@@ -57,6 +73,7 @@ def strike(kind: str, fleet: Fleet, redis: RedisServer, rng: random.Random) -> N
 
 
 def arm_call_faults(fleet: Fleet, seed: int) -> None:
+    fleet.standin.fault("bare", marker=BAD)
     for kind, rate in CALL_FAULTS.items():
         fleet.standin.fault(kind, rate=rate, seed=seed)
 
@@ -65,8 +82,18 @@ def feed(fleet: Fleet, tasks: dict[str, tuple[str, str]]) -> None:
     """As a careful client would: a `.delay()` that fails is repeated under the same id."""
     for number, (task_id, (customer, prompt)) in enumerate(tasks.items()):
         options = {"customer": customer, "hold": TIGHT.get(customer), "model": MODEL if number % 5 else "full"}
-        retry_while_away(partial(fleet.infer.apply_async, [prompt], options, task_id=task_id))
+        contents = [prompt, PHOTO] if number % 400 == 1 else prompt
+        retry_while_away(partial(fleet.infer.apply_async, [contents], options, task_id=task_id))
         time.sleep(0.004)
+
+
+def is_settled_beside_traffic(fleet: Fleet) -> bool:
+    """A bad task is blamed only while other calls get through."""
+    is_settled = fleet.settled()
+    if not is_settled:
+        fleet.infer.delay("passing by", customer=PASSER_BY).get(timeout=120)
+        time.sleep(1)
+    return is_settled
 
 
 def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]], kills: int) -> list[list[object]]:
@@ -78,10 +105,16 @@ def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]], k
     for event in events:
         if event.type == "charge-estimated":
             charges[event.data["task_id"]].append(event.data["amount"])
-    evented = sum(event.data["amount"] for event in events if event.type == "meter-changed")
+    evented = sum(
+        event.data["amount"] for event in events if event.type == "meter-changed" and event.customer != PASSER_BY
+    )
     answered, repeats, unbooked, overbooked, expected = 0, 0, 0, 0, Counter[str]()
     for task_id, (customer, prompt) in tasks.items():
         meta = json.loads(redis.client.get(f"celery-task-meta-{task_id}") or "{}")
+        if BAD in prompt and meta.get("status") == "FAILURE" and stored_error(meta)[2].get("kind") == "refused":
+            answered += 1
+            expected[customer] += sum(charges[task_id])
+            continue
         if meta.get("status") != "SUCCESS" or meta["result"]["text"] != answer_for(prompt):
             print("unanswered:", task_id, meta)
             continue
@@ -93,7 +126,7 @@ def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]], k
         overbooked += max(len(charges[task_id]) - len(earlier), 0)
     meters = {customer: fleet.limiter.value(customer) for customer in CUSTOMERS}
     failures = {
-        "Tasks without their right answer": len(tasks) - answered,
+        "Tasks without their right answer, or bad ones without their cause": len(tasks) - answered,
         "Holds left open": fleet.limiter.ledger.totals().holds,
         "Customers whose meter is not the stand-in's count of their answers plus their estimates": sum(
             meters[customer] != expected[customer] for customer in CUSTOMERS
@@ -105,7 +138,7 @@ def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]], k
     # A killed worker may have noted one fetch's worth of calls that it had yet to send.
     if any(failures.values()) or overbooked > 64 * kills:
         raise SystemExit(f"the audit failed: {failures}; {overbooked} booked but never sent")
-    billed = sum(call.billed_tokens for calls in arrivals.values() for call in calls)
+    billed = sum(call.billed_tokens for _, prompt in tasks.values() for call in arrivals[prompt_hash(prompt)])
     return [
         *map(list, failures.items()),
         ["Calls repeated / booked as outcome unknown", f"{repeats} / {sum(map(len, charges.values()))}"],
@@ -128,12 +161,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rng, strikes = random.Random(args.seed), Counter[str]()
-    kinds = ["worker killed", "worker stopped", "Redis killed", "Redis stopped", "connections dropped", "provider down"]
+    kinds = ["worker killed", "worker stopped", "bad worker", "Redis killed", "Redis stopped"]
+    kinds += ["connections dropped", "provider down"]
     with fresh_fleet({"latency_s": 0.2}, **SETTINGS) as (fleet, redis), ThreadPoolExecutor(1) as pool:
         fleet.limiter.events.consumer("audit")
         arm_call_faults(fleet, args.seed)
         tasks = {
-            f"task-{n}": (rng.choice(CUSTOMERS), f"{n} {'word ' * rng.randint(5, 300)}") for n in range(args.tasks)
+            f"task-{n}": (rng.choice(CUSTOMERS), f"{n} {BAD * (n % 200 == 7)} {'word ' * rng.randint(5, 300)}")
+            for n in range(args.tasks)
         }
         fleet.add_workers(2)
         began, feeding = time.monotonic(), pool.submit(feed, fleet, tasks)
@@ -144,7 +179,7 @@ def main() -> None:
             strike(kind, fleet, redis, rng)
             strikes[kind] += 1
         feeding.result()
-        wait_for(fleet.settled, 600, "the last tasks")
+        wait_for(partial(is_settled_beside_traffic, fleet), 600, "the last tasks")
         rows = [
             ["Tasks, seed, duration", f"{args.tasks:,}, {args.seed}, {time.monotonic() - began:.0f} s"],
             ["Strikes", ", ".join(f"{kind} {strikes[kind]}" for kind in kinds)],

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import random
 import statistics
 from collections import Counter, deque
 
@@ -13,10 +14,11 @@ QUOTA = QuotaId("m", "developer")
 
 
 class Simulation:
-    def __init__(self, settings, clock, true_tpm, *, latency_s=2.0, refusal=None):
+    def __init__(self, settings, clock, true_tpm, *, latency_s=2.0, refusal=None, jitter_s=0.0):
         self.clock, self.began, self.true_tpm, self.latency_s = clock, clock.now, true_tpm, latency_s
         self.store = Store(settings, clock=clock)
         self.pacer = Pacer(self.store, settings)
+        self.jitter_s, self._dice = jitter_s, random.Random(0)
         self.refusal = refusal or Pushback("window", "busy")
         self.accepted, self.refused, self.waits = [], [], []
         self._window, self._in_window, self._events, self._order = deque(), 0, [], itertools.count()
@@ -65,6 +67,9 @@ class Simulation:
         if self._book(booking, self.clock.now).verdict != "go":
             self.store.run(self.pacer.cancel_step(booking))
             return
+        self._after(self._dice.uniform(0, self.jitter_s), self._arrive, booking, true)
+
+    def _arrive(self, booking, true):
         at = self.clock.now - self.began
         while self._window and self._window[0][0] <= at - 60:
             self._in_window -= self._window.popleft()[1]

@@ -56,3 +56,10 @@ def test_a_true_quota_of_40_percent_is_found(simulate, refusal):
     run = simulate(calls(0, 1200, 0.6), true_tpm=400_000, refusal=refusal)
     assert run.used(60, 180) >= 0.75
     assert 0 < len(run.refused) <= 0.03 * len(run.accepted)
+
+
+@pytest.mark.parametrize("median", [2000, 15_000])
+def test_two_seconds_of_jitter_before_the_provider_counts_bring_no_refusal(simulate, median):
+    run = simulate(calls(1, median, 0.8), jitter_s=2)
+    assert run.refused == []
+    assert run.used(0, 180) >= 0.92

@@ -1,0 +1,132 @@
+"""A fault costs only what caused it: the task, its kind of call, or the worker."""
+
+import socket
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+import tomli_w
+
+from bench.servers import wait_for
+from tests.fleets import POLICY, ROOMY, answers, billed, limited, sent, wait_until_idle
+from tokenpace.config import parse_settings
+from tokenpace.tasks import App, ProviderError
+from tokenpace.workers.dashboard import figures
+from tokenpace.workers.dashboard.monitor import Monitor
+
+# Each test has a model of its own, at a hundred calls a second.
+MODELS = {name: ROOMY | {"tpm": 600_000} for name in ("bare", "unavailable", "internal", "search", "key", "flex", "m")}
+PROMPT = "[[input=100]]"
+
+
+@pytest.fixture(scope="module")
+def running(open_fleet):
+    with open_fleet(models=MODELS, default_model="m", give_up_after="1s", max_attempts=3) as fleet:
+        yield fleet
+
+
+def send(fleet, count, text="good", **options):
+    return [fleet.infer.delay(f"{text} {PROMPT}", input_tokens=100, **options) for _ in range(count)]
+
+
+def keep_busy_until(fleet, is_done, **options):
+    """Every ordinary call is answered at its first try, and the model is never slowed or paused."""
+    while not is_done():
+        assert {(type(result), result["attempts"]) for result in answers(send(fleet, 20, **options))} == {(dict, 1)}
+        view = fleet.control.view(options.get("model", "m"))
+        assert (view.factor, view.paused_for) == (1, None)
+
+
+def notices(fleet):
+    return " ".join(figures.notices(Monitor(fleet.settings).snapshot()))
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("bare", "refused"), ("unavailable", "refused"), ("internal", "server")])
+def test_tasks_that_are_always_refused_fail_alone_with_the_cause(fleet, fault, kind):
+    fleet.standin.fault(fault, marker="poison")
+    answers(send(fleet, 10, model=fault))
+    bad = send(fleet, 5, "poison", model=fault, customer="bad")
+    keep_busy_until(fleet, lambda: all(job.ready() for job in bad), model=fault)
+    assert {(type(error), error.kind) for error in answers(bad)} == {(ProviderError, kind)}
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "config"),
+    [
+        ("search", "search_quota", {"tools": [{"google_search": {}}]}),
+        ("key", "bad_key", {"http_options": {"headers": {"x-goog-api-key": "expired-secret"}}}),
+        ("flex", "flex_full", {"service_tier": "flex"}),
+    ],
+)
+def test_a_kind_of_call_backs_off_apart_from_its_own_customers_other_calls(fleet, customer, model, fault, config):
+    fleet.standin.fault(fault, marker="apart")
+    bad = send(fleet, 40, "apart", model=model, customer=customer, config=config)
+    wait_for(lambda: fleet.control.view(model).kinds)
+    assert "expired-secret" not in notices(fleet) and "backing off" in notices(fleet)
+    keep_busy_until(fleet, lambda: all(job.ready() for job in bad), model=model, customer=customer)
+    assert {(type(error), error.kind) for error in answers(bad)} == {(ProviderError, "refused")}
+
+
+@contextmanager
+def broken_proxy(hangs_up):
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+
+        def hang_up():
+            with suppress(OSError):
+                while True:
+                    with proxy.accept()[0] as client:
+                        client.recv(65536)
+
+        if hangs_up:
+            proxy.listen()
+            threading.Thread(target=hang_up, daemon=True).start()
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        yield {"http_proxy": url, "HTTP_PROXY": url, "no_proxy": "", "NO_PROXY": ""}
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_a_broken_worker_takes_itself_out_and_costs_no_attempt_or_charge(fleet, customer, hangs_up):
+    answers(send(fleet, 1, customer=customer))
+    with broken_proxy(hangs_up) as env:
+        [worker] = fleet.add_workers(1, **env)
+        keep_busy_until(fleet, lambda: "has taken itself out" in notices(fleet), customer=customer)
+        worker.terminate()
+        worker.wait()
+    assert fleet.limiter.value(customer) == billed(sent(fleet))
+
+
+def test_a_worker_leaves_a_model_or_a_plan_that_its_file_lacks(fleet, customer):
+    newer = fleet.data | {"models": MODELS | {"new": ROOMY}, "plans": POLICY["plans"] | {"new": limited(10**9)}}
+    (config := fleet.folder / "newer.toml").write_text(tomli_w.dumps(newer))
+    with App(parse_settings(newer)) as sender:
+        sender.limiter.set_plan(customer, "new")
+        jobs = [sender.infer.delay("hi", **each) for each in [{"model": "new"}, {"customer": customer}] * 10]
+        wait_for(lambda: "“new”" in notices(fleet) and "is on plan 'new'" in notices(fleet))
+        assert not any(job.ready() for job in jobs)
+        [worker] = fleet.add_workers(1, TOKENPACE_CONFIG=str(config))
+        assert {type(result) for result in answers(jobs)} == {dict}
+        worker.terminate()
+        worker.wait()
+
+
+def test_only_the_task_that_kills_its_workers_fails(fleet):
+    queue, sender = "apart", fleet.app
+    jobs = [fleet.infer.apply_async([f"task {n}"], queue=queue) for n in range(30)]
+    killer, held_at_deaths = jobs[17].id, []
+    while len(held_at_deaths) < 4:
+        inbox = sender.make_inbox(threads=500)
+        inbox._lease_us = 0
+        held = inbox.fetch([queue])
+        if any(killer in text for _, text in held):
+            held_at_deaths.append(len(held))
+            inbox.heartbeat(None, recover=True)
+        else:
+            for delivery, _ in held:
+                inbox.hand_back(delivery, flow=delivery.flow._replace(queue=fleet.settings.prefix, deaths=0))
+    assert held_at_deaths[:2] == [30, 30] and held_at_deaths[2] <= 8 and held_at_deaths[3] == 1
+    sender.control.add_consumer(queue)
+    errors = {job.id: end.kind for job, end in zip(jobs, answers(jobs), strict=True) if not isinstance(end, dict)}
+    assert errors == {killer: "worker_lost"}
+    wait_until_idle(fleet)
+    assert len(sent(fleet)) == 29
