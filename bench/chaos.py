@@ -3,7 +3,8 @@
 The seed fixes the faults' order and rates. Two workers run, with `recover_after` and `call_timeout` shortened so that
 the run takes minutes. Every few seconds a worker is killed or stopped warm and replaced, Redis is restarted (after TERM
 or KILL) or drops its connections, or the provider refuses everything for a moment; other faults strike single calls.
-A third worker, whose proxy is down, comes and goes. One task in 200 always meets a 429, and one in 400 has a 5 MB photo.
+A third worker, whose proxy is down, comes and goes. One task in 200 always meets a 429, and one in 400 has a 5 MB
+photo.
 Tasks are queued throughout. A fifth go to a model whose quota is full, and two customers have room for few holds.
 The audit compares results, the ledger's meters, its events and the stand-in's log, task by task. It fails the run.
 """
