@@ -24,6 +24,7 @@ def commands(
         "ledger": [],
         "throughput": [],
         "pacer": [],
+        "client": [*two, *words],
         "isolation": [*two, *words],
         "chaos": [],
         "bulk": ["kills", "quota", "forecast", "memory", *for_bulk],

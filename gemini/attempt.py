@@ -23,6 +23,7 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Denial, HoldSize
 from tokenpace.limiter.pacer import EarlierRefusal, PacerControl, PacerView, quota_of
 from tokenpace.limiter.store import retry_while_away
+from tokenpace.limiter.threads import RedisThreads
 from tokenpace.limiter.usage import Usage
 
 logger = logging.getLogger(__name__)
@@ -31,11 +32,12 @@ logger = logging.getLogger(__name__)
 class Services:
     """What the calls in one process share. A forked child needs its own."""
 
-    def __init__(self, gates: Gates) -> None:
+    def __init__(self, gates: Gates, gemini: Gemini | None = None) -> None:
         self.gates = gates
-        self.gemini = Gemini(gates.settings)
+        self.gemini = gemini or Gemini(gates.settings)
         self.sizer = Sizer(gates, self.gemini)
         self.health = Health()
+        self.threads = RedisThreads()
 
 
 class Conclusion(NamedTuple):
@@ -88,11 +90,22 @@ class Attempt:
         return admission
 
     def send(self, admission: Admission, tries: Tries, sink: Sink | None = None) -> Conclusion:
-        health, began_at = self._services.health, time.monotonic()
-        number = health.number() if tries == Tries() and self._kind.name is None else None
-        reply = self._services.gemini.generate(self._request, sink)
+        reply = self._services.gemini.generate(self.leaving(tries), sink)
+        reader_left = sink is not None and sink.reader_left
+        return self.conclude(admission, tries, reply, is_streamed=sink is not None, reader_left=reader_left)
+
+    def leaving(self, tries: Tries) -> WireRequest:
+        """The request to send now, for a caller that does its own sending and then calls `conclude` or `abandoned`."""
+        self._began_at = time.monotonic()
+        self._number = self._services.health.number() if tries == Tries() and self._kind.name is None else None
+        return self._request
+
+    def conclude(
+        self, admission: Admission, tries: Tries, reply: Reply, *, is_streamed: bool, reader_left: bool = False
+    ) -> Conclusion:
+        health, number = self._services.health, self._number
         if reply.failure is None:
-            health.answered(began_at)
+            health.answered(self._began_at)
             return self._answered(admission, tries, reply)
         failure = reply.failure
         if failure.status == 429 and tries.waits:
@@ -103,8 +116,8 @@ class Attempt:
             self._kind,
             has_output=reply.has_output,
             has_counts=reply.counts is not None,
-            is_streamed=sink is not None,
-            reader_left=sink is not None and sink.reader_left,
+            is_streamed=is_streamed,
+            reader_left=reader_left,
         )
         if failure.pushback is not None:
             known = self._with_other_calls(known)
@@ -118,6 +131,12 @@ class Attempt:
             return Conclusion(self._arrived(reply), decision=decision)
         outcome = self._guessed(tries) if decision.charge == "guess" else Outcome(was_sent=failure.cost != "unsent")
         return Conclusion(outcome._replace(pushback=failure.pushback, late_s=reply.late_s), decision=decision)
+
+    def abandoned(self, reply: Reply) -> Outcome:
+        """The caller stopped the call. One that had left costs its input at least."""
+        if reply.has_output or reply.counts:
+            return self._arrived(reply)
+        return self.unknown_outcome() if reply.was_sent else Outcome(was_sent=False)
 
     def lost(self, tries: Tries, *, can_repeat: bool) -> Conclusion:
         """For an earlier try at this request, whose process died after sending it."""

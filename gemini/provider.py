@@ -1,9 +1,10 @@
 """Sending one request to an endpoint, and saying what went wrong if no answer came."""
 
+import asyncio
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
@@ -13,12 +14,16 @@ import httpx2
 from google.genai import errors
 
 from tokenpace.config import ConfigError, Settings
+from tokenpace.config.endpoint import Endpoint
+from tokenpace.gemini.async_connections import AsyncConnections
 from tokenpace.gemini.connections import Connections, Exchange
+from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.redact import redact
 from tokenpace.gemini.refusals import Failure, classify, pause, unknown
-from tokenpace.gemini.reply import ACCOUNT_DISABLED, Reply, token_count, visible_text
+from tokenpace.gemini.reply import ACCOUNT_DISABLED, Received, Reply, token_count, visible_text
 from tokenpace.gemini.request import VERTEX_TIER_HEADER, Json, WireRequest, read
-from tokenpace.gemini.sdk import SdkSender, client_certificate
+from tokenpace.gemini.sdk import client_certificate
+from tokenpace.gemini.sdk_sender import SdkSender
 
 _COUNTED_FIELDS = ("systemInstruction", "tools", "cachedContent")
 _COUNTED_SETTINGS = ("responseSchema", "responseJsonSchema", "responseMimeType", "mediaResolution")
@@ -44,61 +49,111 @@ class CountFailed(Exception):
         self.failure = failure
 
 
+def api_keys(place: Endpoint, own: str | None = None) -> list[str]:
+    """The keys that this process knows, with the one to use first."""
+    given = (own or "", *(os.environ.get(name, "") for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY")))
+    keys = [key for text in given if (key := text.strip())]
+    if not keys and not place.project:
+        other = ", or set project and location under [gemini]" if place.backend == "vertex" else ""
+        raise ConfigError(f"no API key: set GEMINI_API_KEY{other}")
+    if not place.project and not (keys[0].isascii() and keys[0].isprintable()):
+        raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
+    return keys
+
+
 class Gemini:
-    def __init__(self, settings: Settings, credentials: google.auth.credentials.Credentials | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        credentials: google.auth.credentials.Credentials | None = None,
+        api_key: str | None = None,
+    ) -> None:
         place = settings.gemini
         self._is_vertex = place.backend == "vertex"
         self._timeout_s = settings.call_timeout
-        keys = [key for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY") if (key := os.environ.get(name, "").strip())]
-        if not keys and not place.project:
-            other = ", or set project and location under [gemini]" if self._is_vertex else ""
-            raise ConfigError(f"no API key: set GEMINI_API_KEY{other}")
-        if not place.project and not (keys[0].isascii() and keys[0].isprintable()):
-            raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
-        self._secrets = keys
+        self._secrets = api_keys(place, api_key)
         certificate = client_certificate(place)
         self._connections = Connections(certificate)
-        api_key = None if place.project else keys[0]
-        self._sender = SdkSender(
-            place, api_key, credentials, self._connections, settings.call_timeout, certificate is not None
-        )
+        self.async_connections = AsyncConnections(self._connections.tls)
+        http, api_key = (self._connections, self.async_connections), api_key if place.project else self._secrets[0]
+        self._sender = SdkSender(place, api_key, credentials, http, settings.call_timeout, certificate is not None)
 
     def generate(self, request: WireRequest, sink: Sink | None = None) -> Reply:
         """Whatever went wrong is in the reply, with whatever had arrived by then."""
-        reply, began, was_refused = Reply(), time.monotonic(), False
+        reply = Reply()
         with (
-            self._connections.exchange(self._timeout_s) as exchange,
+            self._connections.exchange(self._allowed_s(request)) as exchange,
             sink.watching(exchange.cut) if sink else nullcontext(),
+            self._judging(request, reply, exchange, is_streamed=sink is not None),
         ):
-            try:
-                if sink is None:
-                    reply.add(*self._sender.post(request, request.verb))
-                else:
-                    for chunk in self._sender.stream(request, "streamGenerateContent"):
-                        sink.push(reply.add(*chunk))
-            except Exception as error:  # noqa: BLE001 - a call that may have been paid for must reach the ledger
-                reply.failure = self._failure(error, exchange, request)
-                was_refused = isinstance(error, errors.APIError)
-        # A body that arrived whole is the provider's answer, with or without a finish reason.
+            for received in self._sender.send(request, is_streamed=sink is not None):
+                text = _take(reply, received, is_streamed=sink is not None)
+                if sink:
+                    sink.push(text)
+        return reply
+
+    def receive(self, request: WireRequest, reply: Reply, *, is_streamed: bool) -> Generator[Received, None, None]:
+        """As `generate`, for a caller who wants what comes as it came. Closing it stops the call."""
+        with (
+            self._connections.exchange(self._allowed_s(request)) as exchange,
+            self._judging(request, reply, exchange, is_streamed=is_streamed),
+        ):
+            for received in self._sender.send(request, is_streamed=is_streamed):
+                _take(reply, received, is_streamed=is_streamed)
+                yield received
+
+    async def async_receive(
+        self, request: WireRequest, reply: Reply, *, is_streamed: bool
+    ) -> AsyncGenerator[Received, None]:
+        async with (
+            self.async_connections.exchange(self._allowed_s(request)) as exchange,
+            aclosing(self._sender.async_send(request, is_streamed=is_streamed)) as coming,
+        ):
+            with self._judging(request, reply, exchange, is_streamed=is_streamed):
+                while True:
+                    async with asyncio.timeout(exchange.left_s):
+                        if (received := await anext(coming, None)) is None:
+                            break
+                    _take(reply, received, is_streamed=is_streamed)
+                    yield received
+
+    def _allowed_s(self, request: WireRequest) -> float:
+        return min(self._timeout_s, request.timeout_s or self._timeout_s)
+
+    @contextmanager
+    def _judging(self, request: WireRequest, reply: Reply, exchange: Exchange, *, is_streamed: bool) -> Iterator[None]:
+        """Say in the reply how the block's exchange ended."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - a call that may have been paid for must reach the ledger
+            reply.failure = self._failure(error, exchange, request)
+            reply.error = error.with_traceback(None) if isinstance(error, errors.APIError) else None
+        finally:
+            reply.was_sent = exchange.sent_at is not None
+            reply.late_s = (exchange.sent_at or exchange.began_at) - exchange.began_at
         has_answer = len(reply.vectors) == len(request.inputs) if request.is_embedding else reply.parts or reply.counts
-        reply.is_whole = sink is None and bool(has_answer)
+        reply.is_whole = not is_streamed and bool(has_answer)
         if reply.finish_reason == ACCOUNT_DISABLED and not any(map(visible_text, reply.parts.values())):
             reply.failure = pause("access", f"the provider has disabled the account ({ACCOUNT_DISABLED})", gap_s=0.5)
         # The provider can send a finish reason and then say that the answer failed. A mere cut takes nothing back.
-        elif reply.is_whole or (reply.is_complete and not was_refused):
+        elif reply.is_whole or (reply.is_complete and reply.error is None):
             reply.failure = None
         elif reply.failure is None:
             lack = "lacks a vector for each input" if request.is_embedding else "ended with no finish reason"
             reply.failure = self._unanswered(exchange, f"the reply {lack}")
-        reply.late_s = (exchange.sent_at or began) - began
-        return reply
+        is_out_of_time = reply.failure and reply.error is None and time.monotonic() >= exchange.deadline
+        if is_out_of_time and self._allowed_s(request) < self._timeout_s:
+            # The caller's impatience says nothing of the provider, so it slows nobody else.
+            message = f"no complete answer within the request's timeout ({request.timeout_s:g} s)"
+            reply.failure = Failure("timeout", message, "fail", "unknown" if reply.was_sent else "unsent")
 
     def count(self, request: WireRequest) -> int:
         headers = {name: value for name, value in request.headers.items() if name.lower() != VERTEX_TIER_HEADER}
-        question = replace(request, body=self._count_body(request), headers=headers)
+        question = replace(request, body=self._count_body(request), headers=headers, verb="countTokens")
         with self._connections.exchange(min(self._timeout_s, _COUNT_TIMEOUT_S)) as exchange:
             try:
-                counted, _ = self._sender.post(question, "countTokens")
+                [received] = self._sender.send(question)
+                counted = decode_reply(received.text)
             except Exception as error:  # noqa: BLE001 - the estimate serves, whatever the cause
                 raise CountFailed(self._failure(error, exchange, request)) from None
         if (total := token_count(read(counted, "totalTokens"))) is None:
@@ -146,3 +201,11 @@ class Gemini:
         if time.monotonic() >= exchange.deadline:
             return unknown("timeout", f"no complete answer within call_timeout ({self._timeout_s:g} s)")
         return unknown("no_answer", message)
+
+
+def _take(reply: Reply, received: Received, *, is_streamed: bool) -> str:
+    """Gives the text that it adds to the answer."""
+    data = decode_reply(received.text)
+    if is_streamed and isinstance(error := read(data, "error"), dict):
+        errors.APIError.raise_error(error.get("code") or 500, data, None)
+    return reply.add(data, received.headers)

@@ -6,7 +6,7 @@ The reply has been paid for, so nothing in it may raise: a field of an unexpecte
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenpace.gemini.refusals import Failure
 from tokenpace.gemini.request import WEB_SEARCH_TOOLS, Json, listed, read
@@ -30,6 +30,13 @@ _VERTEX_TIERS = {
 }
 
 
+class Received(NamedTuple):
+    """A response or a chunk, as it came."""
+
+    text: str
+    headers: dict[str, str]
+
+
 @dataclass(repr=False)
 class Reply:
     # The parts of each candidate, by its index.
@@ -48,6 +55,9 @@ class Reply:
     vectors: list[list[float]] = field(default_factory=list)
     truncated: list[int] = field(default_factory=list)
     failure: Failure | None = None
+    # The SDK's own, if the provider refused.
+    error: Exception | None = None
+    was_sent: bool = False
     # The whole body arrived, with or without a finish reason.
     is_whole: bool = False
     # Text has come since `counts` did.

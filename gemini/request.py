@@ -66,6 +66,8 @@ class WireRequest:
     generated: int = 0
     # The method in the URL. A stream has another in place of this default.
     verb: str = GENERATE
+    # The caller's own limit on each try, within call_timeout.
+    timeout_s: float | None = None
 
     def setting(self, name: str) -> Any:
         """A field of the generation config."""

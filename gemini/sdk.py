@@ -1,28 +1,23 @@
-"""Everything that relies on the internals of google-genai. `pyproject.toml` bounds it to one minor version.
+"""The SDK's conversions. The files named `sdk*` hold all that relies on the internals of google-genai.
+
+`pyproject.toml` bounds the SDK to one minor version.
 
 The SDK's public methods convert, send and parse in one go. Here they are three steps, so that a request can be measured
 and counted as it will be sent, and so that a reply which the SDK cannot parse is still paid for and delivered.
 """
 
-import math
 import os
 import ssl
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-import google.auth.credentials
-from google import genai
-from google.genai import _api_client, _common, _transformers, errors, models, types
+from google.genai import _api_client, _common, _transformers, models, types
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.blobs import Blobs, lift, restore
-from tokenpace.gemini.connections import Connections
-from tokenpace.gemini.credentials import TokenSource
-from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.redact import redact
 from tokenpace.gemini.request import EMPTY_TURN, GENERATE, VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
 from tokenpace.gemini.sizing import request_features
@@ -78,7 +73,7 @@ def embedding_to_wire(endpoint: Endpoint, model: str, inputs: list[Any], config:
     posted, place = [], _place(endpoint)
 
     def keep(_method: str, path: str, body: Json, options: types.HttpOptions | None) -> types.HttpResponse:
-        posted.append(_on_wire(endpoint, model, path.rpartition(":")[2], body, _checked(options), {}))
+        posted.append(_on_wire(endpoint, model, path.rpartition(":")[2], body, checked_http_options(options), {}))
         return types.HttpResponse()
 
     place.request, place._verify_response, where = keep, lambda _: None, "config"
@@ -97,6 +92,12 @@ def embedding_to_wire(endpoint: Endpoint, model: str, inputs: list[Any], config:
     if len(posted[0].inputs) != len(inputs):
         raise InvalidRequest(f"each input of model {model!r} must be one text")
     return posted[0]
+
+
+def converted_to_wire(endpoint: Endpoint, model: str, verb: str, body: Json, options: types.HttpOptions) -> WireRequest:
+    """From what the SDK's own client is about to post."""
+    request = _on_wire(endpoint, model, verb, body, checked_http_options(options), {})
+    return replace(request, timeout_s=options.timeout / 1000 if options.timeout else None)
 
 
 def schema_of_type(kind: Any, backend: str) -> types.Schema | None:
@@ -134,68 +135,6 @@ def candidate_as_sdk_data(backend: str, candidate: Json) -> Json:
     return response.candidates[0].model_dump(mode="json", exclude_none=True)
 
 
-class SdkSender:
-    """Posts a body once, to the address and with the credentials that the SDK chooses. Errors are the SDK's own."""
-
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        api_key: str | None,
-        credentials: google.auth.credentials.Credentials | None,
-        http: Connections,
-        timeout_s: float,
-        has_certificate: bool = False,
-    ) -> None:
-        self._client = genai.Client(
-            enterprise=endpoint.backend == "vertex",
-            api_key=api_key,
-            project=endpoint.project,
-            location=endpoint.location,
-            credentials=credentials,
-            http_options=types.HttpOptions(
-                base_url=endpoint.base_url,
-                api_version=endpoint.api_version,
-                timeout=math.ceil(timeout_s * 1000),
-                retry_options=types.HttpRetryOptions(attempts=1),
-                httpx_client=http,
-            ),
-        )
-        self._http, self._api = http, self._client._api_client
-        # The SDK assumes that an HTTP client which it did not make has no certificate.
-        self._api._httpx_use_mtls_endpoint = self._api._use_mtls_endpoint(client_cert_loaded=has_certificate)
-        tokens = TokenSource(self._current_token, self._api._access_token, lambda: http.current.left_s)
-        self._api._access_token = tokens.token  # type: ignore[method-assign]
-
-    def resource(self, model: str) -> str:
-        """Such as "models/NAME"."""
-        return _transformers.t_model(self._api, model)
-
-    def post(self, request: WireRequest, verb: str) -> tuple[Any, Mapping[str, str]]:
-        """The reply's JSON and headers."""
-        response = self._send(request, verb, stream=False)
-        return decode_reply(response.response_stream[0]), response.headers
-
-    def stream(self, request: WireRequest, verb: str) -> Iterator[tuple[Any, Mapping[str, str]]]:
-        response = self._send(request, f"{verb}?alt=sse", stream=True)
-        for event in response._iter_response_stream():
-            chunk = decode_reply(event)
-            if isinstance(error := read(chunk, "error"), dict):
-                errors.APIError.raise_error(error.get("code") or 500, chunk, None)
-            yield chunk, response.headers
-
-    def _send(self, request: WireRequest, verb: str, *, stream: bool) -> Any:
-        options = None
-        if request.headers or request.api_version:
-            options = types.HttpOptions(headers=dict(request.headers) or None, api_version=request.api_version)
-        body = lift(request.body, self._http.current.blobs)
-        built = self._api._build_request("post", f"{self.resource(request.model)}:{verb}", body, options)
-        return self._api._request(built, options, stream=stream)
-
-    def _current_token(self) -> str | None:
-        credentials = self._api._credentials
-        return credentials.token if credentials and not credentials.expired else None
-
-
 def _place(endpoint: Endpoint) -> Any:
     """All that the converters ask of a client. A real one would need credentials, which a dry run has not."""
     return SimpleNamespace(vertexai=endpoint.backend == "vertex", project=endpoint.project, location=endpoint.location)
@@ -220,11 +159,11 @@ def _parse_config(data: Json) -> types.GenerateContentConfig:
             config.system_instruction = _transformers.t_content(_typed(instruction))
     if (config.response_schema or config.response_json_schema) and not config.response_mime_type:
         config.response_mime_type = "application/json"
-    _checked(config.http_options)
+    checked_http_options(config.http_options)
     return config
 
 
-def _checked(options: types.HttpOptions | None) -> types.HttpOptions:
+def checked_http_options(options: types.HttpOptions | None) -> types.HttpOptions:
     if options and (refused := {name for name, value in options if value is not None} - _HTTP_OPTIONS):
         names = ", ".join(sorted(refused))
         raise InvalidRequest(f"config.http_options may set only headers, extra_body and api_version, not {names}")
@@ -242,7 +181,9 @@ def _on_wire(
     if endpoint.backend == "vertex":
         headers = _with_vertex_tier(body, headers)
     version = options.api_version or _needed_version(endpoint, model, body)
-    request = WireRequest(model, restore(body, blobs), headers, version, may_continue=False, verb=verb)
+    request = WireRequest(
+        model, restore(body, blobs) if blobs else body, headers, version, may_continue=False, verb=verb
+    )
     _check(request, is_unchecked=bool(options.extra_body))
     return request
 

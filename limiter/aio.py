@@ -4,8 +4,10 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
+from tokenpace.limiter.admission.waiting import wait_in_coroutine
 from tokenpace.limiter.ledger import Hold
 from tokenpace.limiter.operations import Operations
+from tokenpace.limiter.slot import Slot
 from tokenpace.limiter.threads import RedisThreads
 
 P = ParamSpec("P")
@@ -13,7 +15,7 @@ T = TypeVar("T")
 
 
 class AsyncLimiter:
-    """`limiter.aio`. To pace as well, use `async with limiter.call(...)`."""
+    """`limiter.aio`. A slot's methods take it as their first argument."""
 
     def __init__(self, limiter: Operations, threads: RedisThreads) -> None:
         self._limiter, self._threads = limiter, threads
@@ -37,6 +39,14 @@ class AsyncLimiter:
         self.set_cap = self._awaitable(limiter.set_cap)
         self.set_deployment_cap = self._awaitable(limiter.set_deployment_cap)
         self.grant = self._awaitable(limiter.grant)
+        self.correct = self._awaitable(Slot.correct)
+        self.cancel = self._awaitable(Slot.cancel)
+        self.refused = self._awaitable(Slot.refused)
+
+    async def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
+        """It takes no thread while it waits, and a caller that is cancelled gives its slot back."""
+        pacing = partial(self._limiter.pacing, model, tokens, lane, timeout)
+        return await wait_in_coroutine(pacing, self._threads, Slot.cancel)
 
     def _awaitable(self, function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         async def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -8,7 +8,8 @@ from tokenpace.limiter.admission import Admission, BudgetNeed, Demand, Gates, Ou
 from tokenpace.limiter.admission.waiting import wait_in_coroutine
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.ledger import Denial, Hold, Settlement, checks
-from tokenpace.limiter.slot import Slot
+from tokenpace.limiter.pacer import Pushback
+from tokenpace.limiter.slot import Slot, reported_refusal
 from tokenpace.limiter.threads import RedisThreads
 from tokenpace.limiter.usage import Usage
 
@@ -20,6 +21,7 @@ class Call:
     """Made by `Limiter.call`. How the block ends decides what is charged:
 
     - after `record`, the last figure recorded, even if the block then failed;
+    - after `refused` and no `record`, nothing;
     - with an error and no `record`, nothing; but after `sent`, the outcome is unknown, as in the next case;
     - with no error and no `record`, the amount held, marked as an estimate.
     """
@@ -43,6 +45,7 @@ class Call:
         self._caller = TimedCaller(wait_s, timeout_s, _FINISH_WITHIN_S)
         self._used: int | Usage | None = None
         self._overhead_nano: int | None = None
+        self._refusal: Pushback | None = None
         self._sent = self._entered = False
 
     def record(self, used: int | Usage, *, overhead: float | None = None) -> None:
@@ -58,12 +61,16 @@ class Call:
         """Note that the provider has accepted the call, so that a later error does not make it free."""
         self._sent = True
 
+    def refused(self, status: int = 429, *, retry_after: float | None = None) -> None:
+        """Note that the provider turned the call away, so that the whole fleet eases off. It does no I/O."""
+        self._refusal = reported_refusal(status, retry_after)
+
     def __enter__(self) -> Self:
         return self._open(self._gates.admit(self._begin(), self._caller))
 
     async def __aenter__(self) -> Self:
         admitting = partial(self._gates.admitting, self._begin(), self._caller)
-        return self._open(await wait_in_coroutine(admitting, self._threads.pool, self._give_back))
+        return self._open(await wait_in_coroutine(admitting, self._threads, self._give_back))
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
@@ -92,9 +99,14 @@ class Call:
         return self
 
     def _outcome(self, *, failed: bool) -> Outcome:
+        if self._used is None and self._refusal is not None:
+            return Outcome(was_sent=False, pushback=self._refusal)
         if self._used is not None:
-            context = None if failed else self._budget.context
-            return measured(self._gates, self.hold, self._used, self._overhead_nano)._replace(context=context)
+            pushback = self._refusal and self._refusal._replace(counted=True)
+            context = None if failed or pushback else self._budget.context
+            return measured(self._gates, self.hold, self._used, self._overhead_nano)._replace(
+                context=context, pushback=pushback
+            )
         if failed and not self._sent:
             # The request may have left all the same, so the quota still counts it.
             return Outcome()

@@ -33,7 +33,7 @@ _CAUSES = {
     "refused": "the provider is refusing calls",
     "budget": "the customer's open calls hold the rest of the budget",
     "count": "the request must be counted first, and countTokens is busy",
-    "queue": "no worker came to it",
+    "queue": "the task was still queued",
 }
 # An operator's pause has no end, and may be lifted at any moment.
 OPEN_PAUSE_S = 60.0

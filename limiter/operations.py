@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date
+from functools import partial
 from typing import Any, Literal
 
 from tokenpace.config import Settings
 from tokenpace.limiter.admission import Admission, BudgetNeed, Demand, Gates, Outcome, QuotaNeed, TimedCaller
+from tokenpace.limiter.admission.waiting import Waiting, Wake, wait_in_thread
 from tokenpace.limiter.call import measured
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.estimators import Estimate, Features, Refitter, measure
@@ -166,8 +168,12 @@ class Operations:
 
     def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
         """Block until a call of `tokens` input tokens may start. Correct the slot once the true count is known."""
+        return wait_in_thread(partial(self.pacing, model, tokens, lane, timeout))
+
+    def pacing(self, model: str, tokens: int, lane: str, timeout: float | None, wake: Wake) -> Waiting[Slot]:
+        """`pace`, for a caller that does its own sleeping."""
         need = QuotaNeed(quota_of(self.settings, model), whole_tokens(tokens), lane=lane)
-        admission = self.gates.admit(Demand(quota=need), TimedCaller(timeout_s=timeout))
+        admission = yield from self.gates.admitting(Demand(quota=need), TimedCaller(timeout_s=timeout), wake)
         assert isinstance(admission, Admission)
         return Slot(self.gates, admission)
 

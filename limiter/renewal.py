@@ -25,7 +25,8 @@ class Renewer:
         reset_after_fork(self._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        # The garbage collector may close a stream, and so end its hold, in a thread that has the lock.
+        self._lock = threading.RLock()
         self._ids: set[str] = set()
         self._is_running = False
 

@@ -2,6 +2,7 @@
 
 from tokenpace.limiter.admission import Admission, Gates, Outcome
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pacer import Pushback
 from tokenpace.limiter.usage import Usage
 
 
@@ -22,6 +23,21 @@ class Slot:
     def cancel(self) -> None:
         """Give the slot back: the call was never sent."""
         self._gates.finish(self._admission, Outcome(was_sent=False))
+
+    def refused(self, status: int = 429, *, retry_after: float | None = None) -> None:
+        """The provider turned the call away, so the whole fleet eases off."""
+        self._gates.finish(self._admission, Outcome(was_sent=False, pushback=reported_refusal(status, retry_after)))
+
+
+def reported_refusal(status: int, retry_after: float | None) -> Pushback:
+    if not (type(status) is int and (status == 429 or 500 <= status < 600)):
+        raise InvalidRequest("a refusal's status must be 429 or from 500 to 599; other errors are the call's own")
+    if retry_after is not None and not (isinstance(retry_after, int | float) and 0 <= retry_after <= 86400):
+        raise InvalidRequest("retry_after must be a number of seconds, up to a day")
+    detail = f"HTTP {status}, as a caller reported it"
+    if status == 429:
+        return Pushback("window", "busy", detail, status, retry_after)
+    return Pushback("overload", "overload", detail, status, retry_after)
 
 
 def whole_tokens(tokens: object) -> int:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from tokenpace.standin.control_api import ARRIVALS, LOG_PAGE
 from tokenpace.standin.errors import Json
 from tokenpace.standin.log import Arrival, Stats
-from tokenpace.standin.options import ErrorKind, Fault, Options, ReplyKind
+from tokenpace.standin.options import ErrorKind, Fault, Options, ReplyKind, ScriptedAnswer
 from tokenpace.standin.request import prompt_hash
 
 
@@ -51,6 +51,10 @@ class StandIn:
         once = {} if fields.keys() & {"marker", "rate"} else {"times": 1}
         self._post("fault", Fault.model_validate({"kind": kind, **once, **fields}).model_dump())
 
+    def answer(self, text: str = "", **fields: Any) -> None:
+        """Script a `ScriptedAnswer`. Those that match a prompt are given in the order in which they were added."""
+        self._post("answer", ScriptedAnswer(text=text, **fields).model_dump())
+
     def clear_faults(self) -> None:
         self._post("clear_faults")
 
@@ -72,7 +76,7 @@ class StandIn:
         return Stats(**self._post("stats"))
 
     def reset(self) -> None:
-        """Go back to the state at launch: its options, and no log, faults, replays or used quota."""
+        """Go back to the state at launch: its options, and no log, answers, faults, replays or used quota."""
         self._post("reset")
 
     def _post(self, command: str, data: Json | None = None) -> Json:

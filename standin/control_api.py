@@ -9,10 +9,10 @@ from tornado.web import RequestHandler
 from tokenpace.standin.errors import Json
 from tokenpace.standin.faults import Faults
 from tokenpace.standin.log import Arrival
-from tokenpace.standin.options import Fault, Options
+from tokenpace.standin.options import Fault, Options, ScriptedAnswer
 from tokenpace.standin.provider import Provider
 
-PATH = r"/_standin/(configure|fault|clear_faults|replay|log|stats|reset)"
+PATH = r"/_standin/(configure|answer|fault|clear_faults|replay|log|stats|reset)"
 # Small pages, so that reading a long log does not delay arrivals and distort their times.
 LOG_PAGE = 500
 
@@ -36,6 +36,8 @@ class ControlHandler(RequestHandler):
         match command:
             case "configure":
                 provider.options = Options.model_validate(provider.options.model_dump() | data)
+            case "answer":
+                provider.answers.append(ScriptedAnswer.model_validate(data))
             case "fault":
                 provider.faults.add(Fault.model_validate(data))
             case "clear_faults":

@@ -35,7 +35,8 @@ def embed(body: Json, method: str, arrival: Arrival, options: Options) -> Embedd
     if not 0 < len(entries) <= (most := _MOST_INPUTS[arrival.backend]):
         raise invalid(f"* BatchEmbedContentsRequest.requests: at most {most} requests can be in one batch")
     longest = 2048 if arrival.model.endswith("001") else 8192
-    texts, embeddings, tokens = [], [], Counter[str]()
+    texts, tokens = [], Counter[str]()
+    embeddings: list[Json] = []
     for entry in map(camel, entries):
         config, parts = entry | camel(entry.get("embedContentConfig", {})), list(map(camel, entry["content"]["parts"]))
         if not parts or any(part.get("text") == "" for part in parts):

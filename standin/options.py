@@ -1,6 +1,6 @@
 """What a caller can set: quotas, latency and scripted faults."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -57,6 +57,16 @@ class Options(Strict):
     stored_tokens: dict[str, NonNegativeInt] = Field(default_factory=dict)  # by file URI or cached content's name
     keep_bodies: bool = False
     log_size: PositiveInt = 200_000
+
+
+class ScriptedAnswer(Strict):
+    """What to say to prompts that contain `marker`, `times` times (None: until reset)."""
+
+    text: str = ""
+    function: str | None = None  # the name of one to call, in place of the text
+    args: dict[str, Any] = Field(default_factory=dict)
+    marker: str = ""
+    times: PositiveInt | None = 1
 
 
 class Fault(Strict):

@@ -6,10 +6,10 @@ from typing import cast, get_args
 
 from tokenpace.standin.answers import answer_part, default_output_tokens
 from tokenpace.standin.embeddings import Embedded, embed
-from tokenpace.standin.errors import Refusal, invalid, refusal
+from tokenpace.standin.errors import Json, Refusal, invalid, refusal
 from tokenpace.standin.faults import Faults
 from tokenpace.standin.log import Arrival, Log
-from tokenpace.standin.options import ErrorKind, Fault, Options, Quota
+from tokenpace.standin.options import ErrorKind, Fault, Options, Quota, ScriptedAnswer
 from tokenpace.standin.quota import Meter, weigh
 from tokenpace.standin.reply import PlannedReply
 from tokenpace.standin.request import ReceivedRequest, continuation_token, directives, prompt_hash, read_request
@@ -34,6 +34,7 @@ class Provider:
         self.options = self._first_options
         self.log = Log()
         self.faults = Faults()
+        self.answers: list[ScriptedAnswer] = []
         self.replays: dict[str, tuple[int, int, int]] = {}
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
 
@@ -88,6 +89,10 @@ class Provider:
         arrival.input_tokens = inputs.total()
         if arrival.verb == "count":
             return PlannedReply(arrival, fault, inputs, request.cached_tokens, {}, "", options.count_latency_s, 0)
+        # A call that is refused leaves its answer to the next try.
+        scripted = None if arrival.fault in _ERROR_KINDS else self._scripted_part(request.prompt)
+        if scripted is not None:
+            output = max(count_text(scripted.get("text") or json.dumps(scripted)), 1)
         if arrival.fault in {"blocked", "safety"}:
             output = thinking = 0
         room = min(request.max_output_tokens or output + thinking, output + thinking)
@@ -99,6 +104,8 @@ class Provider:
         arrival.output_tokens = end - start - arrival.thinking_tokens
         whole_output = max(room - thinking, 0)
         part = answer_part(request, arrival.prompt_hash, whole_output, truncated) if output else {}
+        if scripted is not None and output:
+            part = {"text": text[: len(text) * whole_output // output]} if (text := scripted.get("text")) else scripted
         if whole_output and "text" in part:
             first, last = (len(part["text"]) * max(at - thinking, 0) // whole_output for at in (start, end))
             part = {"text": part["text"][first:last]}
@@ -118,6 +125,16 @@ class Provider:
         return PlannedReply(
             arrival, fault, inputs, request.cached_tokens, part, finish_reason, *times, used_maps, token
         )
+
+    def _scripted_part(self, prompt: str) -> Json | None:
+        for index, answer in enumerate(self.answers):
+            if answer.marker in prompt:
+                if answer.times is not None:
+                    rest = [answer.model_copy(update={"times": answer.times - 1})] if answer.times > 1 else []
+                    self.answers[index : index + 1] = rest
+                call = {"functionCall": {"name": answer.function, "args": answer.args}}
+                return call if answer.function else {"text": answer.text}
+        return None
 
     def _counts(self, digest: str, prompt: str, steer: dict[str, float]) -> tuple[int, int, int]:
         """Tokens of the prompt's text, the output and the thinking."""

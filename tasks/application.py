@@ -1,8 +1,11 @@
 """The Celery app. It reads its settings on first use, and opens no connection before then."""
 
+import math
 import threading
+import time
 import uuid
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -24,8 +27,11 @@ from tokenpace.tasks.broker.inbox import policy_version
 from tokenpace.tasks.broker.links import mark_links
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
 from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
-from tokenpace.tasks.streaming import InferResult, Readers
+from tokenpace.tasks.reading import Lookout, Presence
+from tokenpace.tasks.result import InferResult
+from tokenpace.tasks.streaming import Readers
 from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME, EmbedTask, InferTask
+from tokenpace.tasks.waits import Waits
 
 if TYPE_CHECKING:
     from tokenpace.gemini.attempt import Services
@@ -69,6 +75,18 @@ class App(OwnRedisApp):
     @cached_property
     def readers(self) -> Readers:
         return Readers(self.limiter.store)
+
+    @cached_property
+    def presence(self) -> Presence:
+        return Presence(self.limiter.store, round(self.settings.result_ttl))
+
+    @cached_property
+    def lookout(self) -> Lookout:
+        return Lookout(self.limiter.store, self.backend.final_results)
+
+    @cached_property
+    def waits(self) -> Waits:
+        return Waits(self.limiter.store, self.settings, self.backend)
 
     @property
     def services(self) -> "Services":
@@ -136,7 +154,8 @@ class App(OwnRedisApp):
         sent.pop(headers.REQUEST, None)
         link_fingerprint = sent.pop(headers.LINK, None)
         options["serializer"] = "json"
-        options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST))
+        overdue_at = math.inf
+        options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST), overdue_at)
         try:
             args, kwargs = as_json_data(args, kwargs, self.settings)
             arguments = ARGUMENTS[name].build(args, kwargs, self.settings)
@@ -153,11 +172,17 @@ class App(OwnRedisApp):
         if self.inbox is None:
             sent[headers.LINKS] = mark_links(ARGUMENTS, options, fingerprint)
         sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
+        if (wait_s := arguments.max_wait_s) is not None:
+            task_id = options["task_id"] = options.get("task_id") or str(uuid.uuid4())
+            wait_s = self.waits.left_s(
+                task_id, fingerprint, arguments.model, _delay_s(options) + wait_s, is_sender=True
+            )
+            overdue_at = time.monotonic() + wait_s
         return args, kwargs | {"model": arguments.model}
 
-    def _result(self, task_id: str, fingerprint: str | None) -> InferResult:
+    def _result(self, task_id: str, fingerprint: str | None, overdue_at: float) -> InferResult:
         result = InferResult(task_id, app=self)
-        result.fingerprint = fingerprint
+        result.fingerprint, result.overdue_at = fingerprint, overdue_at
         return result
 
     def _route(self, name: str, *_args: Any, **_options: Any) -> dict[str, str]:
@@ -196,3 +221,11 @@ class App(OwnRedisApp):
             "worker_enable_prefetch_count_reduction": False,
             "worker_send_task_events": True,
         }
+
+
+def _delay_s(options: dict[str, Any]) -> float:
+    """How long the sender asks the task to wait. Celery reads a time with no zone as UTC."""
+    if options.get("countdown") or not (eta := options.get("eta")):
+        return max(options.get("countdown") or 0, 0)
+    moment = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+    return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0)

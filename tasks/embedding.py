@@ -17,7 +17,7 @@ from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker.record import HopsFound
-from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
+from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 from tokenpace.tasks.execution import DeliveredTry, deliver, ending_of
 from tokenpace.tasks.vectors import PaidVectors, read_vectors, vectors_key
 
@@ -68,7 +68,7 @@ class Purchase:
         self.paid.resume()
         try:
             yield
-        except (BudgetExceeded, InvalidRequest, ProviderError, KeyboardInterrupt) as error:
+        except (BudgetExceeded, InvalidRequest, Overloaded, ProviderError, KeyboardInterrupt) as error:
             with suppress(RedisUnavailable):
                 self.paid.set_aside()
             if isinstance(error, InvalidRequest) and error.fields.get("status") and len(self._inputs) > 1:

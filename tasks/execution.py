@@ -5,6 +5,8 @@ Importing this loads the SDK.
 
 import json
 import logging
+import math
+import time
 import uuid
 from functools import partial
 from typing import Any
@@ -26,8 +28,9 @@ from tokenpace.tasks.broker import Delivery, Inbox
 from tokenpace.tasks.broker.capacity import ALONE_AFTER_DEATHS
 from tokenpace.tasks.broker.record import Claim, ClaimLost, ClaimRefused, HopsFound, TaskRecord
 from tokenpace.tasks.callers import Unwanted, WorkerCaller
-from tokenpace.tasks.errors import BudgetExceeded, ProviderError
+from tokenpace.tasks.errors import BudgetExceeded, Overloaded, ProviderError
 from tokenpace.tasks.streaming import DiscardingSink, StreamWriter
+from tokenpace.tasks.waits import Waits
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +59,15 @@ def run_directly(services: Services, arguments: InferArguments) -> Json:
 
 class DeliveredTry:
     def __init__(
-        self, services: Services, inbox: Inbox, delivery: Delivery, record: TaskRecord, stream: StreamWriter | None
+        self,
+        services: Services,
+        inbox: Inbox,
+        delivery: Delivery,
+        record: TaskRecord,
+        stream: StreamWriter | None,
+        waits: Waits,
     ) -> None:
+        self._waits, self._wait_until = waits, math.inf
         self._services, self._gates = services, services.gates
         self._inbox, self._delivery, self._record, self._stream = inbox, delivery, record, stream
 
@@ -65,6 +75,9 @@ class DeliveredTry:
         """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
         if self._delivery.flow and self._delivery.flow.deaths > ALONE_AFTER_DEATHS:
             return self._end_killer()
+        if (wait_s := arguments.max_wait_s) is not None:
+            left_s = self._waits.left_s(self._record.task, self._record.fingerprint, arguments.model, wait_s)
+            self._wait_until = time.monotonic() + left_s
         return self._run(arguments)
 
     def _run(self, arguments: InferArguments) -> Json:
@@ -93,6 +106,8 @@ class DeliveredTry:
     def _enter(self, attempt: Attempt) -> tuple[WorkerCaller, Admission | Ending]:
         self._delivery.summary = f"about {attempt.size.tokens:,} input"
         caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt, self._stream)
+        # Once part of the answer is paid for, the task waits for the rest.
+        caller.wait_until = math.inf if self._record.hops else self._wait_until
         try:
             admission = self._admit(attempt, caller)
         except ClaimLost:
@@ -118,8 +133,10 @@ class DeliveredTry:
         while True:
             try:
                 try:
+                    if caller.left_s <= 0:
+                        raise self._waits.error(attempt.model)
                     return attempt.admit(caller)
-                except (Unwanted, ProviderError):
+                except (Unwanted, Overloaded, ProviderError):
                     # The task may end before it has been claimed, and a dead worker's call must still be booked.
                     self._gates.store.run(self._record.claim_step(attempt.id))
                     raise
@@ -212,4 +229,5 @@ def deliver(ending: Ending) -> Json:
     if "result" in ending:
         result: Json = ending["result"]
         return result
-    raise (InvalidRequest if ending["invalid"] else ProviderError)(ending["message"], ending["fields"])
+    error = Overloaded if "overloaded" in ending else InvalidRequest if ending["invalid"] else ProviderError
+    raise error(ending["message"], ending["fields"])

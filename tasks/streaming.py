@@ -1,4 +1,4 @@
-"""Carrying a streamed answer from the worker to the caller, and telling the worker when the caller has left.
+"""The worker's side of a stream: writing its text, and noticing that its reader has left.
 
 Keys: `stream:<task>` holds the text. `stream-reader:<task>` is "here" or "left" once a reader has come, and
 `stream-alive:<task>` lasts while the reader renews it.
@@ -6,23 +6,19 @@ Keys: `stream:<task>` holds the text. `stream-reader:<task>` is "here" or "left"
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import redis
 
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store
-from tokenpace.tasks.broker.backend import CheckedResult
-from tokenpace.tasks.vectors import read_vectors
 
 _PUSH = Script(__file__, "push_chunks")
 # A reader who comes later gets the whole text from the result.
 _KEEP_S = 3600
-_ALIVE_S = 10
-_RENEW_S = 1.0
+RENEW_S = 1.0
 _WATCH_S = 0.1
 
 
@@ -71,7 +67,7 @@ class Readers:
             silent_since = {task: silent_since.get(task, now) for task, state in states.items() if state == "silent"}
             with self._lock:
                 for task, state in states.items():
-                    if state == "left" or now - silent_since.get(task, now) > 3 * _RENEW_S:
+                    if state == "left" or now - silent_since.get(task, now) > 3 * RENEW_S:
                         self._stops.pop(task, lambda: None)()
 
 
@@ -140,75 +136,3 @@ class DiscardingSink:
 
     def watching(self, stop: Callable[[], None]) -> AbstractContextManager[None]:
         return nullcontext()
-
-
-class InferResult(CheckedResult):
-    def get(self, *args: Any, **options: Any) -> Any:
-        result = super().get(*args, **options)
-        if isinstance(result, dict) and result.get("embeddings", ()) is None:
-            result["embeddings"] = read_vectors(self.app.limiter.store, self.id, result["count"])
-        return result
-
-    def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
-        """The answer's text, piece by piece as it comes when the task has `stream=True`.
-
-        Ends by raising what `get()` would. Leaving the loop stops the call. `timeout` bounds the wait for each piece.
-        """
-        settings = self.app.settings
-        # A blocking read keeps its connection, so it must not borrow one of the process's shared few.
-        with closing(Store(settings)) as store, _present(store, self.id, round(settings.result_ttl)):
-            position, length, heard_at, ended = "0", 0, time.monotonic(), False
-            while not ended:
-                entries = _read(store, self.id, position)
-                for entry_id, fields in entries:
-                    position, length, ended = entry_id, length + len(fields["text"]), not fields["text"]
-                    if not ended:
-                        yield fields["text"]
-                    heard_at = time.monotonic()
-                if not entries:
-                    with suppress(redis.ConnectionError):
-                        ended = self.ready() and not _read(store, self.id, position, block_ms=None)
-                    if not ended and timeout is not None and time.monotonic() - heard_at > timeout:
-                        raise TimeoutError(f"no text for {timeout} s")
-        if rest := self.get(timeout=timeout)["text"][length:]:
-            yield rest
-
-
-def _read(store: Store, task: str, position: str, block_ms: int | None = 250) -> list[tuple[str, dict[str, str]]]:
-    try:
-        with store.reachable():
-            streams = store.redis.xread({store.key("stream", task): position}, block=block_ms)
-    except RedisUnavailable:
-        time.sleep(_WATCH_S)
-        return []
-    return list(streams[0][1]) if streams else []
-
-
-@contextmanager
-def _present(store: Store, task: str, ttl_s: int) -> Iterator[None]:
-    """Tell the worker that a reader is here, from a thread, since the reader may be slow between pieces."""
-    reader, alive, done = store.key("stream-reader", task), store.key("stream-alive", task), threading.Event()
-
-    def renew() -> None:
-        with suppress(RedisUnavailable), store.reachable():
-            store.redis.pipeline().set(alive, 1, ex=_ALIVE_S).set(reader, "here", ex=ttl_s).execute()
-
-    def keep_renewing() -> None:
-        while not done.wait(_RENEW_S):
-            renew()
-
-    renew()
-    thread = threading.Thread(target=keep_renewing, name="tokenpace-reader", daemon=True)
-    thread.start()
-    is_read = False
-    try:
-        yield
-        is_read = True
-    finally:
-        done.set()
-        thread.join()
-        with suppress(RedisUnavailable), store.reachable():
-            if is_read:
-                store.redis.delete(alive, reader, store.key("stream", task))
-            else:
-                store.redis.set(reader, "left", ex=ttl_s)

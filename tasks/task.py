@@ -12,8 +12,9 @@ from tokenpace.tasks.arguments import EmbedArguments, InferArguments, as_json_da
 from tokenpace.tasks.broker import Delivery, Inbox, headers
 from tokenpace.tasks.broker.record import TaskRecord
 from tokenpace.tasks.callers import Unwanted
-from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
-from tokenpace.tasks.streaming import InferResult, StreamWriter
+from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
+from tokenpace.tasks.result import InferResult
+from tokenpace.tasks.streaming import StreamWriter
 
 if TYPE_CHECKING:
     from tokenpace.tasks.execution import DeliveredTry
@@ -24,7 +25,7 @@ _SHOWN = ("usage", "finish_reason", "cost_usd", "waited_s")
 
 
 class InferTask(Task):  # type: ignore[misc]
-    throws = (BudgetExceeded, InvalidRequest, ProviderError)
+    throws = (BudgetExceeded, InvalidRequest, Overloaded, ProviderError)
     # Celery logs this many characters of a result.
     resultrepr_maxsize = 1
 
@@ -92,7 +93,7 @@ class InferTask(Task):  # type: ignore[misc]
         delivery.on_ack = record.close_step()
         stream = StreamWriter(self.app.readers, record.task) if arguments.stream else None
         try:
-            return self._try_class()(self.app.services, inbox, delivery, record, stream).run(arguments)
+            return self._try_class()(self.app.services, inbox, delivery, record, stream, self.app.waits).run(arguments)
         except InvalidRequest as error:
             kind = error.fields.get("kind")
             if kind == "unknown_plan":

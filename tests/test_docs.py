@@ -24,7 +24,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), flags=re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/budgets.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/budgets.md", "docs/embeddings.md"])
 def test_the_examples_run(tmp_path, name):
     page = ROOT / name
     settings = {"prefix": "tokenpace", **tomllib.loads(blocks(page, "toml")[0])}
@@ -35,7 +35,7 @@ def test_the_examples_run(tmp_path, name):
         Fleet(tmp_path, redis.url, standin, **settings) as fleet,
     ):
         program = "\n".join(blocks(page, "python"))
-        if "infer" in program:
+        if "tokenpace.tasks" in program:
             fleet.add_workers(wait=False)
         env = fleet.env | {
             "TOKENPACE_REDIS_URL": redis.url,

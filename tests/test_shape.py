@@ -12,7 +12,7 @@ from tokenpace.limiter.scripts import BrokenChain, Script, Step
 from tokenpace.limiter.store import Store
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = ("cli", "config", "gemini", "limiter", "standin", "tasks", "workers")
+FOLDERS = ("cli", "config", "gemini", "limiter", "standin", "tasks", "testing", "workers")
 SOURCES = {path.relative_to(ROOT): path.read_text() for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
 
 
@@ -28,12 +28,12 @@ def test_no_two_classes_have_one_name():
             r"celery\.(backends|worker|loaders|result)|kombu\.(transport|utils)|celery-task-meta|exc_type",
             "tasks/broker",
         ),
-        (r"_api_client|google\.genai\._|google\.genai import _", "gemini/sdk.py"),
+        (r"_api_client|google\.genai\._|google\.genai import _", "gemini/sdk"),
     ],
 )
 def test_a_librarys_internals_are_used_in_one_place(internals, home):
     users = [path for path, text in SOURCES.items() if re.search(internals, text)]
-    assert users and [path for path in users if not path.is_relative_to(home)] == []
+    assert users and [path for path in users if not str(path).startswith(home)] == []
 
 
 @pytest.fixture

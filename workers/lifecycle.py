@@ -37,7 +37,7 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         self._inbox = app.inbox = app.make_inbox(worker.concurrency, message_bytes, app.services.health)
         self._stop = threading.Event()
         jobs = {
-            "upkeep": Upkeep(app.limiter, self._inbox, worker.hostname).run,
+            "upkeep": Upkeep(app.limiter, self._inbox, worker.hostname, app.waits).run,
             "refit": Refitter(app.limiter.store, app.settings).run,
         }
         self._threads = [

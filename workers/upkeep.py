@@ -9,6 +9,7 @@ from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.tasks.broker import Inbox
+from tokenpace.tasks.waits import Waits
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +17,8 @@ _CHORES_EVERY_S = 5.0
 
 
 class Upkeep:
-    def __init__(self, limiter: Limiter, inbox: Inbox, name: str) -> None:
+    def __init__(self, limiter: Limiter, inbox: Inbox, name: str, waits: Waits) -> None:
+        self._waits = waits
         self._limiter = limiter
         self._control = PacerControl(limiter.store, limiter.settings)
         self._inbox = inbox
@@ -58,6 +60,7 @@ class Upkeep:
         if self._is_away:
             logger.warning("Redis is back")
         self._heard_at, self._is_away = now, False
+        self._waits.end_overdue()
         if now - self._chores_at > _CHORES_EVERY_S:
             self._chores_at = now
             self._limiter.ledger.sweep()

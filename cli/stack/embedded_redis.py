@@ -52,7 +52,7 @@ def ensure_keeper() -> bool:
             # A shared lock is only another command having a look.
             if not can_lock(address.parent / KEEPER, fcntl.LOCK_SH):
                 return False
-        program = _server_program()
+        program = server_program()
         with address.with_suffix(".log").open("ab") as log:
             keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenpace.cli.stack.keeper", program, str(address), str(lock.fileno())],
@@ -66,7 +66,7 @@ def ensure_keeper() -> bool:
     return True
 
 
-def _server_program() -> str:
+def server_program() -> str:
     """An older Redis starts well, and fails only when a worker takes its first task."""
     problem = "neither redis-server nor valkey-server is on PATH; install one"
     for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):

@@ -8,8 +8,10 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Future, wait
 from typing import NamedTuple, TypeVar
+
+from tokenpace.limiter.threads import RedisThreads
 
 T = TypeVar("T")
 
@@ -37,7 +39,13 @@ def wait_in_thread(begin: Callable[[Wake], Waiting[T]]) -> T:
         return reached
 
 
-async def wait_in_coroutine(begin: Callable[[Wake], Waiting[T]], threads: Executor, undo: Callable[[T], object]) -> T:
+async def wait_in_coroutine(
+    begin: Callable[[Wake], Waiting[T]],
+    threads: RedisThreads,
+    undo: Callable[[T], object],
+    *,
+    starts_slow: bool = False,
+) -> T:
     """A thread is taken only between pauses. If the work ends after a cancellation, `undo` gets its result."""
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
@@ -52,20 +60,21 @@ async def wait_in_coroutine(begin: Callable[[Wake], Waiting[T]], threads: Execut
             undo(reached)
         work.close()
 
-    work = begin(wake)
+    work, pool = begin(wake), threads.pool(starts_slow)
     while True:
-        advancing = threads.submit(_advance, work)
+        advancing = pool.submit(_advance, work)
         try:
             if not isinstance(reached := await asyncio.shield(asyncio.wrap_future(advancing)), Pause):
                 return reached
+            pool = threads.pool(reached.then_slow)
             if reached.ends_on_wake:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(woken.wait(), reached.seconds)
                 woken.clear()
-            else:
+            elif reached.seconds:
                 await asyncio.sleep(reached.seconds)
         except asyncio.CancelledError:
-            threads.submit(abandon, advancing)
+            pool.submit(abandon, advancing)
             raise
 
 

@@ -79,6 +79,11 @@ class Backend(RedisBackend):  # type: ignore[misc]
         if not has_left(self.app.limiter.store, task_id):
             super().mark_as_revoked(task_id, *args, **options)
 
+    def fail_queued(self, task_id: str, fingerprint: str, error: Exception) -> None:
+        """For those who wait. Links and chords hear of it when a worker takes the task's message."""
+        request = Context(id=task_id, headers={headers.REQUEST: fingerprint})
+        self.store_result(task_id, error, states.FAILURE, request=request)
+
     def final_results(self, task_ids: Collection[str]) -> dict[str, Meta]:
         """Celery's records as they are stored, for those of the tasks that have ended."""
         with self.app.limiter.store.reachable():

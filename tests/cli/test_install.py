@@ -14,7 +14,7 @@ from bench.servers import free_port
 from tests.cli.conftest import ROOT, finish, needs_proc, wait_for_output
 from tokenpace.standin import StandIn, answer_for
 
-FOLDERS = ("cli", "config", "gemini", "limiter", "standin", "tasks", "workers")
+FOLDERS = ("cli", "config", "gemini", "limiter", "standin", "tasks", "testing", "workers")
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 CALLER = """
 import sys

@@ -1,0 +1,163 @@
+"""The gated client beside the bare SDK: the time that it adds, a burst of streams, and a quota shared with workers.
+
+idle: one call at a time to a stand-in that answers at once, taking turns with the SDK's own client.
+streams: 300 async streams start together in one process. The SDK is given as many connections as it wants.
+fleet: two workers and two processes with an async client each keep a sliding quota of 1M TPM full, from a cold start.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import statistics
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from google import genai
+
+from bench import workload
+from bench.fleet import LATENCY, MODEL, Fleet, fresh_fleet
+from bench.report import data_parser, publish, table, trace_name
+from bench.servers import wait_for
+from tokenpace.config import load_settings
+from tokenpace.gemini import Client
+from tokenpace.standin import prompt_hash, summarize
+
+TPM = 1_000_000
+STREAMS = 300
+PROMPT = "Summarise the tides of the old bay for a sailor who has never been there. " * 10
+ROOMY = {
+    "models": {MODEL: {"tpm": 10**10}},
+    "credits": {"token": {"price": 0.001}},
+    "plans": {"all": {"default": True, "entitlements": {"chat": {"limit": {"credit": "token", "value": 10**12}}}}},
+}
+
+
+def both_clients(fleet: Fleet) -> tuple[genai.Client, genai.Client]:
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
+    bare = genai.Client(http_options={"base_url": fleet.standin.url, "async_client_args": {"limits": limits}})
+    return bare, Client(fleet.settings, customer="acme")
+
+
+def load() -> str:
+    return f"Load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores."
+
+
+async def idle(calls: int = 400) -> None:
+    async def timed(side: Any) -> float:
+        began = time.perf_counter()
+        if isinstance(call := side.models.generate_content(model=MODEL, contents=PROMPT), Awaitable):
+            await call
+        return (time.perf_counter() - began) * 1000
+
+    rows = []
+    with fresh_fleet({}, **ROOMY) as (fleet, _):
+        bare, gated = both_clients(fleet)
+        for name, sides in (("sync", (bare, gated)), ("async", (bare.aio, gated.aio))):
+            theirs, ours = zip(*[[await timed(side) for side in sides] for _ in range(calls)], strict=True)
+            medians = [statistics.median(theirs), statistics.median(ours)]
+            slow = [statistics.quantiles(each, n=100)[-1] for each in (theirs, ours)]
+            rows.append([name, *(f"{ms:.1f} ms" for ms in (*medians, medians[1] - medians[0], *slow))])
+    header = ["Call", "SDK, median", "Client, median", "Added", "SDK, p99", "Client, p99"]
+    publish("client-idle", f"{table(header, rows)}\n\n{load()}")
+
+
+async def burst(client: genai.Client) -> tuple[list[float], int]:
+    """Each stream's time to its first token from the burst's start, and the most threads seen."""
+    began, threads = time.perf_counter(), 0
+
+    async def read() -> float:
+        nonlocal threads
+        first_s = None
+        async for _ in await client.aio.models.generate_content_stream(model=MODEL, contents=PROMPT):
+            first_s, threads = first_s or time.perf_counter() - began, max(threads, threading.active_count())
+        assert first_s is not None
+        return first_s
+
+    return await asyncio.gather(*(read() for _ in range(STREAMS))), threads
+
+
+async def streams(rounds: int = 5) -> None:
+    rows = []
+    for first_token_s in (0.5, 0.0):
+        provider = {"latency_s": first_token_s, "latency_per_token_s": 0.02, "output_tokens": 100}
+        with fresh_fleet(provider, **ROOMY) as (fleet, _):
+            clients = both_clients(fleet)
+            runs = [[await burst(client) for client in clients] for _ in range(1 + rounds)]
+            for client in clients:
+                await client.aio.aclose()
+        for name, chosen in (("first", runs[:1]), (f"next {rounds}", runs[1:])):
+            theirs, ours = ([s for run in chosen for s in run[side][0]] for side in (0, 1))
+            medians = [statistics.median(each) for each in (theirs, ours)]
+            slow = [statistics.quantiles(each, n=100)[-1] for each in (theirs, ours)]
+            ratios = [f"{pair[1] / pair[0]:.2f}" for pair in (medians, slow)]
+            threads = max(run[1][1] for run in chosen)
+            rows.append([f"{first_token_s + 0.2:g} s", name, *(f"{s:.2f} s" for s in medians), *ratios, threads])
+    header = ["Provider's first chunk", "Burst", "SDK, median", "Client, median", "Ratio", "Ratio at p99", "Threads"]
+    publish("client-streams", f"{table(header, rows)}\n\n{load()}")
+
+
+def keep_calling(config: Path, prompts: list[str], ready: Any) -> None:
+    client = Client(load_settings(config))
+
+    async def call_each(shared: Iterator[str]) -> None:
+        for prompt in shared:
+            await client.aio.models.generate_content(model=MODEL, contents=prompt)
+
+    async def crowd() -> None:
+        shared = iter(prompts)
+        await asyncio.gather(*(call_each(shared) for _ in range(50)))
+
+    ready.wait()
+    asyncio.run(crowd())
+
+
+def shared_quota(trace: Path | None, text: Path | None, seconds: float) -> None:
+    # Each of the three senders has enough to fill the quota alone.
+    calls = workload.take_tokens(workload.calls(trace, text), 3 * TPM * (seconds / 60 + 0.5))
+    spawn = multiprocessing.get_context("spawn")
+    with fresh_fleet({"quota": {"tpm": TPM}, **LATENCY}, models={MODEL: {"tpm": TPM}}) as (fleet, _):
+        workload.register(fleet.standin, calls)
+        ready, prompts = spawn.Barrier(3), [call.prompt for call in calls]
+        clients = [spawn.Process(target=keep_calling, args=(fleet.config, prompts[n::3], ready)) for n in (1, 2)]
+        try:
+            for client in clients:
+                client.start()
+            fleet.add_workers(2)
+            ready.wait(timeout=120)
+            for call in calls[::3]:
+                fleet.infer.apply_async([call.prompt], ignore_result=True)
+                time.sleep(5 * call.input_tokens / TPM)
+            first = wait_for(lambda: [call for call in fleet.standin.log() if call.verb != "count"])[0]
+            time.sleep(max(first.arrived_at + seconds + 0.5 - time.time(), 0))
+            log = fleet.standin.log()
+        finally:
+            for client in clients:
+                client.kill()
+    use, queued = summarize(log, TPM, seconds), set(map(prompt_hash, prompts[::3]))
+    by_workers = sum(call.quota_tokens for call in log if call.prompt_hash in queued)
+    share = by_workers / sum(call.quota_tokens for call in log)
+    row = [trace_name(trace), f"{seconds:g} s", use.calls, f"{share:.0%}", f"{use.used:.1%}", use.refused]
+    header = ["Trace", "Span", "Calls", "Workers' share", "Quota used", "429s"]
+    publish("client-fleet", f"{table(header, [row])}\n\n{load()}")
+
+
+def main() -> None:
+    parser = data_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=["idle", "streams", "fleet"])
+    parser.add_argument("--seconds", type=float, default=180)
+    args = parser.parse_args()
+    parts: dict[str, Callable[[], None]] = {
+        "idle": lambda: asyncio.run(idle()),
+        "streams": lambda: asyncio.run(streams()),
+        "fleet": lambda: shared_quota(args.traces[0], args.text, args.seconds),
+    }
+    for name in args.only or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""`max_wait` for queued tasks. No worker fetches those of a paused model, so they are ended where they lie."""
+
+import json
+from functools import cache
+from typing import Any
+
+from tokenpace.config import Settings
+from tokenpace.limiter.errors import OPEN_PAUSE_S, Overloaded, overloaded
+from tokenpace.limiter.pacer import PacerControl
+from tokenpace.limiter.scripts import Script, Step
+from tokenpace.limiter.store import Store
+from tokenpace.tasks.broker.record import WAITING_KEPT_S
+
+_WAIT_UNTIL, _OVERDUE, _GIVE_UP = (Script(__file__, name) for name in ("wait_until", "overdue", "give_up"))
+
+
+class Waits:
+    def __init__(self, store: Store, settings: Settings, backend: Any) -> None:
+        self._store, self._settings, self._backend = store, settings, backend
+
+    def left_s(self, task: str, fingerprint: str, model: str, wait_s: float, *, is_sender: bool = False) -> float:
+        """The wait begins with the sender's call, or with a worker's first if a stock Celery app sent the task."""
+        wait_us = round(min(wait_s, WAITING_KEPT_S) * 1e6)
+        args = {"task": task, "fingerprint": fingerprint, "model": model, "wait_us": wait_us, "is_sender": is_sender}
+        return float(self._store.run(Step(_WAIT_UNTIL, args | {"ttl_s": WAITING_KEPT_S}, dict))["left_us"] / 1e6)
+
+    def end_overdue(self, task: str | None = None) -> None:
+        """Each worker does this every second, and a caller who waits for a result does it for that task."""
+        error_for = cache(self.error)
+        for due in self._store.run(Step(_OVERDUE, {"task": task}, dict))["tasks"]:
+            error = error_for(due["model"])
+            outcome = json.dumps({"overloaded": True, "message": str(error), "fields": error.fields})
+            if self._store.run(Step(_GIVE_UP, {**due, "outcome": outcome, "ttl_s": WAITING_KEPT_S}, dict)):
+                self._backend.fail_queued(due["task"], due["fingerprint"], error)
+
+    def error(self, model: str) -> Overloaded:
+        if model not in self._settings.models:
+            return overloaded(model, "queue")
+        view = PacerControl(self._store, self._settings).view(model, kinds=0)
+        if view.paused_for:
+            return overloaded(
+                model, "paused", OPEN_PAUSE_S if view.paused_for == "operator" else view.resumes_in_s or 0
+            )
+        return overloaded(model, "refused" if view.slowed_by else "quota" if view.bound_by else "queue")
