@@ -12,6 +12,7 @@ import statistics
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -80,22 +81,30 @@ async def burst(client: genai.Client) -> tuple[list[float], int]:
     return await asyncio.gather(*(read() for _ in range(STREAMS))), threads
 
 
-async def streams(rounds: int = 5) -> None:
-    rows = []
-    for first_token_s in (0.5, 0.0):
-        provider = {"latency_s": first_token_s, "latency_per_token_s": 0.02, "output_tokens": 100}
-        with fresh_fleet(provider, **ROOMY) as (fleet, _):
-            clients = both_clients(fleet)
-            runs = [[await burst(client) for client in clients] for _ in range(1 + rounds)]
-            for client in clients:
-                await client.aio.aclose()
-        for name, chosen in (("first", runs[:1]), (f"next {rounds}", runs[1:])):
-            theirs, ours = ([s for run in chosen for s in run[side][0]] for side in (0, 1))
-            medians = [statistics.median(each) for each in (theirs, ours)]
-            slow = [statistics.quantiles(each, n=100)[-1] for each in (theirs, ours)]
-            ratios = [f"{pair[1] / pair[0]:.2f}" for pair in (medians, slow)]
-            threads = max(run[1][1] for run in chosen)
-            rows.append([f"{first_token_s + 0.2:g} s", name, *(f"{s:.2f} s" for s in medians), *ratios, threads])
+def bursts(first_token_s: float, rounds: int = 5) -> list[list[object]]:
+    async def take_turns(clients: tuple[genai.Client, genai.Client]) -> list[list[tuple[list[float], int]]]:
+        # The SDK goes first, and should not be the one to pay for loading what both use.
+        async for _ in await clients[0].aio.models.generate_content_stream(model=MODEL, contents=PROMPT):
+            pass
+        return [[await burst(client) for client in clients] for _ in range(1 + rounds)]
+
+    provider = {"latency_s": first_token_s, "latency_per_token_s": 0.02, "output_tokens": 100}
+    with fresh_fleet(provider, **ROOMY) as (fleet, _):
+        runs, rows = asyncio.run(take_turns(both_clients(fleet))), []
+    for name, chosen in (("first", runs[:1]), (f"next {rounds}", runs[1:])):
+        theirs, ours = ([s for run in chosen for s in run[side][0]] for side in (0, 1))
+        medians = [statistics.median(each) for each in (theirs, ours)]
+        slow = [statistics.quantiles(each, n=100)[-1] for each in (theirs, ours)]
+        ratios = [f"{pair[1] / pair[0]:.2f}" for pair in (medians, slow)]
+        threads = max(run[1][1] for run in chosen)
+        rows.append([f"{first_token_s + 0.2:g} s", name, *(f"{s:.2f} s" for s in medians), *ratios, threads])
+    return rows
+
+
+def streams() -> None:
+    # Each case has a process of its own, so that the threads counted are all its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        rows = [row for case in pool.map(bursts, (0.5, 0.0)) for row in case]
     header = ["Provider's first chunk", "Burst", "SDK, median", "Client, median", "Ratio", "Ratio at p99", "Threads"]
     publish("client-streams", f"{table(header, rows)}\n\n{load()}")
 
@@ -152,7 +161,7 @@ def main() -> None:
     args = parser.parse_args()
     parts: dict[str, Callable[[], None]] = {
         "idle": lambda: asyncio.run(idle()),
-        "streams": lambda: asyncio.run(streams()),
+        "streams": streams,
         "fleet": lambda: shared_quota(args.traces[0], args.text, args.seconds),
     }
     for name in args.only or parts:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from bench.servers import wait_for
 from tokenpace.config import TokenpaceError
 from tokenpace.limiter import InvalidRequest, Limiter
 from tokenpace.limiter.pacer import PacerControl
@@ -20,14 +21,18 @@ def control(limiter):
 
 
 def test_reported_refusals_are_free_are_shown_and_slow_the_quota(limiter, control):
-    for _ in range(30):
-        if control.view("m").factor == 1:
-            with limiter.call(model="m", input_tokens=10, value=10) as call:
-                call.refused(429)
-    assert control.view("m").factor < 1 and sum(point.refused for point in control.history("m")) > 0
+    def is_slowed_after_one_more():
+        with limiter.call(model="m", input_tokens=10, value=10) as call:
+            call.refused(429)
+        calls.append(call)
+        return control.view("m").factor < 1
+
+    calls = []
+    wait_for(is_slowed_after_one_more)
+    assert sum(point.refused for point in control.history("m")) == len(calls)
     assert (limiter.value(None), limiter.held(None)) == (0, 0)
     with pytest.raises(InvalidRequest, match="status"):
-        call.refused(400)
+        calls[0].refused(400)
 
 
 def test_a_refusal_with_a_delay_pauses_the_quota_and_a_timeout_says_so(limiter):
