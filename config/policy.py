@@ -33,12 +33,26 @@ Amount = Annotated[int, Field(ge=0, le=MAX_AMOUNT, strict=True)]
 Usd = Annotated[NonNegative, Field(le=MAX_USD)]
 
 
+Rate = Annotated[NonNegative, Field(le=10**6)]
+# Shares of a limit. A soft limit can be passed, so they may be above 1.
+Shares = Annotated[list[Annotated[float, Field(gt=0, le=100, strict=True)]], Field(max_length=10)]
+
+
+class Rates(Section):
+    """Credits for one token. Thinking counts as output, and cached input as other input unless it has its own rate."""
+
+    input: Rate
+    output: Rate
+    cached: Rate | None = None
+
+
 class Credit(Section):
-    """USD for one unit."""
+    """USD for one unit, and the units that each model's tokens come to. A model with no rates counts 1."""
 
     price: Usd = 0.0
     # Left out, a call that has no other price has an unknown cost, which is not the same as a cost of zero.
     overhead_cost: Usd | None = None
+    rates: dict[Name, Rates] = {}
 
 
 class Limit(Section):
@@ -48,6 +62,9 @@ class Limit(Section):
     reset: Reset = "never"
     increment: Annotated[Amount, Field(gt=0)] | None = None
     strict: bool = False
+    # Hard, whatever the mode.
+    per_member: Amount | None = None
+    warn_at: Shares = []
 
     @model_validator(mode="after")
     def _fits_its_mode(self) -> Self:
@@ -60,7 +77,8 @@ class Limit(Section):
     @property
     def first_hold(self) -> int:
         """What to hold while nothing is learned. The default lets ten calls start together on a small limit."""
-        return self.increment or (1000 if self.value is None else max(1, min(1000, self.value // 10)))
+        limits = [limit for limit in (self.value, self.per_member) if limit is not None]
+        return self.increment or max(1, min([1000, *(limit // 10 for limit in limits)]))
 
 
 class Entitlement(Section):
@@ -81,6 +99,7 @@ class Cap(Section):
 
     usd: Usd
     reset: Reset = "monthly:1"
+    warn_at: Shares = []
 
 
 class Retention(Section):
@@ -105,6 +124,8 @@ class Policy(Section):
     # The most that calls may pass a hard limit or a cap by, as a share of it. Infinity turns the bound off.
     overshoot: Annotated[float, Field(ge=0, strict=True)] = 0.1
     retention: Retention = Retention()
+    # The keys of the tags by which the export can group.
+    export_tags: Annotated[list[Name], Field(max_length=5)] = []
 
     @field_validator("timezone")
     @classmethod
@@ -114,6 +135,13 @@ class Policy(Section):
         except (KeyError, ValueError, OSError):
             raise ValueError(f'{name!r} is not a time zone; write one like "UTC" or "Europe/Berlin"') from None
         return name
+
+    @field_validator("export_tags")
+    @classmethod
+    def _not_member(cls, keys: list[str]) -> list[str]:
+        if "member" in keys:
+            raise ValueError('"member" needs no tag: pass member=, and the export can group by it')
+        return list(dict.fromkeys(keys))
 
     @model_validator(mode="after")
     def _one_default_plan(self) -> Self:

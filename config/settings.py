@@ -1,5 +1,6 @@
 """Typed settings, as `tokenpace.toml` spells them."""
 
+import difflib
 import re
 import time
 from functools import cached_property
@@ -115,6 +116,17 @@ class Settings(Policy):
         if self.default_model is not None and self.default_model not in self.models:
             fix = suggest(self.default_model, list(self.models))
             raise ValueError(f"default_model: {self.default_model!r} has no [models] table; {fix}")
+        return self
+
+    @model_validator(mode="after")
+    def _rates_name_models(self) -> Self:
+        """A misspelt name would sell that model at 1 credit a token. The ledger alone can use models with no table."""
+        for name, credit in self.credits.items():
+            for model in credit.rates.keys() - self.models.keys():
+                if close := difflib.get_close_matches(model, self.models.keys() - credit.rates.keys(), 1, cutoff=0.95):
+                    raise ValueError(
+                        f"credits.{name}.rates: {model!r} has no [models] table; did you mean {close[0]!r}?"
+                    )
         return self
 
     @property

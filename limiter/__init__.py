@@ -1,6 +1,7 @@
 """The pacer, the ledger and the estimators, behind one `Limiter`."""
 
 from tokenpace.limiter.call import Call
+from tokenpace.limiter.erasure import Erasure
 from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, RedisUnavailable
 from tokenpace.limiter.estimators import Estimate
 from tokenpace.limiter.ledger import Balance, Denial, Event, EventsLost, Hold, Settlement
@@ -13,6 +14,7 @@ __all__ = [
     "BudgetExceeded",
     "Call",
     "Denial",
+    "Erasure",
     "Estimate",
     "Event",
     "EventsLost",

@@ -36,6 +36,7 @@ class AsyncLimiter:
         self.set_limit = self._awaitable(limiter.set_limit)
         self.set_cap = self._awaitable(limiter.set_cap)
         self.set_deployment_cap = self._awaitable(limiter.set_deployment_cap)
+        self.erase = self._awaitable(limiter.erase)
         self.grant = self._awaitable(limiter.grant)
 
     def _awaitable(self, function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:

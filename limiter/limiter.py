@@ -10,7 +10,7 @@ from tokenpace.limiter.aio import AsyncLimiter
 from tokenpace.limiter.call import Call
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
-from tokenpace.limiter.operations import Context, Operations, checked_context
+from tokenpace.limiter.operations import Context, Operations, Tags, checked_context
 from tokenpace.limiter.pacer import quota_of
 from tokenpace.limiter.threads import RedisThreads
 
@@ -37,6 +37,8 @@ class Limiter(Operations):
         input_tokens: int | None = None,
         context: Context | None = None,
         largest: int | None = None,
+        member: str | None = None,
+        tags: Tags | None = None,
         lane: str = "default",
         wait: float = 0.0,
         timeout: float | None = None,
@@ -55,5 +57,5 @@ class Limiter(Operations):
                 raise InvalidRequest("pacing a model needs input_tokens; estimate_input gives a figure")
             context.setdefault("model", model)
             quota = QuotaNeed(quota_of(self.settings, model), input_tokens, lane=lane)
-        budget = self._budget_need(customer, entitlement, value, context, largest)
+        budget = self._budget_need(customer, entitlement, value, context, largest, member, tags)
         return Call(self.gates, self.threads, budget, quota, input_tokens or 0, wait, timeout)

@@ -1,12 +1,14 @@
 """The limiter's operations, each of which blocks until Redis has answered."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from typing import Any, Literal
 
 from tokenpace.config import Settings
+from tokenpace.config.fields import suggest
 from tokenpace.limiter.admission import Admission, BudgetNeed, Demand, Gates, Outcome, QuotaNeed, TimedCaller
 from tokenpace.limiter.call import measured
+from tokenpace.limiter.erasure import Erasure, erase
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.estimators import Estimate, Features, Refitter, measure
 from tokenpace.limiter.ledger import Denial, Hold, HoldSize, Settlement, UsageRow, checks, validate_customer
@@ -17,6 +19,7 @@ from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
 
 Context = Mapping[str, Any]
+Tags = Mapping[str, str]
 
 
 class Operations:
@@ -39,6 +42,7 @@ class Operations:
         self.set_deployment_cap = self.ledger.set_deployment_cap
         self.grant = self.ledger.grant
         self.balance = self.ledger.balance
+        self.members = self.ledger.members
         self.spend = self.ledger.spend
         self.events = self.ledger.events
 
@@ -50,9 +54,11 @@ class Operations:
         *,
         context: Context | None = None,
         largest: int | None = None,
+        member: str | None = None,
+        tags: Tags | None = None,
     ) -> Hold | None:
         """Hold `value`, or else the prediction for `context`. None when denied; `check` says why."""
-        outcome = self.admit(customer, entitlement, value, context=context, largest=largest)
+        outcome = self.admit(customer, entitlement, value, context=context, largest=largest, member=member, tags=tags)
         return outcome if isinstance(outcome, Hold) else None
 
     def admit(
@@ -63,9 +69,11 @@ class Operations:
         *,
         context: Context | None = None,
         largest: int | None = None,
+        member: str | None = None,
+        tags: Tags | None = None,
     ) -> Hold | Denial:
         """`reserve`, but with the `Denial` in place of None."""
-        need = self._budget_need(customer, entitlement, value, checked_context(context), largest)
+        need = self._budget_need(customer, entitlement, value, checked_context(context), largest, member, tags)
         if isinstance(admission := self.gates.admit(Demand(need)), Denial):
             return admission.checked()
         assert admission.hold is not None
@@ -80,10 +88,12 @@ class Operations:
         *,
         context: Context | None = None,
         largest: int | None = None,
+        member: str | None = None,
+        tags: Tags | None = None,
     ) -> Literal[True] | Denial:
         """Would `reserve` succeed now? True, or a `Denial`, which is false."""
-        need = self._budget_need(customer, entitlement, value, checked_context(context), largest)
-        check = self.ledger.check_step(need.size)
+        need = self._budget_need(customer, entitlement, value, checked_context(context), largest, member, tags)
+        check = self.ledger.check_step(need.model, need.size)
         denial = self.ledger.decide(*self.gates.budget_steps(need), check)[check]
         return True if denial is None else denial.checked()
 
@@ -96,11 +106,17 @@ class Operations:
         context: Context | None = None,
         overhead: float | None = None,
         key: str | None = None,
+        member: str | None = None,
+        tags: Tags | None = None,
     ) -> Literal[True] | Denial:
         """Check and record in one step. For a day, a repeat with the same `key` records nothing more."""
-        need = self._budget_need(customer, entitlement, checks.amount("value", value), checked_context(context), None)
+        need = self._budget_need(
+            customer, entitlement, checks.amount("value", value), checked_context(context), None, member, tags
+        )
         cost_nano = None if overhead is None else checks.nano("overhead", overhead)
-        allow = self.ledger.allow_step(value, key=key, model=need.model, tariff=need.size.tariff, cost_nano=cost_nano)
+        allow = self.ledger.allow_step(
+            value, key=key, model=need.model, tariff=need.size.tariff, cost_nano=cost_nano, input_tokens=need.size.input
+        )
         denial = self.ledger.decide(*self.gates.budget_steps(need), allow)[allow]
         return True if denial is None else denial
 
@@ -134,13 +150,13 @@ class Operations:
         """Give an open hold a full `hold_ttl` from now."""
         self.ledger.renew([_admission_of(hold).id])
 
-    def value(self, customer: str | None, entitlement: str | None = None) -> int:
+    def value(self, customer: str | None, entitlement: str | None = None, *, member: str | None = None) -> int:
         """What is recorded in the current period."""
-        return self.ledger.balance(customer, entitlement).used
+        return self.ledger.balance(customer, entitlement, member=member).used
 
-    def held(self, customer: str | None, entitlement: str | None = None) -> int:
+    def held(self, customer: str | None, entitlement: str | None = None, *, member: str | None = None) -> int:
         """What open holds take of the current period."""
-        return self.ledger.balance(customer, entitlement).held
+        return self.ledger.balance(customer, entitlement, member=member).held
 
     def export(
         self,
@@ -149,9 +165,22 @@ class Operations:
         since: date | None = None,
         until: date | None = None,
         by: Grouping = "month",
+        group_by: Sequence[str] = (),
     ) -> Iterator[UsageRow]:
-        """Usage and money by period, customer, entitlement and model. Both dates are included."""
-        return usage_rows(self.store, customer, since, until, by)
+        """Usage and money by period, customer, entitlement and model. Both dates are included.
+
+        `group_by` splits the rows further: by "member", and by any of the settings' `export_tags`.
+        """
+        groups, known = [group_by] if isinstance(group_by, str) else list(group_by), self.settings.export_tags
+        for name in groups:
+            if name != "member" and name not in known:
+                fix = suggest(str(name), ["member", *known])
+                raise InvalidRequest(f"cannot group by {name!r}, which is not in export_tags; {fix}")
+        return usage_rows(self.store, customer, since, until, by, list(dict.fromkeys(groups)))
+
+    def erase(self, customer: str, *, keep_usage: bool = False, dry_run: bool = False) -> Erasure:
+        """Remove all that Redis holds of a customer. With `dry_run`, only count it. It is safe to repeat."""
+        return erase(self.store, self.settings, customer, keep_usage=keep_usage, dry_run=dry_run)
 
     def estimate(
         self,
@@ -188,7 +217,14 @@ class Operations:
         self.store.close()
 
     def _budget_need(
-        self, customer: str | None, entitlement: str | None, value: int | None, context: Context, largest: int | None
+        self,
+        customer: str | None,
+        entitlement: str | None,
+        value: int | None,
+        context: Context,
+        largest: int | None,
+        member: str | None,
+        tags: Tags | None,
     ) -> BudgetNeed:
         value, largest = checks.optional_amount("value", value), checks.optional_amount("largest", largest)
         if value is not None and largest is not None and value > largest:
@@ -197,10 +233,11 @@ class Operations:
             )
         model = context.get("model") if isinstance(context.get("model"), str) else None
         # With no count of the input, all of the hold is priced as output, which is the dearer kind.
-        tariff = None if model is None else self.pricer.tariff(model, checks.count_or_zero(context.get("input")))
+        input_tokens = checks.count_or_zero(context.get("input"))
+        tariff = None if model is None else self.pricer.tariff(model, input_tokens)
         strict_value = value if largest is None else largest
-        size = HoldSize(value, strict_value, largest=largest, tariff=tariff, either_cost=True)
-        return BudgetNeed(customer, entitlement, model, size, context, ceiling=largest)
+        size = HoldSize(value, strict_value, largest=largest, input=input_tokens, tariff=tariff, either_cost=True)
+        return BudgetNeed(customer, entitlement, model, size, context, member=member, tags=tags)
 
 
 def checked_context(context: Context | None) -> Context:

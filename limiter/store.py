@@ -81,6 +81,31 @@ class Store:
                 replies[step] = step.parse(reply or {})
         return Replies(replies)
 
+    def hash_pages(self, key: str, pattern: str = "*") -> Iterator[dict[bytes, bytes]]:
+        """A hash whose values are not text, a part at a time. A field can come twice."""
+        cursor = None
+        while cursor != 0:
+            with self.reachable():
+                command = ("HSCAN", key, cursor or 0, "MATCH", pattern, "COUNT", 1000)
+                cursor, page = self.redis.execute_command(*command, NEVER_DECODE=True)
+            yield page
+
+    def key_pages(self, pattern: str) -> Iterator[list[str]]:
+        """The keys that match, a part at a time. A key can come twice."""
+        cursor = None
+        while cursor != 0:
+            with self.reachable():
+                cursor, keys = self.redis.scan(cursor or 0, match=pattern, count=2000)
+            if keys:
+                yield keys
+
+    def kept_apart(self, kind: str, pattern: str = "*") -> Iterator[tuple[str, str]]:
+        """Each key of a kind, with its name, for every endpoint or server (see `lua/lib/apart.lua`)."""
+        for keys in self.key_pages(f"{self.prefix}*{kind}:{pattern}"):
+            for key in keys:
+                if match := re.fullmatch(rf"(?:at:[^\t]*\t)?{kind}:(.*)", key.removeprefix(self.prefix), re.DOTALL):
+                    yield key, match[1]
+
     def now(self) -> float:
         """Redis's clock, in epoch seconds."""
         if self._clock is not None:
@@ -107,6 +132,11 @@ class Store:
 
     def close(self) -> None:
         self.redis.connection_pool.disconnect()
+
+
+def literal(text: str) -> str:
+    """A part of a Redis pattern that matches this text alone."""
+    return re.sub(r"[\\*?\[\]]", r"\\\g<0>", text)
 
 
 def unavailable(settings: Settings, cause: Exception) -> RedisUnavailable:

@@ -24,6 +24,8 @@ class BudgetNeed(NamedTuple):
     context: Mapping[str, Any]
     floor: int = 0
     ceiling: int | None = None
+    member: str | None = None
+    tags: Mapping[str, str] | None = None
 
 
 class QuotaNeed(NamedTuple):

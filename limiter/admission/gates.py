@@ -22,7 +22,6 @@ from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.renewal import Renewer
 from tokenpace.limiter.scripts import Step
 from tokenpace.limiter.store import Store, retry_while_away
-from tokenpace.limiter.usage import Usage
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +88,7 @@ class Gates:
 
     def budget_steps(self, need: BudgetNeed) -> list[Step[Any]]:
         """What comes before the ledger's decision."""
-        steps: list[Step[Any]] = [self.ledger.account_step(need.customer, need.entitlement)]
+        steps: list[Step[Any]] = [self.ledger.account_step(need.customer, need.entitlement, need.member, need.tags)]
         if need.size.value is None:
             ceiling = MAX_AMOUNT if need.ceiling is None else need.ceiling
             steps.append(self.holds.predict_step(need.customer, need.context, floor=need.floor, ceiling=ceiling))
@@ -223,8 +222,7 @@ class Gates:
     def _lessons(self, admission: Admission, outcome: Outcome) -> Iterator[Step[None]]:
         try:
             if outcome.context and outcome.used is not None and admission.hold is not None:
-                used = outcome.used.total if isinstance(outcome.used, Usage) else outcome.used
-                yield self.holds.observe_step(admission.hold.customer, outcome.context, used)
+                yield self.holds.observe_step(admission.hold.customer, outcome.context)
             if outcome.counted_input is not None:
                 yield self.inputs.observe_step(*outcome.counted_input)
         except Exception:

@@ -15,7 +15,7 @@ from tokenpace.limiter.estimators.refit import Refitter
 from tokenpace.limiter.ledger import UNLIMITED, Ledger
 from tokenpace.limiter.notices import Notices
 from tokenpace.limiter.scripts import LuaTable, Script, Step
-from tokenpace.limiter.store import Store
+from tokenpace.limiter.store import Store, literal
 
 _PREDICT = Script(__file__, "predict_hold")
 _ESTIMATE = Script(__file__, "estimate_hold")
@@ -58,9 +58,9 @@ class HoldEstimator:
         args = {"customer": _own(customer), "context": _fields(context), "floor": floor, "ceiling": ceiling}
         return Step(_PREDICT, {"server": self._server, **args}, _value)
 
-    def observe_step(self, customer: str | None, context: Mapping[str, Any], used: int) -> Step[None]:
-        """Chain it after the ledger's settle step."""
-        args = {"customer": _own(customer), "context": _fields(context), "used": used, "rules": self._rules}
+    def observe_step(self, customer: str | None, context: Mapping[str, Any]) -> Step[None]:
+        """Chain it after the ledger's settle step, which gives the call's size."""
+        args = {"customer": _own(customer), "context": _fields(context), "rules": self._rules}
         return Step(_OBSERVE, {"server": self._server, **args}, self._observed)
 
     def estimate(
@@ -96,6 +96,16 @@ class HoldEstimator:
             "coverage": sum(fit["covered"] for fit in fits) / checked if checked else None,
             "samples": sum(fit["calls"] for fit in fits),
         }
+
+    def erase(self, customer: str, *, dry_run: bool) -> int:
+        """Forget the customer's own windows, and say how many there were."""
+        found = self._store.kept_apart("hold-estimate", f"*\t{literal(customer)}")
+        # A segment's name has three parts, and could end as a customer's window does.
+        own = {key: name for key, name in found if name.count("\t") == 3}
+        if own and not dry_run:
+            with self._store.reachable():
+                self._store.redis.unlink(*own)
+        return sum(name.startswith("calls:") for name in own.values())
 
     def _observed(self, reply: LuaTable) -> None:
         if reply.get("unattended"):

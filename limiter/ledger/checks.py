@@ -1,18 +1,23 @@
 """Checking what callers pass in, before anything reaches Redis."""
 
 import numbers
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from tokenpace.config.fields import parse_duration
-from tokenpace.config.policy import MAX_AMOUNT, MAX_USD, check_name
+from tokenpace.config.policy import MAX_AMOUNT, MAX_USD, Shares, check_name
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.usage import Usage
 
-UNLIMITED = "(unlimited)"
+UNLIMITED, ERASED = "(unlimited)", "(erased)"
 NANO = 10**9
 
 _LONGEST_S = 50 * 365 * 86400
+_MOST_TAGS, _MOST_TAG_BYTES = 10, 512
+_SHARES: TypeAdapter[list[float]] = TypeAdapter(Shares)
 
 
 def name(what: str, text: object) -> str:
@@ -30,7 +35,37 @@ def validate_customer(customer: object) -> str:
     """The id under which the customer is kept. None is the built-in unlimited account."""
     if customer == UNLIMITED:
         raise InvalidRequest(f"customer {UNLIMITED!r} is reserved for calls that name no customer")
+    if customer == ERASED:
+        raise InvalidRequest(f"customer {ERASED!r} is reserved for the use of customers who were erased")
     return UNLIMITED if customer is None else name("customer", customer)
+
+
+def member(given: object, customer: object) -> str | None:
+    if given is not None and customer is None:
+        raise InvalidRequest("a member is a user inside a customer, so name the customer too")
+    return optional_name("member", given)
+
+
+def tags(given: object) -> dict[str, str]:
+    """Whole numbers become text."""
+    if not isinstance(given, Mapping):
+        raise InvalidRequest(f'tags must be a dict such as {{"feature": "chat"}}, not a {type(given).__name__}')
+    if len(given) > _MOST_TAGS:
+        raise InvalidRequest(f"a call may have {_MOST_TAGS} tags, and this one has {len(given):,}")
+    found = {}
+    for key, value in given.items():
+        text = str(value) if type(value) is int and abs(value) < 10**30 else value
+        found[name("a tag's key", key)] = text if text == "" else name(f"the tag {key!r}", text)
+    if (size := sum(len(text.encode()) for pair in found.items() for text in pair)) > _MOST_TAG_BYTES:
+        raise InvalidRequest(f"a call's tags may come to {_MOST_TAG_BYTES} bytes, and these come to {size:,}")
+    return found
+
+
+def shares(given: object) -> list[float]:
+    try:
+        return _SHARES.validate_python(given)
+    except ValidationError:
+        raise InvalidRequest(f"warn_at must be up to 10 shares, such as [0.8, 1.0]; got {given!r:.60}") from None
 
 
 def amount(what: str, value: Any) -> int:

@@ -1,8 +1,10 @@
 """The half of the ledger that deals with customers: their plans, own limits, grants, caps and balances."""
 
+import heapq
+import json
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenpace.config import Settings
@@ -29,13 +31,24 @@ class Customers:
         self._settings = settings
         self._policy = lua_policy(settings)
 
-    def account_step(self, customer: str | None, entitlement: str | None) -> Step[str]:
+    def account_step(
+        self,
+        customer: str | None,
+        entitlement: str | None,
+        member: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> Step[str]:
         """Find the plan for the steps that follow. Its result is the entitlement's name."""
         args = {
             "policy": self._policy,
             "customer": checks.validate_customer(customer),
             "entitlement": checks.optional_name("entitlement", entitlement),
         }
+        if member is not None or tags is not None:
+            args["member"] = checks.member(member, customer)
+            args["tags"] = (
+                json.dumps(found, ensure_ascii=False) if (found := checks.tags({} if tags is None else tags)) else None
+            )
         return Step(_ACCOUNT, args, self._entitlement)
 
     def ensure_customer(self, customer: str, plan: str | None = None) -> str | None:
@@ -58,11 +71,17 @@ class Customers:
         self.balances(customer)
 
     def set_limit(
-        self, customer: str, entitlement: str | None, value: int | None, *, expires_in: float | str | None = None
+        self,
+        customer: str,
+        entitlement: str | None,
+        value: int | None,
+        *,
+        expires_in: float | str | None = None,
+        member: str | None = None,
     ) -> None:
-        """Give the customer a limit in place of the plan's. None goes back to the plan's."""
+        """Give the customer, or one of their members, a limit in place of the plan's. None goes back to the plan's."""
         args = {"value": checks.optional_amount("value", value), "for_us": checks.lifetime_us(expires_in)}
-        account = self.account_step(checks.name("customer", customer), entitlement)
+        account = self.account_step(checks.name("customer", customer), entitlement, member)
         self._store.chain(account, Step(_SET_LIMIT, args, ignore))
 
     def grant(
@@ -90,21 +109,23 @@ class Customers:
             raise InvalidRequest(f"key {key!r} has already granted {reply['before']:,}; a new grant needs a new key")
         return key is None or "before" not in reply
 
-    def set_cap(self, customer: str, usd: float | None, *, reset: str = "monthly:1") -> None:
+    def set_cap(
+        self, customer: str, usd: float | None, *, reset: str = "monthly:1", warn_at: Sequence[float] = ()
+    ) -> None:
         """Cap what the customer's calls may cost in a period. None removes the cap."""
-        self._set_cap(checks.validate_customer(checks.name("customer", customer)), usd, reset)
+        self._set_cap(checks.validate_customer(checks.name("customer", customer)), usd, reset, warn_at)
 
-    def set_deployment_cap(self, usd: float | None, *, reset: str = "monthly:1") -> None:
+    def set_deployment_cap(self, usd: float | None, *, reset: str = "monthly:1", warn_at: Sequence[float] = ()) -> None:
         """Cap what all calls may cost, in place of the file's `cap`. None goes back to the file's."""
-        self._set_cap(None, usd, reset)
+        self._set_cap(None, usd, reset, warn_at)
 
-    def balance(self, customer: str | None, entitlement: str | None = None) -> Balance:
+    def balance(self, customer: str | None, entitlement: str | None = None, *, member: str | None = None) -> Balance:
         meter = (checks.validate_customer(customer), checks.optional_name("entitlement", entitlement))
-        [row] = self._read([meter])
+        [row] = self._read([(*meter, checks.member(member, customer))])
         self._entitlement(row)
         return self._balance(row)
 
-    def balances(self, customer: str) -> list[Balance]:
+    def balances(self, customer: str, *, member: str | None = None) -> list[Balance]:
         """Each entitlement of the customer's plan, or each one that they have used if there are no plans."""
         with self._store.reachable():
             plan = self._store.redis.hget(self._key(customer), "plan") or self._settings.default_plan
@@ -114,7 +135,14 @@ class Customers:
         else:
             names = sorted(field.removeprefix("meter:") for field in fields if field.startswith("meter:"))
             names = names or ["default"]
-        return [self.balance(customer, name) for name in names]
+        return [self.balance(customer, name, member=member) for name in names]
+
+    def members(self, customer: str, limit: int = 20) -> list[Balance]:
+        """The customer's members who have used the most in their current period. It reads them all."""
+        key = self._store.key("members", checks.validate_customer(checks.name("customer", customer)))
+        fields = {field.decode() for page in self._store.hash_pages(key) for field in page}
+        rows = self._read([(customer, *reversed(field.split("\t"))) for field in fields])
+        return heapq.nsmallest(limit, map(self._balance, rows), key=lambda each: (-each.used, -each.held, each.member))
 
     def exists(self, customer: str) -> bool:
         with self._store.reachable():
@@ -180,12 +208,12 @@ class Customers:
         row["resets_at"] = starts_at(row["to"], self._settings.timezone)
         return Balance._make(map(row.get, Balance._fields))
 
-    def _set_cap(self, customer: str | None, usd: float | None, reset: str) -> None:
+    def _set_cap(self, customer: str | None, usd: float | None, reset: str, warn_at: Sequence[float]) -> None:
         try:
             reset = check_reset(reset)
         except ValueError as error:
             raise InvalidRequest(f"reset: {error}") from None
-        cap = None if usd is None else cap_record(usd, reset)
+        cap = None if usd is None else cap_record(usd, reset, checks.shares(warn_at))
         self._store.run(Step(_SET_CAP, {"customer": customer, "cap": cap}, ignore))
 
     def _entitlement(self, reply: LuaTable) -> str:

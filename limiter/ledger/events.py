@@ -1,5 +1,6 @@
 """Reading the ledger's events, from where a named consumer stopped."""
 
+import json
 import logging
 import math
 import time
@@ -18,7 +19,8 @@ logger = logging.getLogger(__name__)
 _REGISTER, _ACKNOWLEDGE = Script(__file__, "register"), Script(__file__, "acknowledge")
 _MOST_CONSUMERS = 100
 _WARNING_GAP_S = 60.0
-_TEXT_FIELDS = frozenset({"model", "hold", "task_id", "key", "reason"})
+_TEXT_FIELDS = frozenset({"model", "hold", "task_id", "key", "reason", "member"})
+_TOKEN_COUNTS = ("input_tokens", "cached_tokens", "output_tokens", "thinking_tokens")
 
 
 class EventsLost(TokenpaceError):
@@ -53,7 +55,8 @@ class Consumer:
         with self._store.reachable():
             entries = self._store.redis.xrange(self._store.key("events"), f"({last_id}", "+", count=count)
         events = [_event(*entry) for entry in entries]
-        if events and (lost := events[0].seq - int(seq) - 1) > 0:
+        # A gap can also be events that were erased with their customer.
+        if events and events[0].seq > int(seq) + 1 and (lost := self._position()["dropped"] - int(seq)) > 0:
             raise EventsLost(
                 f"consumer {self.name!r} fell too far behind and {lost:,} events were dropped; "
                 "reconcile from `tokenpace customer export`, then call skip_lost()",
@@ -110,13 +113,21 @@ class Events:
 
 def _event(entry_id: str, fields: dict[str, str]) -> Event:
     seq, kind, customer, entitlement = (fields.pop(name) for name in ("seq", "type", "customer", "entitlement"))
+    tags, tokens = fields.pop("tags", None), fields.pop("tokens", None)
     data = {name: _value(name, text) for name, text in fields.items()}
+    if kind == "meter-changed":
+        counts = (
+            dict(zip(_TOKEN_COUNTS, map(int, tokens.split()), strict=True)) if tokens else dict.fromkeys(_TOKEN_COUNTS)
+        )
+        data = {"member": None, "task_id": None, "tags": json.loads(tags or "{}"), **counts, **data}
     return Event(entry_id, int(Decimal(seq)), kind, int(entry_id.partition("-")[0]) / 1000, customer, entitlement, data)
 
 
 def _value(name: str, text: str) -> Any:
     if not text or name in _TEXT_FIELDS:
         return text or None
+    if name == "share":
+        return float(text)
     # Redis may write a large number with an exponent.
     number = int(Decimal(text))
     if name == "day":

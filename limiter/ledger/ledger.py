@@ -26,7 +26,11 @@ _KEYED_ALLOW_S, _UNKEYED_ALLOW_S = 86400, 120
 
 
 class HoldSize(NamedTuple):
-    """How much to hold: `strict_value` on a strict limit; else `value`, the prediction, `cold`, or the increment."""
+    """How much to hold: `strict_value` on a strict limit; else `value`, the prediction, `cold`, or the increment.
+
+    `value` is in the entitlement's units. The prediction, `cold` and `at_least` are in tokens, which the credit's rates
+    turn into units. So are `largest` and `strict_value`, if `largest_input` is given.
+    """
 
     value: int | None = None
     strict_value: int | None = None
@@ -35,6 +39,9 @@ class HoldSize(NamedTuple):
     at_least: int | None = None
     # The most that the call can use, for the overshoot bound.
     largest: int | None = None
+    # How much of the call is expected to be input, and how much of `largest` can be.
+    input: int | None = None
+    largest_input: int | None = None
     tariff: Tariff | None = None
     largest_tariff: Tariff | None = None
     # The call may be settled at the credit's overhead cost in place of the tariff, so the larger is held.
@@ -58,8 +65,8 @@ class Ledger(Customers):
         args = {"id": hold_id, "ttl_us": self._ttl_us, "model": checks.optional_name("model", model), **size._asdict()}
         return Step(_RESERVE, args, self._hold_or_denial)
 
-    def check_step(self, size: HoldSize) -> Step[Denial | None]:
-        return Step(_CHECK, size._asdict(), self._denial)
+    def check_step(self, model: str | None, size: HoldSize) -> Step[Denial | None]:
+        return Step(_CHECK, {"model": model, **size._asdict()}, self._denial)
 
     def allow_step(
         self,
@@ -69,6 +76,7 @@ class Ledger(Customers):
         model: str | None = None,
         tariff: Tariff | None = None,
         cost_nano: int | None = None,
+        input_tokens: int | None = None,
     ) -> Step[Denial | None]:
         value = checks.amount("value", value)
         args = {
@@ -77,9 +85,10 @@ class Ledger(Customers):
             "value": value,
             "strict_value": value,
             "model": checks.optional_name("model", model),
-            "tariff": tariff if cost_nano is None else Tariff(value, cost_nano, 0),
+            "tariff": tariff if cost_nano is None else Tariff(0, cost_nano, 0),
             "either_cost": cost_nano is None,
             "cost": cost_nano,
+            "input": input_tokens,
         }
         return Step(_ALLOW, args, self._denial)
 
@@ -96,8 +105,7 @@ class Ledger(Customers):
         """Record the use and free the hold. Given the `hold` itself, it records even if Redis lost the reserve."""
         tokens, value = (used, used.total) if isinstance(used, Usage) else (None, used)
         args = {"policy": self._policy, "id": hold_id, "value": value, "tokens": tokens, "cost": cost_nano}
-        if estimated:
-            args["estimated"], args["task_id"] = True, task_id
+        args |= {"estimated": estimated, "task_id": task_id}
         if hold is not None:
             args["copy"] = hold.record
         return Step(_SETTLE, args, self._settlement)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from tokenpace.config.fields import suggest
@@ -19,8 +20,10 @@ def lua_policy(policy: Policy) -> dict[str, Any]:
         "plans": "".join(f"\n{name}\t{_plan_json(policy, plan)}\n" for name, plan in policy.plans.items()),
         "default": policy.default_plan,
         "shares": {name: plan.share for name, plan in policy.plans.items() if plan.share != 1},
+        "rates": "".join(_rate_lines(policy)) or None,
+        "export_tags": policy.export_tags or None,
         "zone": offset_table(policy.timezone),
-        "cap": policy.cap and cap_record(policy.cap.usd, policy.cap.reset),
+        "cap": policy.cap and cap_record(policy.cap.usd, policy.cap.reset, policy.cap.warn_at),
         "overshoot": None if policy.overshoot == math.inf else policy.overshoot,
         "events": policy.retention.events,
         "unread_events": policy.retention.unread_events,
@@ -28,8 +31,8 @@ def lua_policy(policy: Policy) -> dict[str, Any]:
     }
 
 
-def cap_record(usd: float, reset: str) -> dict[str, Any]:
-    return {"nano": checks.nano("cap", usd), "reset": _reset(reset)}
+def cap_record(usd: float, reset: str, warn_at: list[float]) -> dict[str, Any]:
+    return {"nano": checks.nano("cap", usd), "reset": _reset(reset), "warn_at": sorted(set(warn_at)) or None}
 
 
 def policy_digest(policy: Policy) -> str:
@@ -57,6 +60,13 @@ def account_error(policy: Policy, reply: LuaTable) -> InvalidRequest:
     return InvalidRequest(message, kind="unknown_entitlement")
 
 
+def _rate_lines(policy: Policy) -> Iterator[str]:
+    for name, credit in policy.credits.items():
+        for model, rates in credit.rates.items():
+            cached = rates.input if rates.cached is None else rates.cached
+            yield f"\n{name}\t{model}\t{[rates.input, cached, rates.output]}\n"
+
+
 def _plan_json(policy: Policy, plan: Plan) -> str:
     rules = {name: _rule(policy, entitlement) for name, entitlement in plan.entitlements.items()}
     return json.dumps(rules, separators=(",", ":"), ensure_ascii=False)
@@ -64,13 +74,22 @@ def _plan_json(policy: Policy, plan: Plan) -> str:
 
 def _rule(policy: Policy, entitlement: Entitlement) -> list[object]:
     """The list that `read_rule` reads."""
-    rule: list[object] = [None] * 7
+    rule: list[object] = [None] * 12
     if (limit := entitlement.limit) is not None:
         credit = Credit() if limit.credit is None else policy.credits[limit.credit]
         price, overhead = (usd and usd * checks.NANO for usd in (credit.price, credit.overhead_cost))
-        rule = [limit.mode, _reset(limit.reset), limit.first_hold, limit.value, price, overhead, limit.strict or None]
+        rule[:7] = [
+            limit.mode,
+            _reset(limit.reset),
+            limit.first_hold,
+            limit.value,
+            price,
+            overhead,
+            limit.strict or None,
+        ]
+        rule[9:] = [limit.credit if credit.rates else None, limit.per_member, sorted(set(limit.warn_at)) or None]
     if {"estimate_basis", "estimate_segment"} & entitlement.model_fields_set:
-        rule += [entitlement.estimate_basis, entitlement.estimate_segment]
+        rule[7:9] = [entitlement.estimate_basis, entitlement.estimate_segment]
     while rule and rule[-1] is None:
         rule.pop()
     return [False if value is None else value for value in rule]

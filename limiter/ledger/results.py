@@ -59,6 +59,9 @@ class Denial:
     clears_at: float | None
     # The hold fits, but the open calls at their largest could pass the limit by more than `overshoot`.
     could_overshoot: bool = False
+    # Whose limit or cap it is, and the member that the call named.
+    level: Literal["member", "customer", "deployment"] = "customer"
+    member: str | None = None
 
     def __bool__(self) -> bool:
         """False, so that `if limiter.check(...)` and `if limiter.allow(...)` mean what they seem to."""
@@ -66,6 +69,8 @@ class Denial:
 
     def __str__(self) -> str:
         who = f"{self.customer!r} ({self.entitlement})"
+        if self.level == "member":
+            who = f"member {self.member!r} of {who}"
         if self.reason == "unpriced":
             return (
                 f"{who} is under a money cap and the call has no known price; name a model that has one, "
@@ -109,6 +114,12 @@ class Denial:
             reason=reply["reason"],
             blocked=reply.get("blocked", False),
             could_overshoot=reply.get("could_overshoot", False),
+            level="member"
+            if "is_members" in reply
+            else "deployment"
+            if reply["reason"] == "deployment_cap"
+            else "customer",
+            member=reply.get("member"),
             unit="usd" if money else "units",
             granted=reply.get("granted", 0),
             clears_at=_clears_at(reply, timezone),
@@ -145,6 +156,8 @@ class Balance(NamedTuple):
     granted: int
     left: int | None
     resets_at: float | None
+    # Set if these are one member's figures. Their calls need room in the customer's balance too.
+    member: str | None = None
 
 
 class Spend(NamedTuple):

@@ -105,10 +105,11 @@ class Backend(RedisBackend):  # type: ignore[misc]
         self.forget_all([task_id])
 
     def _get_result_meta(self, result: Any, state: str, traceback: Any, request: Any, **options: Any) -> Meta:
-        """The fingerprint goes last, where `lua/lib/celery.lua` looks for it."""
+        """The customer's mark and the fingerprint go last, where `lua/lib/celery.lua` looks for them."""
         meta: Meta = super()._get_result_meta(result, state, traceback, request, **options)
-        if fingerprint := (getattr(request, "headers", None) or {}).get(headers.REQUEST):
-            meta |= {"task_id": request.id, headers.REQUEST: fingerprint}
+        sent = getattr(request, "headers", None) or {}
+        if marks := {name: sent[name] for name in (headers.CUSTOMER, headers.REQUEST) if sent.get(name)}:
+            meta |= {"task_id": request.id, **marks}
         return meta
 
     def _maybe_resolve_from_buffer(self, result: Any) -> None:

@@ -6,6 +6,8 @@ FLOW = "tokenpace_flow"
 PUBLICATION = "tokenpace_publication"
 # A fingerprint of the request, the customer and the endpoint. The task's result carries it under the same name.
 REQUEST = "tokenpace_request"
+# Marks the task's result as its customer's, under the same name, so that an erasure finds it.
+CUSTOMER = "tokenpace_customer"
 # The fingerprint that a later task of a chain or chord is to have, since its arguments are not yet known.
 LINK = "tokenpace_link"
 # Those fingerprints by task id, on the first task. It is not sent.

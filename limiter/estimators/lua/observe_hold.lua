@@ -1,6 +1,6 @@
 -- Learn from a settled call. It follows the ledger's settle, which says whether this is a repeat.
 -- Keys:      see lib/windows.lua
--- Arguments: server, customer (nil for the unlimited account), context, used,
+-- Arguments: server, customer (nil for the unlimited account), context,
 --            rules (quantile, window, max_segments, ttl_s)
 -- Reply:     skipped ('basis' or 'segments') with entitlement and field; unattended if nobody runs the regression
 -- Needs: settled
@@ -8,7 +8,7 @@
 open_windows(A.server, true)
 local OWN_WINDOW, REGRESS_AFTER_CALLS, LIVE_DECAY = 100, 30, 1 - 1 / 512
 local settled = SHARED.settled
-if settled.is_repeat then return {} end
+if settled.is_repeat or settled.is_erased then return {} end
 local account = settled.account
 local quantile, window, max_segments, ttl_s = unpack(A.rules)
 local scope, segment, basis = locate_call(account, A.context)
@@ -17,7 +17,7 @@ if not basis then return { skipped = 'basis', entitlement = account.entitlement,
 -- A fit costs time in proportion to the window, so a longer one is fitted less often.
 local function learn(name, fit, size, pooled)
   local calls_key = HOLDS .. 'calls:' .. name
-  local length = redis.call('RPUSH', calls_key, cmsgpack.pack(basis, A.used))
+  local length = redis.call('RPUSH', calls_key, cmsgpack.pack(basis, settled.size))
   redis.call('EXPIRE', calls_key, ttl_s)
   fit.calls = fit.calls + 1
   local due = length <= 20 or fit.calls - fit.fitted_at >= math.min(length, size) / 10
@@ -45,7 +45,7 @@ end
 pooled = pooled or { calls = 0, fitted_at = 0, checked = 0, covered = 0, marked_us = 0 }
 if settled.predicted then
   pooled.checked = pooled.checked * LIVE_DECAY + 1
-  pooled.covered = pooled.covered * LIVE_DECAY + (A.used <= settled.predicted and 1 or 0)
+  pooled.covered = pooled.covered * LIVE_DECAY + (settled.size <= settled.predicted and 1 or 0)
 end
 if NOW_US - pooled.marked_us > 1000000 then
   pooled.marked_us = NOW_US

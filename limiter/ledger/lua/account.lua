@@ -1,6 +1,6 @@
 -- Finds the customer's plan and entitlement for the steps that follow. Writes nothing.
 -- Keys:      customer:<id>
--- Arguments: policy, customer, entitlement (optional)
+-- Arguments: policy, customer, and optionally entitlement, member, tags (as JSON)
 -- Reply:     entitlement; or stop, with problem ('plan' or 'entitlement'), customer, entitlement and plan.
 -- Gives: account
 -- Uses: policy
@@ -11,5 +11,6 @@ if account.problem then
     stop = true, problem = account.problem, customer = A.customer, entitlement = A.entitlement, plan = account.plan,
   }
 end
+account.member, account.tags = A.member, A.tags
 SHARED.account = account
 return {entitlement = account.entitlement}

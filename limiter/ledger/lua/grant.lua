@@ -9,7 +9,7 @@ local ids, id = P .. 'grants:' .. account.customer, account.entitlement .. '\t' 
 local before = redis.call('HGET', ids, id)
 if before then return {before = tonumber(before)} end
 
-local books = Ledger.load(account.customer, account.entitlement)
+local books = Ledger.load(account)
 local grants, live = {}, 0
 for _, grant in ipairs(books.meter.grants or {}) do
   local left_us = (grant.until_us or math.huge) - NOW_US

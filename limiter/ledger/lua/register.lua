@@ -2,8 +2,9 @@
 -- Keys:      events, events:seq, events:consumers
 -- Arguments: name, most (consumers)
 -- Reply:     cursor ("<seq> <id>" of the last event read), dropped (the seq of the last event no longer kept); or full.
+-- Uses: oldest
 local consumers = P .. 'events:consumers'
-local dropped = (redis.call('GET', P .. 'events:seq') or 0) - redis.call('XLEN', P .. 'events')
+local dropped = last_dropped()
 local cursor = redis.call('HGET', consumers, A.name)
 if not cursor then
   if redis.call('HLEN', consumers) >= A.most then return {full = true} end

@@ -5,7 +5,7 @@
 -- Uses: meters, holds
 local hold, state = Ledger.finish(A.id, A.copy)
 if state == 'open' then
-  local books = Ledger.load(hold.customer, hold.entitlement)
+  local books = Ledger.load(hold)
   Ledger.count_hold(books, hold, -1)
   Ledger.save(books)
 end

@@ -1,7 +1,6 @@
 -- Holds room for one call.
--- Keys:      customer:<id>, fleet, hold:<id>, holds, ranking, events, overshoot-waits
--- Arguments: id, ttl_us, and optionally model, value, cold, at_least, strict_value, tariff, either_cost,
---            largest (the most that the call can use) and largest_tariff
+-- Keys:      customer:<id>, members:<id>, fleet, hold:<id>, holds, ranking, events, overshoot-waits
+-- Arguments: id, ttl_us, model (optional), and the fields of HoldSize in ledger.py
 -- Reply:     id and hold (the record); or a denial, which stops the chain.
 -- Needs: account
 -- Takes if given: prediction

@@ -1,6 +1,6 @@
 -- Sets or removes a cap on money.
 -- Keys:      customer:<id> or fleet
--- Arguments: customer (left out for the deployment), cap ({nano, reset}; left out to remove it)
+-- Arguments: customer (left out for the deployment), cap ({nano, reset, warn_at}; left out to remove it)
 -- Reply:     empty.
 -- Uses: policy, meters
 local key = A.customer and Ledger.key(A.customer) or Ledger.FLEET

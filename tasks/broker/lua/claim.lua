@@ -1,5 +1,6 @@
 -- Become the one delivery that works on a task, or learn why not.
--- Keys:      call:<task>  hash: owner (a lease), request (a fingerprint), hold, sent, tries, outcome, closed.
+-- Keys:      call:<task>  hash: owner (a lease), request (a fingerprint), hold, sent, tries, outcome, closed,
+--                         erased (see lib/erase.lua).
 --                         It has no expiry while a delivery works on it, however long that waits.
 --            queue-leases, task-request:<task> (see put.lua), and the task's Celery result (all read)
 -- Arguments: task, owner, fingerprint, hold (the id that this delivery will reserve under), publication, result_key
@@ -9,8 +10,9 @@
 --            with sent (its request's tokens, if that had left)
 -- Uses: celery
 local key = P .. 'call:' .. A.task
-local owner, request, hold, sent, tries, outcome, closed =
-  unpack(redis.call('HMGET', key, 'owner', 'request', 'hold', 'sent', 'tries', 'outcome', 'closed'))
+local owner, request, hold, sent, tries, outcome, closed, erased =
+  unpack(redis.call('HMGET', key, 'owner', 'request', 'hold', 'sent', 'tries', 'outcome', 'closed', 'erased'))
+if erased then return {stop = true, finished = true} end
 local reply = {stop = true, tries = tries or nil}
 local has_ended, answers = celery_result(A.result_key)
 answers = answers or redis.call('GET', P .. 'task-request:' .. A.task)

@@ -13,9 +13,9 @@ for _, id in ipairs(A.ids) do
   id.has_ended, id.owner = celery_result(id.result)
   id.owner = id.owner or redis.call('GET', P .. 'task-request:' .. id.task)
   if not id.owner then
-    -- A task that was forgotten during its call will still write its answer.
-    local call = redis.call('HMGET', P .. 'call:' .. id.task, 'request', 'hold', 'outcome')
-    id.owner = (call[2] or call[3]) and call[1]
+    -- A task that was forgotten or erased during its call may still be with a worker.
+    local call = redis.call('HMGET', P .. 'call:' .. id.task, 'request', 'hold', 'outcome', 'erased')
+    id.owner = (call[2] or call[3]) and call[1] or call[4]
   end
   if id.owner and id.owner ~= id.request then return {taken = id.task} end
 end

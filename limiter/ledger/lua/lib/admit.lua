@@ -1,6 +1,6 @@
--- The one decision behind reserve, check and allow: does an amount fit the limit, the grants and both caps?
+-- The one decision behind reserve, check and allow: does an amount fit the limits, the grants and both caps?
 -- A gate is {reason, book, limit, used, held, room, free, from, to}: `room` ignores open holds, and `free` counts them.
--- Uses: policy, calendar, events, meters, holds, money, overshoot
+-- Uses: policy, calendar, events, meters, holds, money, overshoot, rates
 
 local REFUSAL_EVENT_GAP_US = 60e6
 
@@ -17,16 +17,16 @@ local function owed_to_grants(meter, limit, reset, from)
   return owed
 end
 
-local function limit_gate(meter, rule, from, to)
-  local limit = Ledger.limit(meter, rule)
-  if not limit or rule.mode ~= 'hard' then return end
+local function limit_gate(meter, planned, reset, from, to)
+  local limit = Ledger.limit(meter, planned)
+  if not limit then return end
   local used, room = Ledger.plan_room(meter, limit, from, to)
   local held, granted = Ledger.sum(meter.held, from, to), Ledger.granted(meter, NOW_US)
-  local owed = granted > 0 and math.min(granted, owed_to_grants(meter, limit, rule.reset, from)) or 0
+  local owed = granted > 0 and math.min(granted, owed_to_grants(meter, limit, reset, from)) or 0
   return {
     reason = 'limit', book = meter, limit = limit, used = used, held = held, granted = granted, from = from, to = to,
     room = room + granted, free = room + granted - held - owed,
-    restored_us = limit < (rule.limit or math.huge) and meter.override.until_us or nil,
+    restored_us = limit < (planned or math.huge) and meter.override.until_us or nil,
   }
 end
 
@@ -40,11 +40,23 @@ local function cap_gate(reason, purse, cap)
   }
 end
 
-local function hold_cost(ask, rule, amount, tariff)
-  local by_tariff, by_unit = Ledger.tariff_cost(tariff or ask.tariff, amount), Ledger.unit_cost(rule.overhead, amount)
+-- A size is a count of tokens and the units that they come to. This is what one costs us.
+local function hold_cost(ask, rule, tokens, units, tariff)
+  local by_tariff, by_unit = Ledger.tariff_cost(tariff or ask.tariff, tokens), Ledger.unit_cost(rule.overhead, units)
   -- Unless the call's usage will be priced, settle may charge either figure.
   if by_tariff and by_unit and ask.either_cost then return math.max(by_tariff, by_unit) end
   return by_tariff or by_unit
+end
+
+local function units_and_cost(ask, rule, tokens)
+  local units = Ledger.units_of(ask.rates, tokens, ask.input)
+  return units, hold_cost(ask, rule, tokens, units)
+end
+
+-- The size of `largest` or `strict_value`. They are in tokens if the caller says how much of them can be input.
+local function bound_size(ask, bound)
+  if ask.largest_input then return bound, Ledger.units_of(ask.rates, bound, ask.largest_input) end
+  return Ledger.tokens_of(ask.rates, bound, ask.input), bound
 end
 
 -- The first gate whose `space` ('room' or 'free') is too small. A hold of nothing needs some room too.
@@ -54,35 +66,44 @@ local function first_closed(gates, space, amount, nano)
   end
 end
 
--- The largest amount from `low` to `high` that would fit with no holds open, or else `low`.
+-- The most tokens from `low` to `high` that would fit with no holds open, or else `low`.
 local function largest_fit(gates, ask, rule, low, high)
   while low < high do
     local middle = math.ceil((low + high) / 2)
-    if first_closed(gates, 'room', middle, hold_cost(ask, rule, middle)) then high = middle - 1 else low = middle end
+    if first_closed(gates, 'room', units_and_cost(ask, rule, middle)) then high = middle - 1 else low = middle end
   end
   return low
 end
 
 -- A refused call teaches nothing, so a prediction that no reset could make room for would refuse every call for good.
-local function never_fits(gates, ask, rule, amount)
+local function never_fits(gates, ask, rule, tokens)
+  local units, nano = units_and_cost(ask, rule, tokens)
   for _, gate in ipairs(gates) do
-    if (gate.money and hold_cost(ask, rule, amount) or amount) > math.max(gate.limit, gate.room) then return true end
+    if (gate.money and nano or units) > math.max(gate.limit, gate.room) then return true end
   end
 end
 
-local function choose_amount(gates, ask, rule, open)
-  if rule.strict then return ask.strict_value end
-  if ask.value then return ask.value end
-  local least = ask.at_least
-  if ask.prediction then
-    local amount, trusted = ask.prediction(open)
-    if not (ask.cold and never_fits(gates, ask, rule, amount)) then
-      if trusted or not ask.cold or ask.cold <= amount then return amount, true end
-      least = amount
+-- Gives tokens, units, and whether they were predicted.
+local function choose_size(gates, ask, rule, open)
+  if rule.strict then
+    if not ask.strict_value then return end
+    return bound_size(ask, ask.strict_value)
+  end
+  local units, least = ask.value, ask.at_least
+  if ask.prediction and not units then
+    local tokens, trusted = ask.prediction(open)
+    if not (ask.cold and never_fits(gates, ask, rule, tokens)) then
+      if trusted or not ask.cold or ask.cold <= tokens then
+        local most = not ask.largest_input and ask.largest or math.huge
+        return tokens, math.min(Ledger.units_of(ask.rates, tokens, ask.input), most), true
+      end
+      least = tokens
     end
   end
-  if not ask.cold then return math.min(rule.increment, ask.largest or math.huge) end
-  return largest_fit(gates, ask, rule, math.min(least or ask.cold, ask.cold), ask.cold)
+  units = units or not ask.cold and math.min(rule.increment, ask.largest or math.huge)
+  if units then return Ledger.tokens_of(ask.rates, units, ask.input), units end
+  local tokens = largest_fit(gates, ask, rule, math.min(least or ask.cold, ask.cold), ask.cold)
+  return tokens, Ledger.units_of(ask.rates, tokens, ask.input)
 end
 
 local function denial_at(account, gate, reason, needed, blocked)
@@ -90,6 +111,7 @@ local function denial_at(account, gate, reason, needed, blocked)
     stop = true, customer = account.customer, entitlement = account.entitlement, plan = account.plan,
     reason = reason, needed = needed, blocked = blocked, money = gate.money, limit = gate.limit, used = gate.used,
     held = gate.held, granted = gate.granted, to = gate.to, restored_us = gate.restored_us,
+    member = account.member, is_members = gate.is_members,
   }
 end
 
@@ -104,7 +126,7 @@ local function announce_refusal(account, books, gate, needed, model)
       'used_nano', gate.used, 'held_nano', gate.held, 'model', model or '')
   else
     Ledger.emit('meter-limit', account, 'needed', needed, 'limit', gate.limit, 'used', gate.used, 'held', gate.held,
-      'model', model or '')
+      'model', model or '', 'member', gate.is_members and account.member or '')
   end
 end
 
@@ -120,19 +142,24 @@ end
 -- Gives a denial; or nil, the hold's record and the books, with the hold not yet counted. `ask.dry` writes nothing.
 function Ledger.admit(account, ask)
   local _, overdue = Ledger.expire_overdue()
-  local rule, books = account.rule, Ledger.load(account.customer, account.entitlement)
+  local rule, books = account.rule, Ledger.load(account)
   if account.new and not ask.dry then redis.call('HSET', books.key, 'plan', account.plan) end
   local from, to = Ledger.period(rule.reset, Ledger.today())
   local gates = {}
-  gates[#gates + 1] = limit_gate(books.meter, rule, from, to)
+  if rule.mode == 'hard' then gates[1] = limit_gate(books.meter, rule.limit, rule.reset, from, to) end
+  local members_gate = books.member and limit_gate(books.member, rule.per_member, rule.reset, from, to)
+  if members_gate then gates[#gates + 1], members_gate.is_members = members_gate, true end
   gates[#gates + 1] = cap_gate('cap', books.purse, books.purse.cap)
   gates[#gates + 1] = cap_gate('deployment_cap', books.fleet, books.fleet.cap or Ledger.policy.cap)
 
   local last = gates[#gates]
-  if last and last.money and not hold_cost(ask, rule, 0) then return denial_at(account, last, 'unpriced') end
-  local amount, predicted = choose_amount(gates, ask, rule, books.meter.open)
+  if last and last.money and not hold_cost(ask, rule, 0, 0) then return denial_at(account, last, 'unpriced') end
+  if rule.rated_credit and ask.model then
+    ask.rates = Ledger.look_up(Ledger.policy.rates, rule.rated_credit .. '\t' .. ask.model)
+  end
+  local tokens, amount, predicted = choose_size(gates, ask, rule, books.meter.open)
   if not amount then return denial_at(account, gates[1], 'needs_exact') end
-  local nano = hold_cost(ask, rule, amount)
+  local nano = hold_cost(ask, rule, tokens, amount)
 
   local spent = first_closed(gates, 'room', amount, nano)
   if spent then
@@ -142,8 +169,12 @@ function Ledger.admit(account, ask)
   end
 
   -- A call that states no largest size is taken at its hold, and so has nothing to add to the second test.
-  local largest = ask.largest and math.max(ask.largest, amount)
-  local largest_nano = largest and nano and math.max(hold_cost(ask, rule, largest, ask.largest_tariff), nano)
+  local largest, largest_nano
+  if ask.largest then
+    local most_tokens, most_units = bound_size(ask, ask.largest)
+    largest = math.max(most_units, amount)
+    largest_nano = nano and math.max(hold_cost(ask, rule, most_tokens, largest, ask.largest_tariff), nano)
+  end
   local full = first_closed(gates, 'free', amount, nano)
   local gate = full or largest and Ledger.first_overshot(gates, largest, largest_nano)
   if gate then
@@ -157,5 +188,7 @@ function Ledger.admit(account, ask)
     customer = account.customer, entitlement = account.entitlement, amount = amount, nano = nano or 0,
     largest = largest, largest_nano = largest_nano, day = Ledger.today(), at_us = NOW_US, model = ask.model,
     line = ask.tariff, predicted = predicted, price = rule.price, overhead = rule.overhead,
+    member = account.member, tags = account.tags,
+    rates = ask.rates, tokens = ask.rates and tokens, input = ask.rates and ask.input,
   }, books
 end

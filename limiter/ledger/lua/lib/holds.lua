@@ -16,7 +16,7 @@ function Ledger.expire_overdue()
     local packed = redis.call('GET', Ledger.hold_key(id))
     if packed then
       local hold = cmsgpack.unpack(packed)
-      local books = Ledger.load(hold.customer, hold.entitlement)
+      local books = Ledger.load(hold)
       Ledger.count_hold(books, hold, -1)
       Ledger.save(books)
       redis.call('EXPIRE', Ledger.hold_key(id), EXPIRED_KEPT_S)
@@ -55,4 +55,14 @@ function Ledger.finish(id, copy)
   local key, mark = mark_of(id, hold)
   if redis.call('APPEND', key, mark) == #mark then redis.call('EXPIRE', key, MARKS_KEPT_S + 60) end
   return hold, state
+end
+
+-- Erasing a customer does this to their holds, so that the calls are still paid for but bring nobody back.
+function Ledger.disown(hold)
+  hold.customer, hold.member, hold.tags = Ledger.ERASED, nil, nil
+end
+
+-- For a hold whose record Redis lost, and which the erasure therefore could not reach.
+function Ledger.was_erased(hold)
+  return hold.at_us <= tonumber(redis.call('GET', P .. 'erased:' .. redis.sha1hex(hold.customer)) or -1)
 end

@@ -2,10 +2,11 @@
 -- and a change of plan or of reset finds the right figure.
 --   tally: {total, day (last added to), latest (its amount), past (day -> amount, left packed as most calls skip it)}
 --   meter: a tally, with held = {day -> amount}, open (holds), and optionally override, grants, drawn (a tally of what
---          grants paid for), from and to (the last period seen), refused_us
+--          grants paid for), from and to (the last period seen), refused_us, warned (see warnings.lua)
 --          Both a meter and a purse may have unheld = {day -> what the open calls could use beyond their holds}
 --          and biggest = {day, size}, the largest possible size of one open call.
 --   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us, units (held; the fleet's)
+-- Keys: members:<customer>  hash: "<member>\t<entitlement>" -> a meter, which has no grants
 -- Uses: policy, calendar
 
 -- The longest period, plus the time for which an expired hold can still settle into it.
@@ -15,18 +16,26 @@ function Ledger.meter(packed)
   return packed and cmsgpack.unpack(packed) or {total = 0, held = {}, open = 0}
 end
 
-function Ledger.load(customer, entitlement)
-  local key, field = Ledger.key(customer), 'meter:' .. entitlement
+-- `subject` is an account or a hold: it has a customer, an entitlement and perhaps a member.
+function Ledger.load(subject)
+  local key, field = Ledger.key(subject.customer), 'meter:' .. subject.entitlement
   local own = redis.call('HMGET', key, field, 'purse', 'plan')
-  return {
+  local books = {
     key = key, field = field, plan = own[3], new = not own[1], meter = Ledger.meter(own[1]),
     purse = Ledger.meter(own[2]), fleet = Ledger.meter(redis.call('HGET', Ledger.FLEET, 'purse')),
   }
+  if subject.member then
+    books.members = P .. 'members:' .. subject.customer
+    books.member_field = subject.member .. '\t' .. subject.entitlement
+    books.member = Ledger.meter(redis.call('HGET', books.members, books.member_field))
+  end
+  return books
 end
 
 function Ledger.save(books)
   redis.call('HSET', books.key, books.field, cmsgpack.pack(books.meter), 'purse', cmsgpack.pack(books.purse))
   redis.call('HSET', Ledger.FLEET, 'purse', cmsgpack.pack(books.fleet))
+  if books.member then redis.call('HSET', books.members, books.member_field, cmsgpack.pack(books.member)) end
 end
 
 function Ledger.sum(days, from, to)
@@ -83,15 +92,16 @@ end
 -- Counts a hold in (sign 1) or out (sign -1).
 function Ledger.count_hold(books, hold, sign)
   move_held(books.meter, hold.day, hold.amount, hold.largest, sign)
+  if books.member then move_held(books.member, hold.day, hold.amount, hold.largest, sign) end
   move_held(books.purse, hold.day, hold.nano, hold.largest_nano, sign)
   move_held(books.fleet, hold.day, hold.nano, hold.largest_nano, sign)
   books.fleet.units = (books.fleet.units or 0) + sign * hold.amount
 end
 
--- The limit in force, or nil.
-function Ledger.limit(meter, rule)
+-- The limit in force, or nil. `planned` is the plan's.
+function Ledger.limit(meter, planned)
   local override = meter.override
-  return override and (override.until_us or math.huge) > NOW_US and override.value or rule.limit
+  return override and (override.until_us or math.huge) > NOW_US and override.value or planned
 end
 
 function Ledger.granted(meter, at_us)
@@ -109,5 +119,6 @@ function Ledger.plan_room(meter, limit, from, to)
 end
 
 function Ledger.rank(subject, used)
+  if subject.customer == Ledger.ERASED then return end
   redis.call('ZADD', Ledger.RANKING, used, subject.customer .. '\t' .. subject.entitlement)
 end

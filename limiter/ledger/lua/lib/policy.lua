@@ -2,7 +2,9 @@
 -- Keys: customer:<id>, a hash: plan, purse (money), and meter:<entitlement>. The key fleet has a purse too.
 -- A script that is given the policy puts it in Ledger.policy.
 -- Scripts of other packages share this scope, so the ledger's libraries keep everything in one table.
-local Ledger = {UNLIMITED = '(unlimited)', FLEET = P .. 'fleet', OPEN = P .. 'holds', RANKING = P .. 'ranking'}
+local Ledger = {
+  UNLIMITED = '(unlimited)', ERASED = '(erased)', FLEET = P .. 'fleet', OPEN = P .. 'holds', RANKING = P .. 'ranking',
+}
 
 -- A rule travels as a list, with false or nothing for a value that is absent or usual.
 -- The empty list limits nothing, and is hard and monthly, which is what a limit set for one customer then becomes.
@@ -11,6 +13,7 @@ local function read_rule(list)
     mode = list[1] or 'hard', reset = list[2] or 1, increment = list[3] or 1000, limit = list[4] or nil,
     price = list[5] or nil, overhead = list[6] or nil, strict = list[7],
     basis = list[8] or 'input', segment = list[9] or 'model',
+    rated_credit = list[10], per_member = list[11] or nil, warn_at = list[12] or nil,
   }
 end
 
@@ -18,10 +21,9 @@ function Ledger.key(customer)
   return P .. 'customer:' .. customer
 end
 
--- The plans come as one text with a line for each, so that only the plan in use is decoded.
-local function plan_rules(plan)
-  local text = Ledger.policy.plans
-  local _, tab = string.find(text, '\n' .. plan .. '\t', 1, true)
+-- Plans, and rates, come as one text with a line for each, so that only the one in use is decoded.
+function Ledger.look_up(text, name)
+  local _, tab = string.find(text, '\n' .. name .. '\t', 1, true)
   return tab and cjson.decode(string.sub(text, tab + 1, string.find(text, '\n', tab, true) - 1))
 end
 
@@ -30,12 +32,12 @@ end
 function Ledger.account(customer, entitlement, stored)
   local policy = Ledger.policy
   local account = {customer = customer, entitlement = entitlement, rule = read_rule({}), policy = policy}
-  if customer == Ledger.UNLIMITED or (policy.plans == '' and not stored) then
+  if customer == Ledger.UNLIMITED or customer == Ledger.ERASED or (policy.plans == '' and not stored) then
     account.entitlement = entitlement or 'default'
     return account
   end
   account.plan, account.new = stored or policy.default, not stored
-  local rules = account.plan and plan_rules(account.plan)
+  local rules = account.plan and Ledger.look_up(policy.plans, account.plan)
   if not rules then
     account.problem = 'plan'
     return account

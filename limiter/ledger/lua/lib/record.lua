@@ -1,7 +1,5 @@
 -- Recording use: the meter, grants, money, the day's usage row and the events. Settle and allow end here.
--- Keys: usage:<day> (customer, entitlement and model -> counters, in the order of export.py),
---       usage (days that have rows).
--- Uses: policy, calendar, events, meters, money
+-- Uses: policy, calendar, events, meters, money, rates, rows, warnings
 
 -- Grants are sorted by expiry. One that was live when the hold was admitted still pays for it.
 local function draw_on_grants(meter, hold, wanted)
@@ -22,7 +20,7 @@ end
 -- Gives the period's use, and the parts of `value` that came from grants and that are overage.
 local function add_use(meter, rule, hold, value)
   local from, to = Ledger.period(rule.reset, hold.day)
-  local limit = rule.mode ~= 'observe' and Ledger.limit(meter, rule) or math.huge
+  local limit = rule.mode ~= 'observe' and Ledger.limit(meter, rule.limit) or math.huge
   local used, room = Ledger.plan_room(meter, limit, from, to)
   local beyond = math.max(0, value - room)
   local drawn = beyond > 0 and draw_on_grants(meter, hold, beyond) or 0
@@ -31,38 +29,36 @@ local function add_use(meter, rule, hold, value)
   return used + value, drawn, rule.mode == 'soft' and beyond - drawn or 0
 end
 
-local function add_row(hold, counters)
-  local key = P .. 'usage:' .. hold.day
-  local field = hold.customer .. '\t' .. hold.entitlement .. '\t' .. (hold.model or '')
-  local packed = redis.call('HGET', key, field)
-  if packed then
-    for i, before in ipairs(cmsgpack.unpack(packed)) do counters[i] = counters[i] + before end
-  end
-  if redis.call('HSET', key, field, cmsgpack.pack(counters)) == 1 then
-    redis.call('EXPIRE', key, Ledger.policy.usage_s)
-    redis.call('ZADD', P .. 'usage', hold.day, hold.day)
-  end
-end
-
--- `use` is {id, value, tokens, cost, estimated}. Gives the period's use and the cost, which is nil when unknown.
+-- `use` is {id, value, tokens, cost, estimated, task_id}. With `tokens`, `value` is their sum; without, it is in units.
+-- Gives {used (in the period), cost (nil when unknown), amount (in units), size (in tokens)}.
 function Ledger.record(books, rule, hold, use)
   local value, tokens = use.value, use.tokens or {0, 0, 0, 0}
-  local by_tariff = Ledger.tariff_cost(hold.line, value)
+  local size = use.tokens and value or Ledger.tokens_of(hold.rates, value, hold.input)
+  if use.tokens and hold.rates then value = Ledger.charge_for(hold.rates, tokens) end
+  -- A strict hold is the most that its call can use, so a guess above it is wrong.
+  if use.estimated and rule.strict and value > hold.amount then
+    value, size = hold.amount, hold.tokens or hold.amount
+  end
+  local by_tariff = Ledger.tariff_cost(hold.line, size)
   local cost = use.cost or (use.estimated and by_tariff) or Ledger.unit_cost(hold.overhead, value) or by_tariff
   local revenue, estimated = Ledger.unit_cost(hold.price, value) or 0, use.estimated and 1 or 0
   local used, drawn, overage = add_use(books.meter, rule, hold, value)
+  if books.member then Ledger.add(books.member, hold.day, value) end
   Ledger.add(books.purse, hold.day, cost or 0)
   Ledger.add(books.fleet, hold.day, cost or 0)
-  Ledger.save(books)
-  add_row(hold, {
+  Ledger.add_row(hold, {
     1, value, drawn, overage, estimated, estimated * value, cost and 0 or 1,
     tokens[1], tokens[2], tokens[3], tokens[4], cost or 0, revenue,
   })
   Ledger.emit('meter-changed', hold, 'amount', value, 'used', used, 'granted', drawn, 'day', hold.day,
-    'model', hold.model or '', 'cost_nano', cost or '', 'revenue_nano', revenue, 'estimated', estimated, 'hold', use.id)
+    'model', hold.model or '', 'cost_nano', cost or '', 'revenue_nano', revenue, 'estimated', estimated, 'hold', use.id,
+    'member', hold.member or '', 'tags', hold.tags or '', 'task_id', use.task_id or '',
+    'tokens', use.tokens and string.format('%d %d %d %d', unpack(tokens)) or '')
   if overage > 0 then
     Ledger.emit('meter-overage', hold, 'amount', overage, 'price_nano', Ledger.unit_cost(hold.price, overage) or 0,
       'day', hold.day, 'hold', use.id)
   end
-  return used, cost
+  Ledger.warn(books, rule, hold, value, cost or 0)
+  Ledger.save(books)
+  return {used = used, cost = cost, amount = value, size = size}
 end

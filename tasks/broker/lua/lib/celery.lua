@@ -9,7 +9,11 @@ local function celery_result(key)
   return true, redis.call('GETRANGE', key, -128, -1):match('"tokenpace_request": "(%x+)"')
 end
 
+local function celery_customer_mark(key)
+  return redis.call('GETRANGE', key, -160, -1):match('"tokenpace_customer": "(%x+)"')
+end
+
 local function celery_task_id(message)
-  local _, last = message:find('"correlation_id": "', 1, true)
-  return message:match('^[^"]*', last + 1)
+  local _, first = message:find('"correlation_id": "', 1, true)
+  return cjson.decode(message:match('^".-[^\\]"', first))
 end

@@ -1,0 +1,26 @@
+-- Removes a customer's books, and in the same step hands their open holds to the erased customers' account.
+-- Keys:      customer:<id>, members:<id>, grants:<id>, holds, hold:<id>, ranking, overshoot-waits, unknown-outcomes,
+--            erased:<digest> (when, kept for as long as a lost hold can settle)
+-- Arguments: policy, customer, dry (only count)
+-- Reply:     meters and open_holds: how many there were.
+-- Uses: policy, meters, disown
+Ledger.policy = A.policy
+local key, entitlements = Ledger.key(A.customer), {}
+for _, field in ipairs(redis.call('HKEYS', key)) do entitlements[#entitlements + 1] = field:match('^meter:(.*)') end
+local reply = {meters = #entitlements, open_holds = Ledger.meter(redis.call('HGET', key, 'purse')).open}
+if A.dry then return reply end
+
+if reply.open_holds > 0 then
+  for _, id in ipairs(redis.call('ZRANGE', Ledger.OPEN, 0, -1)) do disown_hold(id, A.customer) end
+end
+for _, entitlement in ipairs(entitlements) do redis.call('ZREM', Ledger.RANKING, A.customer .. '\t' .. entitlement) end
+redis.call('UNLINK', key, P .. 'members:' .. A.customer, P .. 'grants:' .. A.customer)
+redis.call('SET', P .. 'erased:' .. redis.sha1hex(A.customer), string.format('%d', NOW_US), 'EX', 86400)
+
+for _, wait in ipairs(redis.call('ZRANGE', P .. 'overshoot-waits', 0, -1)) do
+  if wait:match('^[^\t]*') == A.customer then redis.call('ZREM', P .. 'overshoot-waits', wait) end
+end
+for _, packed in ipairs(redis.call('LRANGE', P .. 'unknown-outcomes', 0, -1)) do
+  if cmsgpack.unpack(packed).customer == A.customer then redis.call('LREM', P .. 'unknown-outcomes', 0, packed) end
+end
+return reply

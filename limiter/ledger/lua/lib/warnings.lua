@@ -1,0 +1,32 @@
+-- One warning a period for each listed share of a limit or a cap.
+-- A meter or a purse may have warned = {from (the period's first day), share (the highest warned of in it)}.
+-- Uses: calendar, events, meters
+
+-- `suffix` ends the names of the event's figures. A charge of `amount` has just been added to `book`.
+local function warn_of(book, hold, amount, reason, limit, shares, reset, suffix)
+  local from, to = Ledger.period(reset, hold.day)
+  local used, warned = Ledger.used(book, from, to), book.warned
+  -- A late charge to an earlier period has only its own size to go by.
+  local is_late = warned and warned.from > from and to <= Ledger.today()
+  local passed = is_late and (used - amount) / limit or warned and warned.from == from and warned.share or 0
+  for _, share in ipairs(shares) do
+    if share > passed and used / limit >= share then
+      Ledger.emit('meter-warning', hold, 'reason', reason, 'share', string.format('%.15g', share),
+        'used' .. suffix, used, 'limit' .. suffix, limit, 'day', hold.day, 'model', hold.model or '')
+      if not is_late then book.warned = {from = from, share = share} end
+    end
+  end
+end
+
+function Ledger.warn(books, rule, hold, value, cost)
+  local limit = rule.warn_at and Ledger.limit(books.meter, rule.limit)
+  if limit then warn_of(books.meter, hold, value, 'limit', limit, rule.warn_at, rule.reset, '') end
+  -- A customer's cap that lists no shares follows their plan's limit.
+  local own, all = books.purse.cap, books.fleet.cap or Ledger.policy.cap
+  if own and (own.warn_at or rule.warn_at) then
+    warn_of(books.purse, hold, cost, 'cap', own.nano, own.warn_at or rule.warn_at, own.reset, '_nano')
+  end
+  if all and all.warn_at then
+    warn_of(books.fleet, hold, cost, 'deployment_cap', all.nano, all.warn_at, all.reset, '_nano')
+  end
+end

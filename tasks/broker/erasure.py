@@ -1,0 +1,136 @@
+"""Removing one customer's tasks: their messages, wherever they wait, and their results and streams."""
+
+import base64
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import redis
+from celery.backends.redis import RedisBackend
+
+from tokenpace.config import Settings
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.scripts import LuaTable, Script, Step
+from tokenpace.limiter.store import Store, literal
+from tokenpace.tasks.broker.flows import Flow, stock_lists
+from tokenpace.tasks.broker.record import result_key
+
+_MESSAGES, _RESULTS = Script(__file__, "erase_messages"), Script(__file__, "erase_results")
+# For this long, asking for an erased task's result gives an error where it would hang. Every call has ended by then.
+_TOLD_S = 86400
+
+
+def customer_mark(settings: Settings, customer: str) -> str:
+    """What a result and a stream carry, so that they can be found. Other projects' results lie among this one's."""
+    return hashlib.sha256(f"{settings.prefix}\t{customer}".encode()).hexdigest()[:16]
+
+
+def erased() -> InvalidRequest:
+    return InvalidRequest("the task's customer was erased", kind="erased")
+
+
+def erase_tasks(store: Store, settings: Settings, customer: str, *, dry_run: bool) -> Counter[str]:
+    eraser, counts = _TaskEraser(store, settings, customer, dry_run), Counter[str]()
+    # A message can move between its flow and a worker during a pass, and a call that has just ended can send another.
+    empty_passes = 0
+    while empty_passes < 2:
+        found = eraser.unsorted() + eraser.leased() + eraser.queued()
+        counts["tasks"] += found
+        empty_passes = 2 if dry_run else 0 if found else empty_passes + 1
+    counts["results"] = eraser.results()
+    if not dry_run:
+        eraser.streams()
+        eraser.chord_parts()
+    return counts
+
+
+class _TaskEraser:
+    def __init__(self, store: Store, settings: Settings, customer: str, dry_run: bool) -> None:
+        self._store, self._settings, self._customer, self._dry_run = store, settings, customer, dry_run
+        self._mark, self._pattern = customer_mark(settings, customer), f"*\n{literal(customer)}\n*"
+        kind, arguments = type(erased()), erased().args
+        self._error = {"exc_type": kind.__name__, "exc_module": kind.__module__, "exc_message": arguments}
+
+    def queued(self) -> int:
+        start, count = self._store.key("queue", "*").removesuffix("*"), 0
+        flows = {key.removeprefix(start) for keys in self._store.key_pages(start + self._pattern) for key in keys}
+        for flow in filter(self._is_own, flows):
+            if self._dry_run:
+                with self._store.reachable():
+                    count += self._store.redis.llen(start + flow)
+            while not self._dry_run and (dropped := self._run(_MESSAGES, flow=flow)["count"]):
+                count += dropped
+        return count
+
+    def leased(self) -> int:
+        leases = {
+            lease
+            for name in ("queue-leases", "queue-delayed")
+            for lease in self._members(self._store.key(name), self._pattern)
+        }
+        own = [lease for lease in leases if self._is_own(lease.partition(" ")[2])]
+        for first in () if self._dry_run else range(0, len(own), 50):
+            self._run(_MESSAGES, leases=own[first : first + 50])
+        return len(own)
+
+    def unsorted(self) -> int:
+        """A stock Celery app's messages lie in Celery's own lists until a worker sorts them."""
+        count = 0
+        for name in stock_lists(self._settings.prefix):
+            # Messages join at the left and leave at the right, so walking from the left can skip none.
+            position = 0
+            while page := self._range(name, position):
+                position += len(page)
+                for message in page:
+                    if (task := self._own_task(message)) is not None:
+                        count += 1
+                        if not self._dry_run:
+                            position -= self._run(_MESSAGES, list=name, message=message, task=task)["count"]
+        return count
+
+    def results(self) -> int:
+        pages = self._store.key_pages(result_key("*"))
+        return sum(self._run(_RESULTS, keys=keys, mark=self._mark, dry=self._dry_run)["count"] for keys in pages)
+
+    def streams(self) -> None:
+        """Those of tasks that stored no result."""
+        for keys in self._store.key_pages(self._store.key("stream", "*")):
+            with self._store.reachable():
+                for key in keys:
+                    if any(fields.get("mark") == self._mark for _, fields in self._store.redis.xrange(key, count=1)):
+                        self._store.redis.unlink(key)
+
+    def chord_parts(self) -> None:
+        """Until a chord is complete, Celery keeps a second copy of each of its tasks' results."""
+        for keys in self._store.key_pages(f"{RedisBackend.group_keyprefix}*.j"):
+            for key in keys:
+                with self._store.reachable(), suppress(ValueError, redis.ResponseError):
+                    for part in list(self._members(key)):
+                        if self._store.redis.hget(self._store.key("call", json.loads(part)[1]), "erased"):
+                            self._store.redis.zrem(key, part)
+
+    def _run(self, script: Script, **args: Any) -> LuaTable:
+        told = {"result_prefix": result_key(""), "error": json.dumps(self._error), "ttl_s": _TOLD_S}
+        return self._store.run(Step(script, told | args, dict))
+
+    def _is_own(self, name: str) -> bool:
+        flow = Flow.parse(name)
+        return flow is not None and flow.whose.partition("\n")[0] == self._customer
+
+    def _own_task(self, message: str) -> str | None:
+        with suppress(ValueError, TypeError, LookupError, AttributeError):
+            envelope = json.loads(message)
+            if json.loads(base64.b64decode(envelope["body"]))[1].get("customer") == self._customer:
+                return str(envelope["headers"]["id"])
+        return None
+
+    def _range(self, name: str, position: int) -> list[str]:
+        with self._store.reachable():
+            return list(self._store.redis.lrange(name, position, position + 49))
+
+    def _members(self, key: str, pattern: str = "*") -> Iterator[str]:
+        with self._store.reachable():
+            yield from (member for member, _ in self._store.redis.zscan_iter(key, match=pattern, count=1000))
