@@ -26,9 +26,9 @@ _NOT_JSON = object()
 
 
 def answer_of(reply: Reply, backend: str, wanted: AnswerFormat) -> Json:
-    reason = reply.finish_reason or ""
+    reason, first = reply.finish_reason or "", min(reply.parts, default=0)
     answer: Json = {
-        "text": visible_text(reply.parts.get(0, [])),
+        "text": visible_text(reply.parts.get(first, [])),
         "finish_reason": reason or ("PROMPT_BLOCKED" if reply.block_reason else "FINISH_REASON_UNSPECIFIED"),
         "blocked": reply.block_reason or (reason if reason.removeprefix("IMAGE_") in _BLOCKED else None),
         "truncated": reason in _TRUNCATED,
@@ -45,18 +45,25 @@ def answer_of(reply: Reply, backend: str, wanted: AnswerFormat) -> Json:
         )
     unreadable: list[Json] = []
     contents = {index: _content(backend, parts, unreadable) for index, parts in sorted(reply.parts.items())}
-    answer["content"] = content = contents.get(0) or deepcopy(EMPTY_TURN)
+    answer["content"] = content = contents.get(first) or deepcopy(EMPTY_TURN)
     if any(part.keys() != {"text"} for part in content["parts"]):
         answer["function_calls"] = [part["function_call"] for part in content["parts"] if "function_call" in part]
     if len(contents) > 1:
         answer["candidates"] = [visible_text(reply.parts[index]) for index in contents]
         answer["candidate_contents"] = list(contents.values())
+        answer["candidate_details"] = [_extras(backend, reply.details.get(index, {})) for index in contents]
     if unreadable:
         answer["unreadable_parts"] = unreadable
-    for name, extra in reply.extras.items():
-        # One at a time, so that a field which the SDK cannot read does not change the form of the others.
-        answer |= _as_sdk_data(backend, {name: extra}) or {snake(name): carriable(extra)}
-    return answer | {snake(name): carriable(extra) for name, extra in reply.notes.items()}
+    notes = {snake(name): carriable(note) for name, note in reply.notes.items()}
+    return answer | _extras(backend, reply.extras) | notes
+
+
+def _extras(backend: str, extras: Json) -> Json:
+    """One at a time, so that a field which the SDK cannot read does not change the form of the others."""
+    converted: Json = {}
+    for name, extra in extras.items():
+        converted |= _as_sdk_data(backend, {name: extra}) or {snake(name): carriable(extra)}
+    return converted
 
 
 def _parsed(text: str) -> Any:
@@ -110,10 +117,11 @@ def _part(backend: str, part: Json) -> Json | None:
 
 def _as_sdk_data(backend: str, candidate: Json) -> Json | None:
     try:
-        # The SDK edits what it is given.
-        return candidate_as_sdk_data(backend, carriable(candidate))
+        # The SDK edits what it is given, and reads the text "NaN" as a number that JSON has not.
+        converted: Json = carriable(candidate_as_sdk_data(backend, carriable(candidate)))
     except Exception as error:  # noqa: BLE001 - the answer is paid for, whatever the SDK makes of it
         logger.warning(
             "The SDK cannot read part of an answer (%s), so it is passed on as it came", type(error).__name__
         )
         return None
+    return converted

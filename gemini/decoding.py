@@ -18,7 +18,7 @@ def decode_reply(text: str) -> Any:
     """What is too deep or too long for Python is kept as its text. Raises ValueError if this is not JSON."""
     if text.count("[") + text.count("{") > 2 * DEEPEST:
         text = _with_deep_values_quoted(text)
-    return json.loads(text or "{}", strict=False, parse_int=_whole_number)
+    return json.loads(text.removeprefix("\ufeff"), strict=False, parse_int=_whole_number)
 
 
 def carriable(value: Any, levels: int = DEEPEST) -> Any:
@@ -32,6 +32,11 @@ def carriable(value: Any, levels: int = DEEPEST) -> Any:
     if isinstance(value, dict):
         return {name: carriable(item, levels - 1) for name, item in value.items()}
     return [carriable(item, levels - 1) for item in value]
+
+
+def with_pairs_joined(text: str) -> str:
+    """The halves of a surrogate pair can come in two pieces of text."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def well_formed(value: Any) -> Any:

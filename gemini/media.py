@@ -17,6 +17,7 @@ _IMAGE_TOKENS = {"default": 1120, "low": 280, "medium": 560, "high": 1120, "ultr
 _PAGE_TOKENS = {"default": 560, "low": 280, "medium": 560, "high": 1120, "ultra_high": 1120}
 _FRAME_TOKENS = {"default": 70, "low": 70, "medium": 70, "high": 280, "ultra_high": 280}
 _AUDIO_TOKENS_PER_S = 25
+_HIGHEST_FPS = 1000
 # Before Gemini 3.
 _OLD_TILE_TOKENS, _OLD_TILE_PX, _OLD_FRAME_TOKENS, _OLD_AUDIO_TOKENS_PER_S = 258, 768, 263, 32
 # Guesses for what cannot be measured, until the estimator has seen such requests.
@@ -46,7 +47,9 @@ def media_size(
         seconds = _read(_duration_s, data) if kind == "audio" else _clip_s(data, video)
         rate: float = _OLD_AUDIO_TOKENS_PER_S if is_old else _AUDIO_TOKENS_PER_S
         if kind == "video":
-            rate += (_OLD_FRAME_TOKENS if is_old else _FRAME_TOKENS[level]) * (video.get("fps") or 1)
+            # A rate that the provider will refuse must not break the sum.
+            fps = min(max(video.get("fps") or 1, 0), _HIGHEST_FPS)
+            rate += (_OLD_FRAME_TOKENS if is_old else _FRAME_TOKENS[level]) * fps
         return MediaSize(math.ceil((seconds or _GUESS_S) * rate), seconds is not None)
     pages = _read(_pdf_pages, data) if mime_type == "application/pdf" else None
     page_tokens = _OLD_TILE_TOKENS if is_old else _PAGE_TOKENS[level]

@@ -16,7 +16,7 @@ from tokenpace.config import ConfigError, Settings
 from tokenpace.gemini.connections import Connections, Exchange
 from tokenpace.gemini.redact import redact
 from tokenpace.gemini.refusals import Failure, classify, pause, unknown
-from tokenpace.gemini.reply import ACCOUNT_DISABLED, Reply, token_count, visible_text
+from tokenpace.gemini.reply import ACCOUNT_DISABLED, Reply, is_response, token_count, visible_text
 from tokenpace.gemini.request import VERTEX_TIER_HEADER, Json, WireRequest, read
 from tokenpace.gemini.sdk import SdkSender, client_certificate
 
@@ -72,15 +72,19 @@ class Gemini:
         ):
             try:
                 if sink is None:
-                    reply.add(*self._sender.post(request, "generateContent"))
+                    body, headers = self._sender.post(request, "generateContent")
+                    reply.add(body, headers)
+                    # A body that arrived whole is the provider's answer, with or without a finish reason. But a hop
+                    # with no candidate would end a long answer as if it were complete.
+                    reply.is_whole = bool(reply.parts) if request.is_continuation else is_response(body)
                 else:
                     for chunk in self._sender.stream(request, "streamGenerateContent"):
                         sink.push(reply.add(*chunk))
             except Exception as error:  # noqa: BLE001 - a call that may have been paid for must reach the ledger
                 reply.failure = self._failure(error, exchange, request)
                 was_refused = isinstance(error, errors.APIError)
-        # A body that arrived whole is the provider's answer, with or without a finish reason.
-        reply.is_whole = sink is None and bool(reply.parts or reply.counts)
+        if sink is not None and not sink.reader_left and _can_resume(request, reply):
+            reply.finish_reason, was_refused = "CONTINUATION", False
         if reply.finish_reason == ACCOUNT_DISABLED and not any(map(visible_text, reply.parts.values())):
             reply.failure = pause("access", f"the provider has disabled the account ({ACCOUNT_DISABLED})", gap_s=0.5)
         # The provider can send a finish reason and then say that the answer failed. A mere cut takes nothing back.
@@ -144,3 +148,10 @@ class Gemini:
         if time.monotonic() >= exchange.deadline:
             return unknown("timeout", f"no complete answer within call_timeout ({self._timeout_s:g} s)")
         return unknown("no_answer", message)
+
+
+def _can_resume(request: WireRequest, reply: Reply) -> bool:
+    """Whether a stream broke off at a new checkpoint. After further text, going on would repeat that for the reader."""
+    token = reply.extras.get("continuationToken")
+    is_new = isinstance(token, str) and token != read(request.body, "continuationToken")
+    return request.may_continue and not reply.is_complete and reply.is_at_checkpoint and is_new

@@ -3,6 +3,7 @@
 import re
 from typing import Any, Literal, NamedTuple
 
+from tokenpace.gemini.request import listed, read
 from tokenpace.limiter.pacer import Pushback
 
 # A per-minute quota cannot need longer, whatever the reply says.
@@ -69,11 +70,11 @@ def _quota(details: list[dict[str, Any]], words: str, shown: str) -> Failure:
         return pause("spend_cap", shown, 429)
     if "spend-based" in words or "spending rate" in words:
         return pause("spend_rate", shown, 429, gap_s=15.0)
-    violations = [item for entry in details for item in entry.get("violations") or () if isinstance(item, dict)]
+    violations = [item for entry in details for item in listed(entry.get("violations")) if isinstance(item, dict)]
     daily = [item for item in violations if "PerDay" in str(item.get("quotaId"))]
     if (
         re.search(r"limit: 0\b", words)
-        or (_info(details).get("metadata") or {}).get("quota_limit_value") == "0"
+        or read(_info(details).get("metadata"), "quota_limit_value") == "0"
         or any(str(item.get("quotaValue")) == "0" for item in violations)
         or (0 < len(daily) < len(violations) and not any("quotaValue" in item for item in violations))
     ):
@@ -84,7 +85,7 @@ def _quota(details: list[dict[str, Any]], words: str, shown: str) -> Failure:
     pushback = Pushback("window", kind, shown, 429, _retry_delay_s(details))
     for item in violations:
         quota, value = str(item.get("quotaId")), str(item.get("quotaValue"))
-        if "PerMinute" in quota and value.isdecimal():
+        if "PerMinute" in quota and value.isdecimal() and len(value) < 16:
             pushback = pushback._replace(meter="tpm" if "Token" in quota else "rpm", limit=int(value))
     return Failure(kind, shown, "wait", "unsent", 429, pushback)
 
@@ -95,7 +96,7 @@ def _error(body: Any) -> dict[str, Any]:
 
 
 def _details(body: Any) -> list[dict[str, Any]]:
-    return [entry for entry in _error(body).get("details") or () if isinstance(entry, dict)]
+    return [entry for entry in listed(_error(body).get("details")) if isinstance(entry, dict)]
 
 
 def _info(details: list[dict[str, Any]]) -> dict[str, Any]:

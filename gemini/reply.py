@@ -3,11 +3,13 @@
 The reply has been paid for, so nothing in it may raise: a field of an unexpected type counts as absent.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenpace.gemini.decoding import with_pairs_joined
 from tokenpace.gemini.refusals import Failure
 from tokenpace.gemini.request import WEB_SEARCH_TOOLS, Json, listed, read
 from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
@@ -16,10 +18,11 @@ from tokenpace.limiter.usage import Usage
 # What a candidate may carry beside its content.
 EXTRAS = (
     "groundingMetadata", "citationMetadata", "urlContextMetadata", "logprobsResult", "avgLogprobs", "safetyRatings",
-    "finishMessage", "continuationToken",
+    "finishMessage", "continuationToken", "finishReason",
 )  # fmt: skip
 # And a response, beside its candidates.
-_NOTES = ("responseId", "promptFeedback")
+_NOTES = ("responseId", "promptFeedback", "modelStatus", "createTime")
+_FIELDS = ("candidates", "usageMetadata", "modelVersion", *_NOTES)
 ACCOUNT_DISABLED = "PUP_LIMITED_DISABLED"
 
 _VERTEX_TIERS = {
@@ -34,10 +37,13 @@ _VERTEX_TIERS = {
 class Reply:
     # The parts of each candidate, by its index.
     parts: dict[int, list[Json]] = field(default_factory=dict)
+    # This and `extras` are of the first candidate.
     finish_reason: str | None = None
     block_reason: str | None = None
     model_version: str | None = None
     extras: Json = field(default_factory=dict)
+    # The extras and the finish reason of each candidate, by its index.
+    details: dict[int, Json] = field(default_factory=dict)
     notes: Json = field(default_factory=dict)
     # The last usageMetadata that had a count in it.
     counts: Json | None = None
@@ -49,6 +55,12 @@ class Reply:
     is_whole: bool = False
     # Text has come since `counts` did.
     has_uncounted_text: bool = False
+    # The last continuation token covers every part that has come.
+    is_at_checkpoint: bool = False
+    # The lowest index that a candidate has had.
+    _first: float = math.inf
+    # The first half of a surrogate pair, which waits for the next chunk.
+    _half_pair: str = ""
     # How long after the call began its request had left.
     late_s: float = 0.0
 
@@ -70,12 +82,26 @@ class Reply:
             self.parts.setdefault(index, []).extend(parts)
             self.has_uncounted_text |= not is_counted and any(part.get("text") for part in parts)
             self.queries.update(_search_queries(candidate, parts))
-            if index == 0:
-                added = visible_text(parts)
-                self.finish_reason = _word(candidate, "finishReason") or self.finish_reason
-                extras = {name: value for name in EXTRAS if (value := read(candidate, name))}
-                self.extras = merged(self.extras, extras, is_stream=True)
-        return added
+            self._add_details(index, candidate, parts)
+            # Until the end it is not known whether a candidate with another index is the first.
+            added += visible_text(parts) if index == 0 else ""
+        added = with_pairs_joined(self._half_pair + added)
+        self._half_pair = added[-1] if "\ud800" <= added[-1:] <= "\udbff" and not self.is_complete else ""
+        return added.removesuffix(self._half_pair)
+
+    def _add_details(self, index: int, candidate: object, parts: list[Json]) -> None:
+        new = {name: value for name in EXTRAS if (value := read(candidate, name))}
+        earlier = self.details.get(index, {})
+        if new.get("finishReason", "CONTINUATION") != "CONTINUATION":
+            # A token from before the answer's end would only buy that end again.
+            earlier.pop("continuationToken", None)
+        self.details[index] = details = merged(earlier, new, is_stream=True)
+        self._first = min(self._first, index)
+        if index == self._first:
+            self.finish_reason = _word(details, "finishReason")
+            self.extras = {name: value for name, value in details.items() if name != "finishReason"}
+            has_more = any(part != {"text": ""} for part in parts)
+            self.is_at_checkpoint = "continuationToken" in new or (self.is_at_checkpoint and not has_more)
 
     @property
     def is_complete(self) -> bool:
@@ -160,6 +186,11 @@ class Reply:
         return token_count(read(self.counts, f"{kind}TokenCount"))
 
 
+def is_response(body: object) -> bool:
+    """Any of a response's fields may be missing, but JSON with only other fields is from something on the way."""
+    return body == {} or any(read(body, name) is not None for name in _FIELDS)
+
+
 def _fitted(
     total: int, prompt: int | None, output: int | None, thinking: int, tools: int, estimated_input: int
 ) -> tuple[int, int, int]:
@@ -208,7 +239,7 @@ def token_count(value: object) -> int | None:
 
 
 def visible_text(parts: list[Json]) -> str:
-    return "".join(_word(part, "text") or "" for part in parts if not part.get("thought"))
+    return with_pairs_joined("".join(_word(part, "text") or "" for part in parts if not part.get("thought")))
 
 
 def _word(fields: object, name: str) -> str | None:

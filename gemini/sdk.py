@@ -6,6 +6,7 @@ and counted as it will be sent, and so that a reply which the SDK cannot parse i
 
 import math
 import os
+import re
 import ssl
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -33,6 +34,9 @@ _HTTP_OPTIONS = {"headers", "extra_body", "api_version", "retry_options", "timeo
 _REST_ONLY = types.GenerationConfig.model_fields.keys() - types.GenerateContentConfig.model_fields.keys()
 # They make the SDK send more requests than one, or none, and put nothing on the wire.
 _SDK_BEHAVIOUR = ("automatic_continuation", "automatic_function_calling", "should_return_http_response")
+# The SDK passes on the lines of a stream that hold no data, such as a gateway's keep-alive comments.
+_NOT_DATA = re.compile(r"(:|event:|id:|retry:|\s*$)")
+_ERROR_START = re.compile(r'[\s\[]*\{\s*"error"')
 
 
 def to_wire(endpoint: Endpoint, model: str, contents: Any, config: Json | None) -> WireRequest:
@@ -81,7 +85,8 @@ def schema_of_type(kind: Any, backend: str) -> types.Schema | None:
     """A class or a type hint as the SDK sends it. None if the SDK cannot, on this backend."""
     place: Any = SimpleNamespace(vertexai=backend == "vertex")
     try:
-        return _transformers.t_schema(place, kind)
+        # The config has conversions of its own, as for a Literal.
+        return _transformers.t_schema(place, types.GenerateContentConfig(response_schema=kind).response_schema)
     except (ValueError, TypeError, KeyError):
         return None
 
@@ -151,15 +156,17 @@ class SdkSender:
     def post(self, request: WireRequest, verb: str) -> tuple[Any, Mapping[str, str]]:
         """The reply's JSON and headers."""
         response = self._send(request, verb, stream=False)
-        return decode_reply(response.response_stream[0]), response.headers
+        reply = _decoded(response.response_stream[0])
+        if not read(reply, "candidates"):
+            _raise_any_error(reply)
+        return reply, response.headers
 
     def stream(self, request: WireRequest, verb: str) -> Iterator[tuple[Any, Mapping[str, str]]]:
         response = self._send(request, f"{verb}?alt=sse", stream=True)
         for event in response._iter_response_stream():
-            chunk = decode_reply(event)
-            if isinstance(error := read(chunk, "error"), dict):
-                errors.APIError.raise_error(error.get("code") or 500, chunk, None)
-            yield chunk, response.headers
+            if not _NOT_DATA.match(event := event.removeprefix("data:")):
+                yield (chunk := _decoded(event)), response.headers
+                _raise_any_error(chunk)
 
     def _send(self, request: WireRequest, verb: str, *, stream: bool) -> Any:
         options = None
@@ -172,6 +179,25 @@ class SdkSender:
     def _current_token(self) -> str | None:
         credentials = self._api._credentials
         return credentials.token if credentials and not credentials.expired else None
+
+
+def _decoded(text: str) -> Any:
+    """A response or a chunk, which may come in a list of one."""
+    try:
+        value = decode_reply(text)
+    except ValueError:
+        if not _ERROR_START.match(text):
+            raise
+        value = {"error": "the provider's error was cut short"}
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _raise_any_error(reply: Any) -> None:
+    """For an error that came with HTTP 200."""
+    if (error := read(reply, "error")) is not None:
+        error = error if isinstance(error, dict) else {"message": str(error)}
+        code = error["code"] if isinstance(error.get("code"), int) and error["code"] >= 400 else 500
+        raise errors.APIError(code, {"error": error})
 
 
 def _place(endpoint: Endpoint) -> Any:

@@ -45,7 +45,7 @@ class InferArguments:
             given["contents"] = args[0]
         if "model" not in given:
             given["model"] = default_model(settings)
-        given["model"] = _configured_name(given["model"], settings)
+        given["model"] = configured_name(given["model"], settings)
         arguments = cls(**given)
         arguments._check()
         return arguments
@@ -94,7 +94,7 @@ def _kind_headers(headers: object) -> list[tuple[str, str]]:
     return sorted((name.lower(), str(value)) for name, value in items if name.lower() in KIND_HEADERS)
 
 
-def _configured_name(model: Any, settings: Settings) -> Any:
+def configured_name(model: Any, settings: Settings) -> Any:
     """The SDK takes "models/M" and "google/M" for M, and they share its quota."""
     if not isinstance(model, str) or model in settings.models:
         return model

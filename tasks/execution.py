@@ -46,7 +46,7 @@ def run_directly(services: Services, arguments: InferArguments) -> Json:
         try:
             attempt = _attempt(services, arguments, task_id, hops)
             admission = attempt.admit(caller)
-        except (BudgetExceeded, InvalidRequest) as error:
+        except (BudgetExceeded, InvalidRequest, ProviderError) as error:
             if hops is None:
                 raise
             return attempt.cut_short(str(error))
@@ -87,8 +87,8 @@ class DeliveredTry:
             admission = self._admit(attempt, caller)
         except HopsFound:
             return self.run(arguments)
-        except (BudgetExceeded, InvalidRequest) as error:
-            if hops is None:
+        except (BudgetExceeded, InvalidRequest, ProviderError) as error:
+            if hops is None or error.fields.get("kind") == "reader_left":
                 raise
             return attempt.cut_short(str(error))
         except CountLater:

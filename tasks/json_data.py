@@ -8,13 +8,14 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import fractions
 import json
 import math
 import pathlib
 import typing
 import uuid
-from collections.abc import Iterator, KeysView, Mapping, ValuesView
-from typing import Any
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
+from typing import Any, TypeGuard
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.alias_generators import to_camel
@@ -33,6 +34,8 @@ _BINARY_FIELDS = {
     for spelling in (name, to_camel(name))
 }  # fmt: skip
 _WRITTEN_AS_TEXT = (datetime.timedelta, decimal.Decimal, uuid.UUID, pathlib.PurePath)
+# Python refuses to write a whole number of over 4,300 digits.
+_MOST_BITS = 14_000
 
 
 class Flattener:
@@ -43,7 +46,7 @@ class Flattener:
         self._bytes = 0
 
     def contents(self, contents: object) -> Any:
-        if isinstance(contents, list | tuple):
+        if _is_series(contents):
             return [self.flatten(_answer_text(item), 1) for item in contents]
         return self.flatten(_answer_text(contents))
 
@@ -56,8 +59,8 @@ class Flattener:
         for name in ("response_schema", "responseSchema", "response_json_schema", "responseJsonSchema"):
             if isinstance(fields.get(name), type) or typing.get_origin(fields.get(name)):
                 fields |= self._schema(name, fields.pop(name))
-        if isinstance(fields.get("tools"), list | tuple):
-            fields["tools"] = [_declared(tool) for tool in fields["tools"]]
+        if _is_series(fields.get("tools")) or isinstance(fields.get("tools"), set | frozenset):
+            fields["tools"] = map(_declared, fields["tools"])
         flat: dict[str, Any] = self.flatten(fields)
         return flat
 
@@ -71,6 +74,8 @@ class Flattener:
             self._count(len(value))
             self._count(0 if value.isascii() else _utf8_length(value) - len(value))
             return value
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            raise InvalidRequest("a whole number has too many digits for JSON; send it as text")
         if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
             return value
         if isinstance(value, bytes | bytearray):
@@ -86,11 +91,9 @@ class Flattener:
                 for key, item in value.items()
             }
         # The contents have an order, which a set has not. A field's list may be given as any collection.
-        if isinstance(value, list | tuple) or (
-            depth and isinstance(value, set | frozenset | KeysView | ValuesView | Iterator)
-        ):
+        if _is_series(value) or (depth and isinstance(value, set | frozenset)):
             return [self.flatten(item, depth + 1, is_binary) for item in value]
-        return self.flatten(_object_as_data(value), depth, is_binary)
+        return self.flatten(_object_as_data(value, is_binary), depth, is_binary)
 
     def _schema(self, name: str, kind: Any) -> dict[str, Any]:
         """A type that the SDK cannot convert, such as one with a tuple, still has a JSON Schema."""
@@ -112,6 +115,12 @@ class Flattener:
                 "upload large media with the Files API or to Cloud Storage and pass its URI, or split the text",
                 kind="too_large",
             )
+
+
+def _is_series(value: object) -> TypeGuard[Iterable[Any]]:
+    """Whether the SDK would take it for a list, and it has an order."""
+    is_text = isinstance(value, str | bytes | bytearray | memoryview)
+    return not is_text and isinstance(value, Sequence | KeysView | ValuesView | Iterator)
 
 
 def _utf8_length(text: str) -> int:
@@ -139,10 +148,15 @@ def _bytes_as_text(data: bytes | bytearray) -> str:
         raise InvalidRequest(f"bytes need their type: {fix}") from None
 
 
-def _object_as_data(value: Any) -> object:
+def _object_as_data(value: Any, is_free_form: bool) -> object:
     kind = type(value)
     if isinstance(value, BaseModel):
-        return _model_as_data(value)
+        return _model_as_data(value, is_free_form)
+    if isinstance(value, type) and issubclass(value, BaseModel) and _is_of_sdk(value):
+        # The SDK takes a class for an empty one of it, as in {"url_context": types.UrlContext}.
+        return {}
+    if isinstance(value, fractions.Fraction):
+        return str(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, _WRITTEN_AS_TEXT) or kind.__module__.startswith(("pydantic.networks", "pydantic_core")):
@@ -162,15 +176,19 @@ def _object_as_data(value: Any) -> object:
     raise InvalidRequest(f"{what} cannot be sent; use text, bytes, dicts, lists or the SDK's types")
 
 
-def _model_as_data(value: BaseModel) -> object:
+def _is_of_sdk(kind: type) -> bool:
+    return any(base.__module__.startswith("google.genai") for base in kind.__mro__)
+
+
+def _model_as_data(value: BaseModel, is_free_form: bool) -> object:
     kind = type(value)
-    if not any(base.__module__.startswith("google.genai") for base in kind.__mro__):
+    if not _is_of_sdk(kind):
         try:
             return value.model_dump(exclude_none=True)
         except PydanticSerializationError:
             raise InvalidRequest(f"a value of type {kind.__name__} cannot be serialised") from None
     fields = {name: item for name, item in value if item is not None}
-    if kind.__name__ != "File":
+    if kind.__name__ != "File" or is_free_form:
         return fields
     if not (fields.get("uri") and fields.get("mime_type")):
         raise InvalidRequest("an uploaded file needs its uri and mime_type")

@@ -7,7 +7,7 @@ from celery import Task
 from celery.exceptions import Ignore
 
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.tasks.arguments import InferArguments, as_json_data
+from tokenpace.tasks.arguments import InferArguments, as_json_data, configured_name
 from tokenpace.tasks.broker import Delivery, Inbox, headers
 from tokenpace.tasks.broker.record import TaskRecord
 from tokenpace.tasks.callers import ComeBackLater, Unwanted
@@ -56,7 +56,7 @@ class InferTask(Task):  # type: ignore[misc]
         settings = self.app.settings
         signature = super().signature(*as_json_data(args, kwargs, settings), *more, **options)
         if isinstance(model := signature.kwargs.get("model"), str):
-            self.app.check_model(model)
+            self.app.check_model(configured_name(model, settings))
         signature.options.setdefault("queue", settings.prefix)
         signature.options["headers"] = {
             headers.ENDPOINT: settings.gemini.name,

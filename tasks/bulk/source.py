@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tokenpace.config import Settings
 from tokenpace.gemini.batch import from_rest, snake_keys
 from tokenpace.limiter.pacer.quota import check_model
-from tokenpace.tasks.arguments import InferArguments, default_model
+from tokenpace.tasks.arguments import InferArguments, configured_name, default_model
 from tokenpace.tasks.bulk import records
 from tokenpace.tasks.bulk.job import BulkError, Job, read_text, unreadable
 from tokenpace.tasks.bulk.records import KEY_FIELDS, Record, missing_fix
@@ -47,7 +47,7 @@ class Source:
     def __init__(self, job: Job, settings: Settings) -> None:
         self._job, self._path = job, job.input_path
         self._max_bytes = round(settings.max_request_mb * 1e6)
-        self.model = check_model(settings, job.model or default_model(settings))
+        self.model = check_model(settings, configured_name(job.model, settings) or default_model(settings))
         self.config = snake_keys(Flattener(self._max_bytes).config(job.config or {}))
         self._config_text = _canonical(self.config)
         # What every row's request has in common.

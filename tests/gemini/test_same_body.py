@@ -1,5 +1,6 @@
 """For the same arguments, `infer` sends the body that the bare SDK sends."""
 
+import collections
 import dataclasses
 import datetime
 import enum
@@ -7,6 +8,7 @@ import io
 import json
 import random
 from decimal import Decimal
+from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -18,7 +20,10 @@ from pydantic import BaseModel, Field
 
 from tests.fleets import ROOMY
 from tokenpace.standin.fields import check_fields
+from tokenpace.tasks import InvalidRequest
 from tokenpace.tasks.arguments import as_json_data
+from tokenpace.tasks.bulk import Job
+from tokenpace.tasks.bulk.source import Source
 
 SEEDS = 120
 MOMENT = datetime.datetime(2027, 1, 2, 3, 4, 5, tzinfo=datetime.UTC)
@@ -184,6 +189,39 @@ def test_seeded_requests(local, provider, tmp_path, backend):
             check_fields(ours, "Request", backend)
             compared += 1
     assert compared > 0.8 * SEEDS
+
+
+@pytest.mark.parametrize("backend", ["developer", "vertex"])
+def test_unusual_requests(local, provider, backend):
+    def requests():
+        as_json = {"response_mime_type": "application/json"}
+        yield collections.deque(["a", "b"], maxlen=9), None
+        yield (text for text in "ab"), None
+        yield "a", {"tools": {"now": now}.values(), "automatic_function_calling": {"disable": True}}
+        yield "a", {"tools": [{"url_context": types.UrlContext}]}
+        yield "a", {"response_schema": Literal["b", "a"], **as_json}
+        response = {"upload": types.File(name="files/a"), "share": Fraction(1, 2)}
+        yield types.Part.from_function_response(name="f", response=response), None
+        yield {"file_data": {"file_uri": "u", "mime_type": "video/mp4"}, "video_metadata": {"fps": 1e308}}, None
+
+    app = local(gemini={"backend": backend})
+    with genai.Client(enterprise=backend == "vertex", http_options={"base_url": provider.url}) as sdk:
+        for theirs, ours in zip(requests(), requests(), strict=True):
+            sdk.models.generate_content(model="m", contents=theirs[0], config=theirs[1])
+            app.infer(ours[0], config=ours[1])
+            assert provider.seen[-1][1] == provider.seen[-2][1]
+
+
+def test_a_number_that_python_cannot_write(local):
+    with pytest.raises(InvalidRequest, match="too many digits"):
+        local().infer.delay({"function_response": {"name": "f", "response": {"n": 10**5000}}})
+
+
+def test_the_sdks_names_for_a_model_serve_in_a_signature_and_a_bulk_run(local, tmp_path):
+    app, path = local(), tmp_path / "in.jsonl"
+    path.write_text('{"prompt": "a"}\n')
+    assert app.infer.s("a", model="models/m")()["model"] == "m"
+    assert Source(Job(path, tmp_path / "out.jsonl", model="google/m"), app.settings).model == "m"
 
 
 def test_what_the_sdk_cannot_send_but_json_can_hold(local, provider):
