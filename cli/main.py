@@ -12,6 +12,7 @@ from tokenpace.cli.demo.command import demo
 from tokenpace.cli.flower import flower
 from tokenpace.cli.init import init
 from tokenpace.cli.run.command import run
+from tokenpace.cli.run.join import join
 from tokenpace.cli.standin import standin
 from tokenpace.cli.status import status
 from tokenpace.cli.up import up
@@ -52,6 +53,7 @@ app.command()(up)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(worker)
 app.command(context_settings={"ignore_unknown_options": True})(flower)
 app.command()(run)
+app.command()(join)
 app.command()(status)
 app.command()(operate.quota)
 app.command()(operate.pause)

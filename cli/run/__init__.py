@@ -1,1 +1,1 @@
-"""`tokenpace run`: a bulk run from the command line."""
+"""`tokenpace run` and `tokenpace join`: bulk runs from the command line."""

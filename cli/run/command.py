@@ -7,7 +7,25 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-_PROMPT, _MODEL, _RESUME = "Prompt", "Model and money", "Resuming"
+_INPUT, _PROMPT, _MODEL, _RESUME = "Input", "Prompt", "Model and money", "Resuming"
+
+# `tokenpace join` reads the input as a run does.
+InputsArgument = Annotated[
+    list[Path], Argument(metavar="IN...", help="JSONL, JSON, CSV, Parquet or Excel files, a pattern, or a folder.")
+]
+TemplateOption = Annotated[str | None, Option(help="The prompt, with fields such as {text}.", rich_help_panel=_PROMPT)]
+TemplateFileOption = Annotated[Path | None, Option(help="The template, in a file.", rich_help_panel=_PROMPT)]
+KeyOption = Annotated[str | None, Option(help="The field that names a row; else key, else id.", rich_help_panel=_INPUT)]
+EncodingOption = Annotated[
+    str | None, Option(help="Of text with no byte-order mark, such as windows-1252.", rich_help_panel=_INPUT)
+]
+SheetOption = Annotated[str | None, Option(help="The workbook's sheet that has the rows.", rich_help_panel=_INPUT)]
+AttachOption = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="Send the file that this column names.", rich_help_panel=_INPUT)
+]
+AllowOutsideOption = Annotated[
+    bool, Option("--allow-outside", help="Let rows attach files outside the input's folder.", rich_help_panel=_INPUT)
+]
 
 
 class Changed(StrEnum):
@@ -17,15 +35,15 @@ class Changed(StrEnum):
 
 
 def run(
-    source: Annotated[Path, Argument(metavar="IN", help="A JSONL, Gemini Batch or CSV file, or a folder.")],
+    inputs: InputsArgument,
     output: Annotated[Path, Option("--output", "-o", help="The results file, with one JSON line for each key.")],
-    template: Annotated[
-        str | None, Option(help="The prompt, with fields such as {text}.", rich_help_panel=_PROMPT)
-    ] = None,
-    template_file: Annotated[Path | None, Option(help="The template, in a file.", rich_help_panel=_PROMPT)] = None,
-    key: Annotated[
-        str | None, Option(help="The field that names a row; else key, else id.", rich_help_panel=_PROMPT)
-    ] = None,
+    key: KeyOption = None,
+    encoding: EncodingOption = None,
+    sheet: SheetOption = None,
+    attach: AttachOption = None,
+    allow_outside: AllowOutsideOption = False,
+    template: TemplateOption = None,
+    template_file: TemplateFileOption = None,
     system: Annotated[str | None, Option(help="The system instruction.", rich_help_panel=_PROMPT)] = None,
     system_file: Annotated[Path | None, Option(help="The same, in a file.", rich_help_panel=_PROMPT)] = None,
     schema: Annotated[Path | None, Option(help="A JSON Schema file for the answers.", rich_help_panel=_PROMPT)] = None,
@@ -46,6 +64,9 @@ def run(
     max_cost: Annotated[
         float | None, Option(metavar="USD", help="Stop at this sum, with earlier runs'.", rich_help_panel=_MODEL)
     ] = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", min=1, help="Only the first N rows, as a trial.", rich_help_panel=_MODEL)
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Forecast tokens, time and cost; send nothing.", rich_help_panel=_MODEL)
     ] = False,
@@ -65,7 +86,7 @@ def run(
 
     instruction = options.text_or_file("--system", system, system_file)
     job = Job(
-        source,
+        inputs,
         output,
         template=options.text_or_file("--template", template, template_file),
         key=key,
@@ -76,6 +97,11 @@ def run(
         max_cost=max_cost,
         retry_failed=retry_failed,
         changed=changed.value,
+        limit=limit,
+        encoding=encoding,
+        sheet=sheet,
+        attach=attach or (),
+        allow_outside=allow_outside,
     )
     settings = options.settings_for(model, tpm)
     raise typer.Exit((session.forecast if dry_run else session.execute)(job, settings))

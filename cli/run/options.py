@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenpace.config import ConfigError, Settings, config_path, load_settings, parse_settings
 from tokenpace.tasks.arguments import default_model
-from tokenpace.tasks.bulk.job import BulkError, Job, read_text
-from tokenpace.tasks.bulk.source import digest
+from tokenpace.tasks.bulk.job import BulkError
+from tokenpace.tasks.bulk.reading.decoding import read_text
 
 
 def settings_for(model: str | None, tpm: int | None) -> Settings:
@@ -36,14 +36,6 @@ def _with_quota(data: dict[str, Any], model: str, tpm: int) -> Settings:
     return settings
 
 
-def own_queue(settings: Settings, job: Job) -> str | None:
-    """A run that starts its own worker shares the pacer and the ledger with others, but no tasks.
-
-    Their workers may have another key or other settings. Only one run at a time can write an output, so that names it.
-    """
-    return None if settings.redis_url else f"{settings.prefix}.run-{digest(str(job.output_path))[:12]}"
-
-
 def text_or_file(option: str, text: str | None, file: Path | None) -> str | None:
     if text is not None and file is not None:
         raise BulkError(f"pass {option} or {option}-file, not both")
@@ -57,9 +49,11 @@ def text_or_file(option: str, text: str | None, file: Path | None) -> str | None
 def generation_config(
     generation: str | None, instruction: str | None, schema: Path | None, max_output_tokens: int | None
 ) -> dict[str, Any]:
+    if schema and not (answer_schema := _object(read_text(schema), str(schema))):
+        raise BulkError(f"{schema}: the schema is empty, so it says nothing of the answers")
     given = {
         "system_instruction": instruction,
-        "response_json_schema": schema and _object(read_text(schema), str(schema)),
+        "response_json_schema": schema and answer_schema,
         "max_output_tokens": max_output_tokens,
     }
     return _object(generation or "{}", "--generation") | {name: value for name, value in given.items() if value}
@@ -68,7 +62,7 @@ def generation_config(
 def _object(text: str, where: str) -> dict[str, Any]:
     try:
         data = json.loads(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise BulkError(f"{where}: not JSON ({error})") from None
     if not isinstance(data, dict):
         raise BulkError(f"{where}: must be a JSON object")

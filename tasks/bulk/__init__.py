@@ -1,9 +1,22 @@
-"""Bulk runs: a file or folder in, one line for each key out. docs/bulk.md is the manual."""
+"""Bulk runs: rows in, one line for each key out, and the two joined into a table. docs/bulk.md is the manual."""
 
-from tokenpace.tasks.bulk.forecasting import Forecast, forecast
+from tokenpace.tasks.bulk.forecasting.forecast import Forecast, forecast
 from tokenpace.tasks.bulk.job import BulkError, Job
-from tokenpace.tasks.bulk.progress import Progress, Summary
+from tokenpace.tasks.bulk.joining.join import Joined, frame, join
 from tokenpace.tasks.bulk.runner import run
+from tokenpace.tasks.bulk.sending.progress import Progress, Summary
 from tokenpace.tasks.bulk.worklist import Problem
 
-__all__ = ["BulkError", "Forecast", "Job", "Problem", "Progress", "Summary", "forecast", "run"]
+__all__ = [
+    "BulkError",
+    "Forecast",
+    "Job",
+    "Joined",
+    "Problem",
+    "Progress",
+    "Summary",
+    "forecast",
+    "frame",
+    "join",
+    "run",
+]

@@ -1,12 +1,17 @@
 """What a bulk run is asked to do."""
 
+import importlib
 import math
 import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from tokenpace.config import TokenpaceError
+from tokenpace.tasks.bulk.given import GivenRows, paths_or_rows
 
 
 class BulkError(TokenpaceError):
@@ -17,7 +22,7 @@ class BulkError(TokenpaceError):
 class Job:
     """docs/bulk.md describes each field."""
 
-    input: str | os.PathLike[str]
+    input: str | os.PathLike[str] | Iterable[Any]
     output: str | os.PathLike[str]
     template: str | None = None
     key: str | None = None
@@ -28,18 +33,39 @@ class Job:
     max_cost: float | None = None
     retry_failed: bool = False
     changed: Literal["stop", "redo", "keep"] = "stop"
+    limit: int | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    attach: str | Sequence[str] = ()
+    allow_outside: bool = False
 
     def __post_init__(self) -> None:
         if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and 0 < self.max_cost < math.inf):
             raise BulkError("the maximum cost must be a number of US dollars above zero")
         if self.changed not in ("stop", "redo", "keep"):
             raise BulkError("changed must be stop, redo or keep")
-        if self.input_path == self.output_path:
+        if self.limit is not None and not (type(self.limit) is int and 0 < self.limit < 10**15):
+            raise BulkError("the limit must be a whole number of rows above zero")
+        if not isinstance(self.input, str | os.PathLike):
+            try:
+                object.__setattr__(self, "input", paths_or_rows(self.input))
+            except TypeError as error:
+                raise BulkError(f"the input must be paths, a DataFrame or an iterable of rows: {error}") from error
+        if any(Path(name).resolve() == self.output_path for name in self.input_names):
             raise BulkError(f"{self.output} is the input; name another file for the output")
 
     @property
-    def input_path(self) -> Path:
-        return Path(self.input).resolve()
+    def input_names(self) -> list[str]:
+        """Files, folders and patterns, as they were given. There are none for rows from Python."""
+        if isinstance(self.input, GivenRows):
+            return []
+        names: Iterable[Any] = [self.input] if isinstance(self.input, str | os.PathLike) else self.input
+        return [os.fspath(name) for name in names]
+
+    @property
+    def input_label(self) -> str:
+        first, *more = self.input_names or ["the rows"]
+        return f"{first} and {len(more):,} more" if more else first
 
     @property
     def output_path(self) -> Path:
@@ -50,15 +76,19 @@ class Job:
         return self.output_path.with_name(f"{self.output_path.name}.tokenpace")
 
 
-def read_text(path: Path) -> str:
-    """A whole text file, with its line ends as newlines."""
+@contextmanager
+def file_errors() -> Iterator[None]:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise unreadable(path, error) from None
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise BulkError(f"{error.filename or 'the output'}: {cause}; fix that, and run again") from error
+    except sqlite3.OperationalError as error:
+        raise BulkError(f"the run's journal, or its index in TMPDIR: {error}; fix that, and run again") from error
 
 
-def unreadable(path: Path, error: OSError | UnicodeDecodeError) -> BulkError:
-    if isinstance(error, OSError):
-        return BulkError(f"{path}: {error.strerror}")
-    return BulkError(f'{path}: not UTF-8 text; save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")')
+def from_extra(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise BulkError(f"{purpose} needs the extra `tables`: pip install 'tokenpace[tables]'") from None

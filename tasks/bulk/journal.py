@@ -3,19 +3,23 @@
 A task is noted here before it is sent, and struck out only when Redis has nothing of it left.
 """
 
+import json
 import sqlite3
 import uuid
 from collections.abc import Collection
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenpace.tasks.bulk.job import BulkError
+from tokenpace.tasks.bulk.recipe import Recipe
 
 
 class Note(NamedTuple):
     task_id: str
     key: str
     fingerprint: str
+    # The row's position in the input.
     line: int
     size_bytes: int
     # The broker's list that it went to.
@@ -34,6 +38,7 @@ class Journal:
                 PRAGMA locking_mode = EXCLUSIVE;
                 BEGIN EXCLUSIVE;
                 CREATE TABLE IF NOT EXISTS run (id);
+                CREATE TABLE IF NOT EXISTS recipe (fields);
                 CREATE TABLE IF NOT EXISTS notes (task_id PRIMARY KEY, key, fingerprint, line, size_bytes, flow);
                 COMMIT;
             """)
@@ -54,6 +59,10 @@ class Journal:
     def flows(self) -> set[str]:
         return {note.flow for note in self.notes.values()}
 
+    def keep(self, recipe: Recipe) -> None:
+        with self._db:
+            self._db.execute("REPLACE INTO recipe (rowid, fields) VALUES (1, ?)", [json.dumps(vars(recipe))])
+
     def add(self, notes: Collection[Note]) -> None:
         with self._db:
             self._db.executemany("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?)", notes)
@@ -71,3 +80,11 @@ class Journal:
 
     def close(self) -> None:
         self._db.close()
+
+
+def kept_recipe(path: Path) -> Recipe:
+    """That of the latest run, or an empty one. It is read past the lock, since a join need not wait for the run."""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)) as db:
+        for (fields,) in db.execute("SELECT fields FROM recipe"):
+            return Recipe(**json.loads(fields))
+    return Recipe()

@@ -5,15 +5,16 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tokenpace.tasks.bulk.job import BulkError
-
-Line = dict[str, Any]
+from tokenpace.tasks.bulk.fields import json_line
+from tokenpace.tasks.bulk.job import BulkError, Job
+from tokenpace.tasks.bulk.verdicts import Line
 
 _OPENING = b'{"key": '
 # Well above any answer, and it keeps a foreign file with no line ends out of memory.
 _LONGEST_LINE = 64_000_000
+_NOT_JSONL = (".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".gz")
 
 
 class Entry(NamedTuple):
@@ -29,6 +30,7 @@ class Entry(NamedTuple):
     # Output and thinking tokens, if there was an answer.
     generated: int | None
     input_tokens: int | None
+    sent_line: int | None
 
     @classmethod
     def of(cls, line: Line, offset: int) -> "Entry":
@@ -42,6 +44,7 @@ class Entry(NamedTuple):
             (line.get("cost_usd") or 0.0) + line.get("earlier_cost_usd", 0.0),
             usage["output"] + usage["thinking"] if usage else None,
             usage["input"] if usage else None,
+            line["line"] + 0 if "line" in line else None,
         )
 
 
@@ -92,8 +95,7 @@ class Output:
                 raise BulkError(f"something else changed {self._path} during the run; run the command again")
             for line in lines:
                 entries.append(Entry.of(line, self._end))
-                # Half of a surrogate pair becomes its JSON escape.
-                self._end += file.write(f"{json.dumps(line, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+                self._end += file.write(json_line(line))
             file.flush()
             os.fsync(file.fileno())
         return entries
@@ -124,21 +126,22 @@ class Output:
         return BulkError(f"{self._path}, line {number}: not a result of a run; delete the line, and its row is redone")
 
 
-def answer_fields(result: dict[str, Any]) -> Line:
-    """An answer that was paid for but cannot be used keeps its usage and cost, and gains an error."""
-    always = ("text", "finish_reason", "usage", "cost_usd", "model")
-    fields = {name: result[name] for name in always}
-    fields |= {name: value for name, value in result.items() if name not in (*always, "waited_s", "attempts") and value}
-    if "parsed" in result:
-        fields["parsed"] = result["parsed"]
-    if result["blocked"]:
-        fields |= error_fields("blocked", f"the provider blocked the prompt or its answer: {result['blocked']}")
-    elif not (result["text"] or result.get("content")):
-        fields |= error_fields("empty", f"the answer is empty (finish reason {result['finish_reason']})")
-    elif result.get("parsed", True) is None and result["text"].strip() != "null":
-        fields |= error_fields("not_json", f"the answer is not JSON (finish reason {result['finish_reason']})")
-    return fields
+def output_of(job: Job) -> Output:
+    """For a run or its forecast. A run that has begun under a table's name goes on under it."""
+    path, has_journal = job.output_path, job.journal_path.exists()
+    has_begun = has_journal and path.exists()
+    if Path(job.output).suffix.lower() in _NOT_JSONL and not (has_begun or holds_results(path)):
+        name = Path(job.output).with_suffix("")
+        name = name if name.suffix == ".jsonl" else Path(f"{name}.jsonl")
+        raise BulkError(
+            f"a run writes plain JSONL, not {job.output}; pass -o {name}, "
+            f"and then make a table with `tokenpace join IN --answers {name} -o TABLE`"
+        )
+    return Output(path, has_journal=has_journal)
 
 
-def error_fields(kind: str, message: str) -> Line:
-    return {"error": {"kind": kind, "message": message}}
+def holds_results(path: Path) -> bool:
+    try:
+        return next(Output(path, has_journal=False).read(), None) is not None
+    except BulkError:
+        return False

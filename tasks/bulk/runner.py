@@ -1,23 +1,24 @@
 """One invocation of a bulk run, from reading the files to leaving them tidy."""
 
-import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 
 from tokenpace import tasks
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.application import App
-from tokenpace.tasks.bulk.collector import Collector
-from tokenpace.tasks.bulk.feeder import Feeder
-from tokenpace.tasks.bulk.job import BulkError, Job
+from tokenpace.tasks.bulk.job import Job, file_errors
 from tokenpace.tasks.bulk.journal import Journal
-from tokenpace.tasks.bulk.output import Output
-from tokenpace.tasks.bulk.progress import Progress, Stop, Summary, Watch
-from tokenpace.tasks.bulk.remote import Remote
+from tokenpace.tasks.bulk.output import output_of
+from tokenpace.tasks.bulk.sending.collector import Collector
+from tokenpace.tasks.bulk.sending.display import Display
+from tokenpace.tasks.bulk.sending.feeder import Feeder
+from tokenpace.tasks.bulk.sending.own_stack import OwnStack, has_fleet, own_queue
+from tokenpace.tasks.bulk.sending.progress import NO_WORKER, Progress, Stop, Summary, Watch
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.sending.spending import Ceiling, require_price
 from tokenpace.tasks.bulk.source import Source
-from tokenpace.tasks.bulk.spending import Ceiling, require_price
 from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 _TICK_S, _REPORT_S, _AUDIT_S = 0.05, 0.5, 2.0
@@ -29,62 +30,70 @@ def run(
     job: Job,
     *,
     app: App | None = None,
-    on_progress: Callable[[Progress], object] = lambda _: None,
-    on_problem: Callable[[Problem], object] = lambda _: None,
+    on_progress: Callable[[Progress], object] | None = None,
+    on_problem: Callable[[Problem], object] | None = None,
     stop: threading.Event | None = None,
-    fleet: AbstractContextManager[object] | None = None,
+    display: Display | None = None,
+    own_worker: bool | None = None,
+    while_sending: AbstractContextManager[object] | None = None,
     queue: str | None = None,
 ) -> Summary:
     """Send the rows that the output does not answer yet, and write their results.
 
-    Setting `stop` ends the run cleanly. `fleet` is entered once the files have been checked, if there is work to do.
-    `queue` is the Celery queue that its workers serve, if not the usual one.
+    Progress and problems go to the `display`, unless a callback takes them. Setting `stop` ends the run cleanly.
+    `own_worker` says whether to start a worker; by default the run does if it finds no fleet.
+    `while_sending` is entered once the files have been checked, if there is work to do.
+    `queue` is the Celery queue that the workers serve, if not the usual one.
     """
-    app = app or tasks.app
+    app, stop, display = app or tasks.app, stop or threading.Event(), display or Display(job)
+    on_problem = on_problem or display.problem
     with file_errors(), ExitStack() as stack:
         source = Source(job, app.settings)
         if job.max_cost is not None:
             require_price(app.limiter, source.model)
-        output = Output(job.output_path, has_journal=job.journal_path.exists())
+        output = output_of(job)
         # A foreign file is refused before anything is put beside it.
         next(output.read(), None)
         journal = stack.enter_context(closing(Journal(job.journal_path)))
-        worklist = stack.enter_context(closing(Worklist(job, source, output)))
+        worklist = stack.enter_context(closing(Worklist(job, source, output, journal.keys)))
         for problem in worklist.problems():
             on_problem(problem)
         output.mend()
-        remote = Remote(app, source.common, journal.run_id, queue or app.settings.prefix)
-        collector = Collector(worklist, output, journal, remote, on_problem)
+        journal.keep(source.recipe_to_keep)
+        own_worker = not has_fleet(app) if own_worker is None else own_worker
+        queue = queue or (own_queue(app.settings, job) if own_worker else app.settings.prefix)
+        remote = Remote(app, source.common, journal.run_id, queue)
+        collector = Collector(worklist, output, journal, remote, on_problem, source.shared_schema)
         collector.write_bad_rows()
         ceiling = None if job.max_cost is None else Ceiling(app.limiter, source.model, job.max_cost)
-        watch = Watch(app, source.model, worklist, ceiling)
+        watch = Watch(app, source.model, worklist, ceiling, has_own_worker=own_worker)
         loop = _Loop(worklist, journal, remote, collector, Feeder(worklist, journal, remote, collector, ceiling))
         if worklist.left or journal.notes:
-            with fleet or nullcontext():
+            own = OwnStack(app.settings, queue if own_worker else None)
+
+            def report(outage: RedisUnavailable | None) -> None:
+                if stop.is_set():
+                    own.stop_worker()
+                own.check()
+                progress = watch.progress(len(journal.notes), outage)
+                # A callback may look only at the counts, and the run would then wait in silence for ever.
+                if progress.waiting_for == NO_WORKER:
+                    display.waiting(NO_WORKER)
+                (on_progress or display.progress)(progress)
+
+            with own, while_sending or nullcontext(), closing(display):
                 # An unknown customer or an unreachable Redis would otherwise fail, or hold up, every row.
                 app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
-                loop.run(
-                    stop or threading.Event(), lambda outage: on_progress(watch.progress(len(journal.notes), outage))
-                )
+                loop.run(stop, report)
         if (offsets := worklist.offsets_to_keep()) is not None:
             output.compact(offsets)
         return Summary(
             **vars(watch.tally(len(journal.notes))),
             truncated=collector.truncated,
             extra=worklist.extra,
-            stopped=loop.stopped if worklist.left else None,
+            stopped=loop.stopped if worklist.left else "limit" if worklist.past_limit else None,
             stop_detail=collector.denial,
         )
-
-
-@contextmanager
-def file_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BulkError(f"{error.filename or 'the output'}: {error.strerror}; fix that, and run again") from error
-    except sqlite3.OperationalError as error:
-        raise BulkError(f"the run's journal, or its index in TMPDIR: {error}; fix that, and run again") from error
 
 
 class _Loop:

@@ -1,28 +1,34 @@
 """A prompt with named fields. Values go in as text, and nothing is evaluated."""
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-# A name starts with a letter or digit and has no quote or colon, so the braces of JSON need no escape.
-_NAME = r"""[ ]*\w[^{}"':\n]*"""
-_PLACE = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
+# A plain name starts with a letter or digit, perhaps after @, # or $. It has no double quote or colon, so the braces of
+# JSON need no escape.
+_PLAIN_NAME = r"""[ ]*[@#$]?\w[^{}":\n]*"""
+_BRACED = re.compile(r"""(?<!\{)\{([ ]*[^{}"'\s][^{}\n]*)\}""")
 
 
 class Template:
-    """`{name}` is a field, `{{name}}` is the text `{name}`, and any other brace stands for itself."""
+    """`{name}` is a field, `{{name}}` is the text `{name}`, and any other brace stands for itself.
 
-    def __init__(self, text: str) -> None:
+    Braces around something that is no plain name, such as `{Price: USD}`, are a field if it is among `odd_names`.
+    """
+
+    def __init__(self, text: str, odd_names: Collection[str] = ()) -> None:
+        name = "(?:" + "|".join([_PLAIN_NAME, *(f"[ ]*{re.escape(odd)}[ ]*" for odd in odd_names)]) + ")"
+        first, *rest = re.split(rf"\{{(\{{{name}\}})\}}|\{{({name})\}}", text)
         # Literal text at even positions, and field names between.
-        first, *rest = _PLACE.split(text)
         self._pieces = [first]
-        for escaped, name, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        for escaped, field, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
             if escaped:
                 self._pieces[-1] += escaped + after
             else:
-                self._pieces += [name.strip(), after]
+                self._pieces += [field.strip(), after]
         self.fields = list(dict.fromkeys(self._pieces[1::2]))
+        # Only the input can tell whether these are fields.
+        self.maybe_fields = [odd.strip() for odd in _BRACED.findall(text) if not re.fullmatch(name, odd)]
 
     def fill(self, values: Mapping[str, Any]) -> list[Any]:
         """The literal pieces and the values, in order."""
@@ -30,9 +36,3 @@ class Template:
 
     def render(self, values: Mapping[str, str]) -> str:
         return "".join(self.fill(values))
-
-
-def as_text(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    return "" if value is None else json.dumps(value, ensure_ascii=False)

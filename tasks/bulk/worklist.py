@@ -1,42 +1,20 @@
-"""The input set against the output: which rows are done, which are bad, and which are left to send.
+"""The input set against the output: which rows are done, which are bad, and which are left to send."""
 
-Both are indexed in a temporary database on disk, so memory does not grow with their length.
-"""
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
-import sqlite3
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
-
+from tokenpace.tasks.bulk.index import REPLACE_LINE, KeyIndex
 from tokenpace.tasks.bulk.job import BulkError, Job
 from tokenpace.tasks.bulk.journal import Note
 from tokenpace.tasks.bulk.output import Entry, Output
-from tokenpace.tasks.bulk.source import Row, Source
+from tokenpace.tasks.bulk.reading.inputs import Whereabouts
+from tokenpace.tasks.bulk.rows import Row
+from tokenpace.tasks.bulk.source import Source
 
-_TABLES = """
-    PRAGMA journal_mode = OFF;
-    PRAGMA cache_size = -24000;
-    CREATE TABLE rows (line INTEGER PRIMARY KEY, key TEXT, fingerprint, size_bytes, keyless, problem, todo DEFAULT 0);
-    CREATE TABLE lines (
-        key TEXT PRIMARY KEY, offset, fingerprint, task_id, failed, cost_usd, generated, input_tokens
-    ) WITHOUT ROWID;
-"""
-# Equal rows without keys are numbered. Of rows with one key, the one that the output answers keeps it, else the first.
-_REPEATS = """
-    CREATE INDEX by_key ON rows (key);
-    CREATE TABLE repeats AS SELECT * FROM (
-        SELECT line, row_number() OVER same AS turn, first_value(line) OVER same AS first
-        FROM rows LEFT JOIN lines USING (key)
-        WHERE key IN (SELECT key FROM rows GROUP BY key HAVING count(*) > 1)
-        WINDOW same AS (PARTITION BY key ORDER BY problem NOTNULL, rows.fingerprint IS NOT lines.fingerprint, line)
-    ) WHERE turn > 1;
-    UPDATE rows SET
-        key = iif(keyless, key || '-' || turn, NULL),
-        problem = iif(keyless, NULL, 'duplicate key ' || quote(key) || ', also on line ' || first)
-    FROM repeats WHERE repeats.line = rows.line;
-"""
-_REPLACE = "REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_NO_LIMIT = 2**63 - 1
 _NEXT = """
-    SELECT line, key, fingerprint FROM rows WHERE line > ? AND todo AND problem ISNULL ORDER BY line LIMIT 1 OFFSET ?
+    SELECT line, key, fingerprint FROM rows
+    WHERE line > ? AND line <= ? AND size_bytes > ? AND todo AND problem ISNULL ORDER BY line LIMIT 1 OFFSET ?
 """
 _ANSWERED = "FROM rows JOIN lines USING (key) WHERE problem ISNULL"
 _MARK = """
@@ -56,28 +34,27 @@ class Problem(NamedTuple):
     line: int | None
     key: str | None
     message: str
+    # Which input the line is in, if there are several.
+    file: str | None = None
 
     def __str__(self) -> str:
-        place = [f"line {self.line}"] * (self.line is not None) + [f"key {self.key!r}"] * (self.key is not None)
-        return f"{', '.join(place)}: {self.message}"
+        place = [self.file, self.line and f"line {self.line}", self.key and f"key {self.key!r}"]
+        return f"{', '.join(map(str, filter(None, place)))}: {self.message}"
 
 
-class Worklist:
-    """Raises `BulkError` if the run should not start. The counts are of the input's rows, and stay current."""
+class Worklist(KeyIndex):
+    """Raises `BulkError` if the run should not start. The counts are of the input's rows, and stay current.
 
-    def __init__(self, job: Job, source: Source, output: Output) -> None:
+    `left` counts the rows that this run may send, and `past_limit` those that its limit keeps for a later one.
+    """
+
+    def __init__(self, job: Job, source: Source, output: Output, in_flight: Collection[str] = ()) -> None:
+        super().__init__(source, output, in_flight)
         self._job, self._source = job, source
-        self._db = db = sqlite3.connect("")
         try:
-            db.executescript(_TABLES)
-            self._lines_written = db.executemany(_REPLACE, output.read()).rowcount
-            rows = map(source.row, source.records())
-            columns = ((r.line, r.key, r.fingerprint, r.size_bytes, r.keyless, _storable(r.problem)) for r in rows)
-            self.rows = db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, 0)", columns).rowcount
-            db.executescript(_REPEATS)
             self._count()
         except BaseException:
-            db.close()
+            self.close()
             raise
 
     def _count(self) -> None:
@@ -85,31 +62,47 @@ class Worklist:
         (self.bad,) = one("SELECT count(problem) FROM rows")
         if self.rows == self.bad:
             cause = next((f"no row can be sent; {problem}" for problem in self.problems()), "no rows")
-            raise BulkError(f"{job.input}: {cause}")
-        lines, self.cost_usd = one("SELECT count(*), total(cost_usd) FROM lines")
-        (self.extra,) = one("SELECT count(*) FROM lines WHERE NOT EXISTS (SELECT 1 FROM rows WHERE key = lines.key)")
-        if lines and self.extra == lines:
+            raise BulkError(f"{job.input_label}: {cause}")
+        (self.cost_usd,) = one("SELECT total(cost_usd) FROM lines")
+        if self.is_foreign:
             fix = "name another output, or use the same --key and template fields as before"
-            raise BulkError(f"{job.output} holds results for other keys than those of {job.input}; {fix}")
+            raise BulkError(f"{job.output} holds results for other keys than those of {job.input_label}; {fix}")
         changed, line, key = one(
             f"SELECT count(*), min(line), key {_ANSWERED} AND NOT failed AND rows.fingerprint != lines.fingerprint"
         )
         if changed and job.changed == "stop":
+            place = "" if self._source.is_folder else f" on {self._source.inputs.whereabouts(line)}"
             raise BulkError(
                 f"the prompt, model or config has changed for {changed:,} of the rows that {job.output} answers, "
-                f"first for key {key!r}{'' if self._source.is_folder else f' on line {line}'}; "
+                f"first for key {key!r}{place}; "
                 "pass --changed redo to pay for them again, or --changed keep to keep their answers"
             )
         self._db.execute(_MARK, {"retry": job.retry_failed, "redo": job.changed == "redo"})
-        self.left, self.left_bytes = one("SELECT count(*), total(size_bytes) FROM rows WHERE todo AND problem ISNULL")
+        last = job.limit and one(
+            "SELECT line FROM rows WHERE problem ISNULL ORDER BY line LIMIT 1 OFFSET ?", job.limit - 1
+        )
+        self._last_line = last[0] if last else _NO_LIMIT
+        todo = "SELECT count(*), total(size_bytes) FROM rows WHERE todo AND problem ISNULL"
+        self.left, self.left_bytes = one(f"{todo} AND line <= ?", self._last_line)
+        self.past_limit, _ = one(f"{todo} AND line > ?", self._last_line)
         (self.failed,) = one(f"SELECT count(*) {_ANSWERED} AND failed AND NOT todo")
 
     @property
     def succeeded(self) -> int:
-        return int(self.rows - self.bad - self.failed - self.left)
+        return int(self.rows - self.bad - self.failed - self.left - self.past_limit)
 
     def problem(self, line: int, key: str | None, message: str) -> Problem:
-        return Problem(None if self._source.is_folder else line, key, message)
+        file, line = self._source.inputs.whereabouts(line)
+        return Problem(None if self._source.is_folder else line, key, message, file)
+
+    def position(self, note: Note) -> int:
+        """Files may have come or gone since an earlier run sent the row, so with several it is looked up again."""
+        has_several = len(self._source.inputs.files) > 1
+        found = has_several and self._one("SELECT line FROM rows WHERE key = ?", note.key)
+        return int(found[0]) if found else note.line
+
+    def whereabouts(self, note: Note) -> Whereabouts:
+        return self._source.inputs.whereabouts(self.position(note))
 
     def problems(self) -> Iterator[Problem]:
         for line, key, problem in self._db.execute("SELECT line, key, problem FROM rows WHERE problem NOTNULL"):
@@ -121,10 +114,10 @@ class Worklist:
         for line, key, fingerprint, problem in self._db.execute(query):
             yield Note("", key, fingerprint, line, 0, ""), problem
 
-    def rows_to_send(self, every: int = 1) -> Iterator[Row | None]:
+    def rows_to_send(self, every: int = 1, over_bytes: float = -1) -> Iterator[Row | None]:
         """One pass over the input. It gives None now and then while skipping, so that the caller is not held up."""
         records, line = iter(self._source.records()), 0
-        while found := self._one(_NEXT, line, every - 1):
+        while found := self._one(_NEXT, line, self._last_line, over_bytes, every - 1):
             line, key, fingerprint = found
             for skipped, record in enumerate(records, 1):
                 if record.line >= line:
@@ -134,23 +127,31 @@ class Worklist:
                     yield None
             else:
                 raise self._input_changed()
-            if row.fingerprint != fingerprint or not (row.keyless or row.key == key):
+            if row.fingerprint != fingerprint or not (row.keyless or row.key in (key, f"{key}.0")):
                 raise self._input_changed()
             yield row._replace(key=key)
 
     def is_todo(self, line: int) -> bool:
         return bool(self._one("SELECT todo FROM rows WHERE line = ?", line)[0])
 
-    def entry(self, key: str) -> Entry | None:
-        found = self._one("SELECT * FROM lines WHERE key = ?", key)
-        return Entry(*found) if found else None
+    def refuse(self, row: Row, problem: str) -> None:
+        """Count a row that was left to send as bad."""
+        self._db.execute("UPDATE rows SET problem = ? WHERE line = ?", (problem, row.line))
+        self.bad, self.left, self.left_bytes = self.bad + 1, self.left - 1, self.left_bytes - row.size_bytes
+
+    def limit_to_send(self, count: int) -> int:
+        """The limit under which a run would send this many rows."""
+        found = self._one(_NEXT, 0, _NO_LIMIT, -1, count - 1)
+        # A row that only the forecast refuses has a size, and a run counts it.
+        query = "SELECT count(key) FROM rows WHERE line <= ? AND size_bytes"
+        return int(self._one(query, found[0] if found else _NO_LIMIT)[0])
 
     def record(self, entries: Iterable[Entry]) -> None:
         """Take in lines that were just written. One for an earlier form of its row leaves the row to be sent."""
         for entry in entries:
             earlier = self.entry(entry.key)
             self.cost_usd += entry.cost_usd - (earlier.cost_usd if earlier else 0)
-            self._lines_written += self._db.execute(_REPLACE, entry).rowcount
+            self._lines_written += self._db.execute(REPLACE_LINE, entry).rowcount
             row = self._one("SELECT line, fingerprint, todo, problem, size_bytes FROM rows WHERE key = ?", entry.key)
             if row is None:
                 self.extra += earlier is None
@@ -159,8 +160,11 @@ class Worklist:
             if problem is None:
                 is_done = fingerprint == entry.fingerprint or (self._job.changed == "keep" and not entry.failed)
                 self._db.execute("UPDATE rows SET todo = ? WHERE line = ?", (not is_done, line))
-                self.left += (not is_done) - todo
-                self.left_bytes += ((not is_done) - todo) * size_bytes
+                more = (not is_done) - todo
+                if line > self._last_line:
+                    self.past_limit += more
+                else:
+                    self.left, self.left_bytes = self.left + more, self.left_bytes + more * size_bytes
                 self.failed += (is_done and entry.failed) - bool(not todo and earlier and earlier.failed)
 
     def generated(self) -> tuple[int, int]:
@@ -182,15 +186,6 @@ class Worklist:
             return None
         return (offset for (offset,) in self._db.execute("SELECT offset FROM lines ORDER BY offset"))
 
-    def close(self) -> None:
-        self._db.close()
-
-    def _one(self, query: str, *values: object) -> Any:
-        return self._db.execute(query, values).fetchone()
-
     def _input_changed(self) -> BulkError:
-        return BulkError(f"{self._job.input} changed during the run; run the command again to go on with it as it is")
-
-
-def _storable(text: str | None) -> str | None:
-    return text and text.encode(errors="backslashreplace").decode()
+        fix = "run the command again to go on with it as it is"
+        return BulkError(f"{self._job.input_label} changed during the run; {fix}")

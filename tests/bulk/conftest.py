@@ -76,8 +76,8 @@ class Files:
         if once:
             assert self.paid() == Counter(map(prompt_hash, prompts.values()))
 
-    def start(self, env, *options):
-        command = [sys.executable, "-c", "from tokenpace.cli.main import main; main()", "run", "in.jsonl"]
+    def start(self, env, *options, inputs=("in.jsonl",)):
+        command = [sys.executable, "-c", "from tokenpace.cli.main import main; main()", "run", *inputs]
         return subprocess.Popen(
             [*command, "-o", "out.jsonl", *options],
             cwd=self.folder,

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,9 @@ from bench.servers import wait_for
 from tokenpace.cli.run.options import settings_for, text_or_file
 from tokenpace.cli.stack.embedded_redis import redis_for
 from tokenpace.cli.stack.processes import child_process
-from tokenpace.config import TokenpaceError, load_settings
+from tokenpace.config import TokenpaceError, load_settings, parse_settings
 from tokenpace.limiter.pacer import PacerControl
-from tokenpace.tasks import App
+from tokenpace.tasks import App, bulk
 
 DOC = (Path(__file__).parents[2] / "docs" / "bulk.md").read_text(encoding="utf-8")
 
@@ -112,3 +113,26 @@ def test_a_run_with_its_own_worker_is_served_by_that_worker_alone(files, monkeyp
             wait_for(lambda: app.flows.census().workers)
             assert "30 of 30 rows succeeded" in files.start(os.environ).communicate()[0]
     assert [line["usage"]["output"] for line in files.lines().values()] == [7] * len(prompts)
+
+
+def test_python_starts_its_own_worker_and_says_why_if_that_cannot_run(files, monkeypatch, capsys):
+    prompts = files.prompts(3)
+    job = bulk.Job(({"key": key, "prompt": prompt} for key, prompt in prompts.items()), files.output)
+    with tempfile.TemporaryDirectory() as state:
+        monkeypatch.setenv("TOKENPACE_STATE_DIR", state)
+        with App(parse_settings({"gemini": {"base_url": files.standin.url}, "models": {"m": {"tpm": 10**6}}})) as app:
+            with monkeypatch.context() as keyless, pytest.raises(bulk.BulkError, match="GEMINI_API_KEY"):
+                for name in ("GEMINI_API_KEY", "GOOGLE_API_KEY"):
+                    keyless.delenv(name, raising=False)
+                bulk.run(job, app=app)
+            assert bulk.run(job, app=app).ok
+        assert not Path(state, "redis.sock").exists()
+    files.assert_answered(prompts)
+    assert "0/3 rows" in capsys.readouterr().err
+
+
+def test_python_says_that_no_worker_listens_even_past_a_callback(make_settings, files, capsys):
+    files.write(files.prompts(1))
+    stop = threading.Event()
+    bulk.run(files.job(), app=App(make_settings()), on_progress=lambda _: stop.set(), stop=stop)
+    assert capsys.readouterr().err == "Waiting. No worker is listening; start one with `tokenpace worker`\n"

@@ -1,5 +1,6 @@
 import base64
 import csv
+import gzip
 import io
 import json
 
@@ -16,6 +17,8 @@ from tokenpace.tasks.bulk.worklist import Worklist
 
 SETTINGS = parse_settings({"models": {"m": {"tpm": 1000}}, "max_request_mb": 1.0})
 CLEAN = 'id,title,text\n1,Fähre,"one, two"\n2,B,"say ""hi""\nthen go"\n'
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(20)
+SEVEN_ZIP = b"7z\xbc\xaf\x27\x1c\0"
 PROMPTS = {"1": "Fähre: one, two", "2": 'B: say "hi"\nthen go'}
 
 
@@ -23,7 +26,10 @@ def read(path, data=None, **options):
     """The rows that would be sent, by key, and the problems."""
     if data is not None:
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    job = Job(path, path.parent / "out.jsonl", **options)
+    return read_job(Job(path, path.parent / "out.jsonl", **options))
+
+
+def read_job(job):
     plan = Worklist(job, Source(job, SETTINGS), Output(job.output_path, has_journal=False))
     try:
         return {row.key: row for row in plan.rows_to_send() if row}, [str(problem) for problem in plan.problems()]
@@ -76,10 +82,10 @@ def test_a_very_long_cell(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "options", "message"),
     [
-        ("in.csv", CLEAN.encode("cp1252"), {"template": "{text}"}, "not UTF-8.*save it as UTF-8"),
-        ("in.csv", CLEAN.encode("utf-16"), {"template": "{text}"}, "not UTF-8"),
+        ("in.csv", CLEAN.encode("cp1252"), {"template": "{text}"}, "not UTF-8.*--encoding windows-1252"),
+        ("in.csv", CLEAN.encode("utf-16le"), {"template": "{text}"}, "--encoding utf-16le"),
         ("in.csv", CLEAN, {"template": "{txet}"}, "line 1: no column 'txet'; did you mean 'text'"),
-        ("in.csv", CLEAN, {"template": "{text.__class__}"}, "no column 'text.__class__'"),
+        ("in.csv", CLEAN, {"template": "{text.__class__}"}, "no field 'text.__class__'"),
         ("in.csv", CLEAN, {"template": "{text}", "key": "number"}, "no column 'number'"),
         ("in.csv", CLEAN, {"template": "{{text}}"}, "the template has no field"),
         ("in.csv", CLEAN, {}, "give a --template with fields from: id, title, text"),
@@ -87,7 +93,20 @@ def test_a_very_long_cell(tmp_path):
         ("in.csv", 'key,prompt\na,"open\nb,fine\n', {}, "lines 2 to 3: a quote is not closed"),
         ("in.csv", "key,prompt\n", {}, "no rows"),
         ("in.jsonl", '{"key": "a", "body": "x"}\n', {"template": "{bdy}"}, "no field 'bdy'; did you mean 'body'"),
-        ("in.json", '[{"key": "a"}]', {}, "JSON array"),
+        ("in.json", '[{"prompt": "a"}, {"prompt": ]', {}, "JSON array is broken at item 2"),
+        ("in.json", '[{"prompt": "a"}] []', {}, "more follows the JSON array"),
+        ("in.csv", CLEAN, {"template": "{text}", "encoding": "klingon"}, "no such encoding"),
+        ("in.csv", CLEAN, {"template": "{text}", "sheet": "A"}, "--sheet is for a workbook"),
+        ("in.csv", CLEAN, {"template": "{Author's name} {text}"}, 'no column "Author\'s name"'),
+        ("in.csv", CLEAN, {"template": "{title} {text:.100}"}, "a template has no formats"),
+        ("in.jsonl", '{"meta": {"title": 1}}', {"template": "{meta.titel}"}, "did you mean 'meta.title'"),
+        ("in.csv", PNG, {}, r"a PNG file \(image/png\).*name the folder"),
+        ("in.jsonl", b"BZh91AY&SY\0\x80", {}, "a BZ2 file"),
+        ("in.parquet", b"PAR1\0\0", {}, "Parquet file is damaged"),
+        ("in.parquet", CLEAN, {}, "not a Parquet file"),
+        ("in.xlsx", b"PK\x03\x04\0\0", {}, "workbook is damaged"),
+        ("in.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9)[:-9], {}, "gzip file is damaged or cut short"),
+        ("*.csv", None, {}, "matches no file"),
         ("missing.csv", None, {}, "does not exist"),
     ],
 )
@@ -131,7 +150,7 @@ def test_made_keys_survive_reordering_and_other_columns(tmp_path):
 def test_a_folder_of_text_files_and_pdfs(tmp_path):
     folder = tmp_path / "docs"
     (folder / "sub").mkdir(parents=True)
-    contents = {"a.txt": b"\xef\xbb\xbfone\r\ntwo", "sub/b.pdf": b"%PDF-1.4 x", ".DS_Store": b"\0", "c.png": b"\x89PNG"}
+    contents = {"a.txt": b"\xef\xbb\xbfone\r\ntwo", "sub/b.pdf": b"%PDF-1.4 x", ".DS_Store": b"\0", "c.7z": SEVEN_ZIP}
     for name, data in contents.items():
         (folder / name).write_bytes(data)
     rows, problems = read(folder, template="Read {name}: {text} Done.")
@@ -140,5 +159,5 @@ def test_a_folder_of_text_files_and_pdfs(tmp_path):
         "a.txt": "Read a.txt: one\ntwo Done.",
         "sub/b.pdf": [{"role": "user", "parts": [{"text": "Read sub/b.pdf: "}, pdf, {"text": " Done."}]}],
     }
-    assert len(problems) == 1 and problems[0].startswith("key 'c.png'") and "not UTF-8" in problems[0]
+    assert len(problems) == 1 and problems[0].startswith("key 'c.7z'") and "a 7Z file" in problems[0]
     assert read(folder, template="Summarise.")[0]["a.txt"].contents == "one\ntwo\n\nSummarise."

@@ -3,18 +3,21 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from bench.fleet import Fleet
 from bench.servers import RedisServer, wait_for
 from tests.bulk.conftest import MODELS, leftovers
+from tokenpace.standin import answer_for
 from tokenpace.tasks import App, bulk
 from tokenpace.tasks.broker import Inbox
 from tokenpace.tasks.bulk import BulkError, runner
 from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.output import Output
-from tokenpace.tasks.bulk.remote import Remote
+from tokenpace.tasks.bulk.sending.remote import Remote
 
 
 class Crash(BaseException):
@@ -171,3 +174,25 @@ def test_redis_restarts_and_then_loses_the_queue(files, tmp_path_factory):
         server.start()
         assert run.result(timeout=90).ok
     files.assert_answered(prompts)
+
+
+def test_a_run_on_shards_resumes_after_kill_9_with_nothing_paid_twice(fleet, files):
+    def shard(name, prompts):
+        pd.DataFrame({"id": list(prompts), "prompt": list(prompts.values())}).to_parquet(files.folder / name)
+        return prompts
+
+    prompts = shard("b.parquet", files.prompts(60, "[[latency=0.2]]"))
+    prompts |= shard("c.parquet", files.prompts(100, "[[latency=0.2]]", start=60))
+    process = files.start(fleet.env, inputs=["*.parquet"])
+    wait_for(files.count)
+    process.kill()
+    process.communicate()
+    assert files.count() < len(prompts)
+    prompts = shard("a.parquet", files.prompts(5, start=160)) | prompts
+    job = bulk.Job(files.folder / "*.parquet", files.output)
+    assert bulk.run(job, app=fleet.app).ok
+    files.assert_answered(prompts)
+    assert (Path(files.lines()["k159"]["file"]).name, files.lines()["k159"]["line"]) == ("c.parquet", 100)
+    assert bulk.frame(job)[["id", "answer"]].values.tolist() == [
+        [key, answer_for(text)] for key, text in prompts.items()
+    ]

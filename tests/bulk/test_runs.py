@@ -11,7 +11,8 @@ from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.usage import Usage
 from tokenpace.standin import answer_for
 from tokenpace.tasks import App, bulk
-from tokenpace.tasks.bulk import BulkError, feeder
+from tokenpace.tasks.bulk import BulkError
+from tokenpace.tasks.bulk.sending import feeder
 from tokenpace.tasks.bulk.source import Source
 
 

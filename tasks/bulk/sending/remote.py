@@ -6,7 +6,7 @@ from tokenpace.tasks.application import App
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.backend import Meta
-from tokenpace.tasks.bulk.source import Row
+from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.task import TASK_NAME
 
 

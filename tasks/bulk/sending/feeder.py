@@ -9,13 +9,13 @@ import uuid
 from collections.abc import Iterator
 
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.tasks.bulk.collector import Collector
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.journal import Journal, Note
-from tokenpace.tasks.bulk.output import error_fields
-from tokenpace.tasks.bulk.remote import Remote
-from tokenpace.tasks.bulk.source import Row
-from tokenpace.tasks.bulk.spending import Ceiling
+from tokenpace.tasks.bulk.rows import Row
+from tokenpace.tasks.bulk.sending.collector import Collector
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.sending.spending import Ceiling
+from tokenpace.tasks.bulk.verdicts import error_fields
 from tokenpace.tasks.bulk.worklist import Worklist
 
 # The queue holds what the fleet takes in this time, within these bounds.

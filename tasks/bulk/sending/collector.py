@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from tokenpace.tasks.broker.backend import stored_error
 from tokenpace.tasks.bulk.journal import Journal, Note
-from tokenpace.tasks.bulk.output import Line, Output, answer_fields, error_fields
-from tokenpace.tasks.bulk.remote import Remote
+from tokenpace.tasks.bulk.output import Output
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.verdicts import Line, answer_fields, error_fields
 from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 T = TypeVar("T")
@@ -27,9 +28,10 @@ class Collector:
         journal: Journal,
         remote: Remote,
         on_problem: Callable[[Problem], object],
+        schema: Any,
     ) -> None:
         self._worklist, self._output, self._journal, self._remote = worklist, output, journal, remote
-        self._on_problem = on_problem
+        self._on_problem, self._schema = on_problem, schema
         self._inherited = set(journal.notes)
         # Why the ledger denied one of this run's calls.
         self.denial: str | None = None
@@ -53,7 +55,7 @@ class Collector:
                     if task_id not in self._inherited:
                         self.denial = stored_error(meta)[1]
                 else:
-                    ended.append((self._journal.notes[task_id], _fields(meta)))
+                    ended.append((self._journal.notes[task_id], _fields(meta, self._schema)))
             # These keep their notes until `audit` finds their messages gone.
             self._remote.forget(denied)
             self.finish(ended)
@@ -66,7 +68,8 @@ class Collector:
         for note, fields in fresh:
             self.truncated += "truncated" in fields
             if "error" in fields:
-                self._on_problem(self._worklist.problem(note.line, note.key, fields["error"]["message"]))
+                position = self._worklist.position(note)
+                self._on_problem(self._worklist.problem(position, note.key, fields["error"]["message"]))
         task_ids = [note.task_id for note, _ in ended]
         self._remote.forget(task_ids)
         self._journal.strike(task_ids)
@@ -97,15 +100,17 @@ class Collector:
         self.most_generated = max([self.most_generated, *generated])
 
     def _line(self, note: Note, fields: Line) -> Line:
-        line = {"key": note.key, **fields, "line": note.line, "fingerprint": note.fingerprint, "task_id": note.task_id}
+        file, number = self._worklist.whereabouts(note)
+        line = {"key": note.key, **fields, **({"file": file} if file else {}), "line": number}
+        line |= {"fingerprint": note.fingerprint, "task_id": note.task_id}
         if (earlier := self._worklist.entry(note.key)) and earlier.cost_usd:
             line["earlier_cost_usd"] = round(earlier.cost_usd, 9)
         return line
 
 
-def _fields(meta: dict[str, Any]) -> Line:
+def _fields(meta: dict[str, Any], schema: Any) -> Line:
     if meta["status"] == "SUCCESS":
-        return answer_fields(meta["result"])
+        return answer_fields(meta["result"], schema)
     if meta["status"] == "REVOKED":
         return error_fields("revoked", "the task was revoked")
     name, message, fields = stored_error(meta)

@@ -1,7 +1,8 @@
 """What the rest of a run will take, from the estimators and the pacer. It makes no call and writes no file."""
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -9,12 +10,14 @@ from tokenpace import tasks
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.pacer.control import PacerView
 from tokenpace.tasks.application import App
-from tokenpace.tasks.bulk.answers import FEWEST, Lengths, ledger_mean
-from tokenpace.tasks.bulk.job import Job
-from tokenpace.tasks.bulk.output import Output
-from tokenpace.tasks.bulk.runner import file_errors
-from tokenpace.tasks.bulk.source import Row, Source
-from tokenpace.tasks.bulk.spending import RowSize, price_usd, require_price, size_row
+from tokenpace.tasks.bulk.forecasting.answers import FEWEST, Lengths, ledger_mean
+from tokenpace.tasks.bulk.forecasting.preview import context_window, prompt_text
+from tokenpace.tasks.bulk.job import Job, file_errors
+from tokenpace.tasks.bulk.output import output_of
+from tokenpace.tasks.bulk.rows import Row
+from tokenpace.tasks.bulk.sending.own_stack import OwnStack
+from tokenpace.tasks.bulk.sending.spending import RowSize, price_usd, require_price, size_row
+from tokenpace.tasks.bulk.source import Source
 from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 # A longer input is sampled evenly, and scaled by its size in bytes.
@@ -46,6 +49,14 @@ class Forecast:
     # False where a figure is a guess, since no call like these has been seen.
     input_known: bool
     output_known: bool
+    # How many more answers the forecast needs to go by the run's own, and the limit that would send that many.
+    trial_rows: int = 0
+    trial_limit: int = 0
+    # Rows that the job's limit keeps for a later run.
+    past_limit: int = 0
+    # Of the first row that is left.
+    first_key: str | None = None
+    first_prompt: str | None = None
 
 
 def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem], object] = lambda _: None) -> Forecast:
@@ -54,8 +65,8 @@ def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem]
         source = Source(job, app.settings)
         if job.max_cost is not None:
             require_price(app.limiter, source.model)
-        output = Output(job.output_path, has_journal=job.journal_path.exists())
-        with closing(Worklist(job, source, output)) as worklist:
+        output = output_of(job)
+        with closing(Worklist(job, source, output)) as worklist, OwnStack(app.settings, None):
             for problem in worklist.problems():
                 on_problem(problem)
             app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
@@ -66,10 +77,25 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
     limiter = app.limiter
     workers = app.flows.census().workers
     view = _quota(app, model, has_workers=bool(workers))
-    rows = filter(None, worklist.rows_to_send(every=math.ceil(worklist.left / _SAMPLE_ROWS) or 1))
-    sample = [(_size(app, model, view, worklist, row, on_problem), row.size_bytes) for row in rows]
+    window = context_window(model)
+
+    def sizes_of(rows: Iterable[Row | None]) -> Iterator[tuple[RowSize, int]]:
+        for row in filter(None, rows):
+            size = size_row(limiter, model, row)
+            if problem := size.problem or _too_large(app, model, size.tokens, window, view):
+                worklist.refuse(row, problem)
+                on_problem(worklist.problem(row.line, row.key, problem))
+            else:
+                yield size, row.size_bytes
+
+    if worklist.left > _SAMPLE_ROWS:
+        # No token is shorter than a byte, so this finds every text that is too long, in the sample or not.
+        most_tokens = min(window, view.tpm / app.settings.weights(model).input)
+        deque(sizes_of(worklist.rows_to_send(over_bytes=most_tokens)), maxlen=0)
+    sample = list(sizes_of(worklist.rows_to_send(every=math.ceil(worklist.left / _SAMPLE_ROWS) or 1)))
     sizes = [size for size, _ in sample]
-    refused = sum(size.problem is not None for size in sizes)
+    first = next(filter(None, worklist.rows_to_send()), None)
+    trial_rows = min(FEWEST - len(worklist.latest_answers(FEWEST)), worklist.left + worklist.past_limit)
     by_bytes = worklist.left_bytes / (sum(size_bytes for _, size_bytes in sample) or 1)
     by_rows = worklist.left / (len(sample) or 1)
     input_tokens = by_bytes * sum(size.tokens for size in sizes)
@@ -100,8 +126,8 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
     return Forecast(
         model=model,
         rows=worklist.rows,
-        bad=worklist.bad + refused,
-        left=worklist.left - refused,
+        bad=worklist.bad,
+        left=worklist.left,
         spent_usd=worklist.cost_usd,
         input_tokens=round(input_tokens),
         output_tokens=round(output_tokens),
@@ -112,18 +138,20 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
         cost_high_usd=high if is_priced else None,
         input_known=sum(size.tokens for size in sizes if size.known) >= 0.9 * sum(size.tokens for size in sizes),
         output_known=lengths is not None,
+        trial_rows=trial_rows,
+        trial_limit=worklist.limit_to_send(trial_rows) if trial_rows else 0,
+        past_limit=worklist.past_limit,
+        first_key=first.key if first else None,
+        first_prompt=prompt_text(app.settings, model, first) if first else None,
     )
 
 
-def _size(
-    app: App, model: str, view: PacerView, worklist: Worklist, row: Row, on_problem: Callable[[Problem], object]
-) -> RowSize:
-    size = size_row(app.limiter, model, row)
-    if app.settings.weights(model).weigh(size.tokens, 0, 0, 0) > view.tpm:
-        size = RowSize.refused(f"about {size.tokens:,} tokens can never fit the quota of {view.tpm:,}; split the text")
-    if size.problem:
-        on_problem(worklist.problem(row.line, row.key, size.problem))
-    return size
+def _too_large(app: App, model: str, tokens: int, window: int, view: PacerView) -> str | None:
+    if tokens > window:
+        return f"about {tokens:,} tokens are beyond the model's context window of {window:,}; split the text"
+    if app.settings.weights(model).weigh(tokens, 0, 0, 0) > view.tpm:
+        return f"about {tokens:,} tokens can never fit the quota of {view.tpm:,}; split the text"
+    return None
 
 
 def _quota(app: App, model: str, *, has_workers: bool) -> PacerView:

@@ -8,7 +8,7 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pricing import STANDARD, Terms
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.bulk.job import BulkError
-from tokenpace.tasks.bulk.source import Row
+from tokenpace.tasks.bulk.rows import Row
 
 # Until this many answers have been seen, the next is allowed `COLD_OUTPUT`.
 _WARM_ANSWERS = 20

@@ -1,0 +1,46 @@
+"""`tokenpace join`: the source rows with their answers."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tokenpace.cli.run import command
+
+
+def join(
+    inputs: command.InputsArgument,
+    answers: Annotated[Path, Option(help="The output of the run.")],
+    table: Annotated[Path, Option("--output", "-o", help="The table to write: .parquet, .csv, .tsv or .jsonl.")],
+    key: command.KeyOption = None,
+    encoding: command.EncodingOption = None,
+    sheet: command.SheetOption = None,
+    attach: command.AttachOption = None,
+    allow_outside: command.AllowOutsideOption = False,
+    template: command.TemplateOption = None,
+    template_file: command.TemplateFileOption = None,
+) -> None:
+    """Write the rows of IN in their order, with each one's answer, usage and error as columns.
+
+    The run's own options apply. Repeat them only if the .tokenpace file beside its output is gone.
+    """
+    from tokenpace.cli.run.options import text_or_file
+    from tokenpace.tasks import bulk
+
+    job = bulk.Job(
+        inputs,
+        answers,
+        template=text_or_file("--template", template, template_file),
+        key=key,
+        encoding=encoding,
+        sheet=sheet,
+        attach=attach or (),
+        allow_outside=allow_outside,
+    )
+    joined = bulk.join(job, table)
+    print(f"{joined.rows:,} rows are in {table}; {joined.answered:,} have an answer, in `{joined.answer_column}`.")
+    if joined.errors:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(joined.errors.items()))
+        print(f"`{joined.error_column}` says why the others have none: {kinds}.")
+    if joined.extra:
+        print(f"{joined.extra:,} results are for keys that the input does not have, and are left out.")

@@ -1,0 +1,110 @@
+"""Finding a row's field by name, and the one text that a value has whichever format it came in."""
+
+import base64
+import datetime
+import functools
+import json
+import math
+import unicodedata
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from tokenpace.config.fields import suggest
+
+# Without a named key column, the first of these that a row has.
+KEY_FIELDS = ("key", "id")
+ABSENT: Any = object()
+
+
+def trimmed(name: str) -> str:
+    return name.strip(' \t\n\xa0"')
+
+
+@functools.lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """Equal for names that differ only in letter case, padding or how an accent is stored."""
+    return unicodedata.normalize("NFC", trimmed(name)).casefold()
+
+
+def named(fields: Mapping[str, Any], name: str) -> Any:
+    """The field of this name, else the only one that has it in another letter case, else ABSENT."""
+    if name in fields:
+        return fields[name]
+    wanted = folded(name)
+    found = [value for other, value in fields.items() if folded(str(other)) == wanted]
+    return found[0] if len(found) == 1 else ABSENT
+
+
+def find(value: Any, name: str) -> Any:
+    """As `named`, and dots lead into objects and lists, also those that a cell holds as JSON text."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if not isinstance(value, dict):
+        value = plain(value)
+        if not isinstance(value, dict | list):
+            return ABSENT
+        value = {str(index): item for index, item in enumerate(value)} if isinstance(value, list) else value
+    if (found := named(value, name)) is not ABSENT:
+        return found
+    for root in roots(name)[1:]:
+        if (inner := named(value, root)) is not ABSENT and (found := find(inner, name[len(root) + 1 :])) is not ABSENT:
+            return found
+    return ABSENT
+
+
+def roots(name: str) -> list[str]:
+    """The columns that may hold a dotted name, the longest first."""
+    return [name, *(name[:at] for at in range(len(name) - 1, 0, -1) if name[at] == ".")]
+
+
+def missing_fix(name: str, known: list[str]) -> str:
+    known = [each[:40] for each in known[:30]]
+    if name == "prompt":
+        return f"add one, or give a --template with fields from: {', '.join(known) or '(none)'}"
+    return f"{suggest(name, known)} (in a template, {{{{{name}}}}} is literal text)"
+
+
+def as_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def plain(value: Any, from_bytes: Callable[[bytes], str] = as_base64) -> Any:
+    """As JSON data. NaN, and each of pandas's marks for a missing value, become None."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, Mapping):
+        return {str(name): plain(item, from_bytes) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, from_bytes) for item in value]
+    if isinstance(value, bytes):
+        return from_bytes(value)
+    if type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, Decimal) and value.is_nan()):
+        return None
+    if isinstance(value, datetime.datetime):
+        # Spreadsheets and pandas hold a date as its midnight.
+        return str(value).removesuffix(" 00:00:00")
+    if hasattr(value, "tolist"):
+        # NumPy would give a time in nanoseconds as a bare number.
+        is_time = getattr(getattr(value, "dtype", None), "kind", None) == "M"
+        return plain((value.astype("datetime64[us]") if is_time else value).tolist(), from_bytes)
+    return str(value)
+
+
+def as_text(value: object, from_bytes: Callable[[bytes], str] = as_base64) -> str:
+    if isinstance(data := plain(value, from_bytes), str):
+        return data
+    return "" if data is None else json.dumps(data, ensure_ascii=False)
+
+
+def json_line(data: Any) -> bytes:
+    """Always valid JSON: a number that is not finite becomes null, and half of a surrogate pair its escape."""
+    try:
+        text = json.dumps(data, ensure_ascii=False, allow_nan=False)
+    except (ValueError, TypeError):
+        text = json.dumps(json.loads(json.dumps(plain(data)), parse_constant=lambda _: None), ensure_ascii=False)
+    return f"{text}\n".encode(errors="backslashreplace")

@@ -1,0 +1,1 @@
+"""The source rows with their answers, as a table."""

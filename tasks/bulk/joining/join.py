@@ -1,0 +1,227 @@
+"""The source rows in their order, each with what the output says of it."""
+
+import itertools
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tokenpace.tasks.bulk.columns import ANSWER, ERROR, USAGE, free_suffix
+from tokenpace.tasks.bulk.fields import folded
+from tokenpace.tasks.bulk.given import GivenRows
+from tokenpace.tasks.bulk.index import KeyIndex
+from tokenpace.tasks.bulk.job import BulkError, Job, file_errors, from_extra
+from tokenpace.tasks.bulk.joining.tables import Column, Fields, writer_for
+from tokenpace.tasks.bulk.journal import kept_recipe
+from tokenpace.tasks.bulk.output import Output, holds_results
+from tokenpace.tasks.bulk.reading.parquet import column_types, parquet_records
+from tokenpace.tasks.bulk.reading.records import Record, fields_of
+from tokenpace.tasks.bulk.rows import RowMaker
+from tokenpace.tasks.bulk.verdicts import Line, error_fields
+
+# A spreadsheet's limit. Past the second, the answers' keys are data rather than fields, and stay in their JSON.
+_MOST_COLUMNS, _MOST_ANSWER_FIELDS = 16_384, 500
+_COUNTS = ("input", "cached", "output", "thinking", "total")
+_FACTS = {"cost_usd": 0.0, "model": "", "finish_reason": ""}
+_PAIRS = """
+    SELECT line, key, problem, offset, rows.fingerprint = lines.fingerprint
+    FROM rows LEFT JOIN lines USING (key) ORDER BY line
+"""
+
+
+@dataclass(frozen=True)
+class Joined:
+    rows: int
+    answered: int
+    # How many of the other rows have each kind of error.
+    errors: dict[str, int]
+    # Lines of the output whose keys the input does not have.
+    extra: int
+    answer_column: str
+    error_column: str
+
+
+def join(job: Job, table: str | os.PathLike[str]) -> Joined:
+    """Write the job's rows with their answers as Parquet, CSV, TSV or JSONL, by the table's ending."""
+    path = Path(table).resolve()
+    write = writer_for(Path(table))
+    with file_errors():
+        if path == job.output_path or holds_results(path):
+            raise BulkError(f"{table} is the output of a run; name another file")
+        if path.exists() and not path.is_file():
+            raise BulkError(f"{table} must be an ordinary file")
+        draft = path.with_name(f"{path.name}.tokenpace-draft")
+        with _opened(job, path) as joining:
+            try:
+                with draft.open("wb") as file:
+                    with suppress(FileNotFoundError):
+                        shutil.copymode(path, draft)
+                    write(file, joining.columns, joining.whole_rows())
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            return joining.outcome()
+
+
+def frame(job: Job) -> Any:
+    """The same as a pandas DataFrame. One that was the input comes back with its own index and types."""
+    try:
+        import pandas
+    except ImportError:
+        raise BulkError("a DataFrame needs pandas: pip install pandas") from None
+    given = job.input.frame if isinstance(job.input, GivenRows) else None
+    with file_errors(), _opened(job, None) as joining:
+        names = [name for name in joining.columns if given is None or name in joining.added]
+        table = pandas.DataFrame(
+            [[row.get(name) for name in names] for row in joining.whole_rows()], columns=names, dtype=object
+        )
+        # Whole numbers stay whole beside a missing one.
+        for name in names:
+            is_whole = joining.columns[name].kinds == {"int"}
+            table[name] = table[name].astype("Int64") if is_whole else table[name].infer_objects()
+    if given is None:
+        return table
+    return given.assign(**{name: table[name].array for name in names})
+
+
+@contextmanager
+def _opened(job: Job, table: Path | None) -> Iterator["_Join"]:
+    if not job.output_path.is_file():
+        raise BulkError(f"there is no output {job.output} to take the answers from")
+    with job.output_path.open("rb") as answers, closing(_Join(job, table, answers)) as joining:
+        yield joining
+
+
+class _Join(KeyIndex):
+    """One pass finds the keys, one the columns and their types, and `whole_rows` is the last."""
+
+    def __init__(self, job: Job, table: Path | None, answers: BinaryIO) -> None:
+        self._job = job
+        self._source = RowMaker(job, kept_recipe(job.journal_path).amended(job), for_join=True)
+        if table and self._source.inputs.includes(table):
+            raise BulkError(f"{table} is the input, or a part of it; name another file")
+        self._answers = answers
+        super().__init__(self._source, Output(job.output_path, has_journal=job.journal_path.exists()))
+        self._errors: Counter[str] = Counter()
+        self._spellings: dict[str, str] = {}
+        try:
+            if self.is_foreign or not self.rows:
+                fix = "give the run's input, and the --key or --template that it had"
+                raise BulkError(f"no row of {job.input_label} has a key that {job.output} answers; {fix}")
+            self._survey()
+        except BaseException:
+            self.close()
+            raise
+
+    def whole_rows(self) -> Iterator[Fields]:
+        for fields, line in self._pairs():
+            if error := line.get("error"):
+                self._errors[error["kind"]] += 1
+            yield fields | {self._renamed[name]: v for name, v in _added(line).items() if name in self._renamed}
+
+    def outcome(self) -> Joined:
+        names = self._renamed[ANSWER], self._renamed[f"{ERROR}.kind"]
+        return Joined(self.rows, self.rows - self._errors.total(), dict(self._errors), self.extra, *names)
+
+    def _survey(self) -> None:
+        source: dict[str, Column] = {}
+        answers: dict[str, Column] = {ANSWER: Column()}
+        for fields, line in self._pairs():
+            for name, value in fields.items():
+                (source.get(name) or source.setdefault(name, Column())).see(value)
+            for name, value in _answer(line).items():
+                if name in answers or len(answers) <= _MOST_ANSWER_FIELDS + 1:
+                    (answers.get(name) or answers.setdefault(name, Column())).see(value)
+            if len(source) > _MOST_COLUMNS:
+                raise BulkError(f"the rows of {self._job.input_label} have over {_MOST_COLUMNS:,} different fields")
+        self._keep_parquet_types(source)
+        if len(answers) > _MOST_ANSWER_FIELDS + 1:
+            answers = {ANSWER: answers[ANSWER]}
+        examples = {f"{USAGE}.{name}": value for name, value in (dict.fromkeys(_COUNTS, 0) | _FACTS).items()}
+        examples |= {f"{ERROR}.kind": "", f"{ERROR}.message": ""}
+        added = answers | {name: Column().see(value) for name, value in examples.items()}
+        suffix = free_suffix(source)
+        self._renamed = {name: f"{name.partition('.')[0]}{suffix}{''.join(name.partition('.')[1:])}" for name in added}
+        self.added = set(self._renamed.values())
+        self.columns = source | {self._renamed[name]: column for name, column in added.items()}
+
+    def _keep_parquet_types(self, source: dict[str, Column]) -> None:
+        inputs = self._source.inputs
+        if set(inputs.readers) == {parquet_records}:
+            types: dict[str, set[Any]] = {}
+            for name, kind in itertools.chain.from_iterable(column_types(path).items() for path in inputs.files):
+                spelled = name if name in source else self._spellings.get(folded(name), name)
+                types.setdefault(spelled, set()).add(kind)
+            null = from_extra("pyarrow", "Parquet").null()
+            for name, kinds in types.items():
+                if name in source and len(kinds - {null}) == 1:
+                    (source[name].arrow_type,) = kinds - {null}
+
+    def _pairs(self) -> Iterator[tuple[Fields, Line]]:
+        """Each row's fields, and its line, or one that says why it has none."""
+        can_compare = self._source.recipe.model is not None
+        for record, pair in itertools.zip_longest(self._source.records(), self._db.execute(_PAIRS)):
+            if record is None or pair is None or record.line != pair[0]:
+                raise BulkError(f"{self._job.input_label} changed during the join; run the command again")
+            _, key, problem, offset, is_same = pair
+            if offset is not None:
+                line = self._line(key, offset)
+                if can_compare and not (is_same or problem):
+                    line = error_fields("changed", "the row or the prompt has changed since it was sent")
+            elif problem and (can_compare or record.problem or not self._lacks_prompt(problem)):
+                line = error_fields("bad_row", f"{self._source.inputs.whereabouts(record.line)}: {problem}")
+            else:
+                line = error_fields("not_run", "the row has not been answered yet")
+            yield self._fields(record), line
+
+    def _line(self, key: str, offset: int) -> Line:
+        self._answers.seek(offset)
+        with suppress(ValueError):
+            line: Line = json.loads(self._answers.readline())
+            if isinstance(line, dict) and line.get("key") == key:
+                return line
+        raise BulkError(f"{self._job.output} was rewritten during the join; run the command again")
+
+    def _lacks_prompt(self, problem: str) -> bool:
+        """With no record of the run's template, that is no fault of the row's."""
+        return self._source.recipe.template is None and problem.startswith("no field 'prompt'")
+
+    def _fields(self, record: Record) -> Fields:
+        if folder := self._source.inputs.folder:
+            return {"name": record.data.relative_to(folder).as_posix()}
+        try:
+            fields = fields_of(record)
+        except ValueError:
+            # A line that is not JSON is kept as it is.
+            return {"unreadable": record.data.rstrip("\n")} if isinstance(record.data, str) else {}
+        if len(self._source.inputs.files) < 2:
+            return fields
+        # Shards may spell a column in different letter cases.
+        spelled = {self._spellings.setdefault(folded(name), name): value for name, value in fields.items()}
+        return spelled if len(spelled) == len(fields) else fields
+
+
+def _answer(line: Line) -> Fields:
+    """Nothing for a failed row, whose text stays in the output: in a table it would pass for an answer."""
+    if "error" in line:
+        return {}
+    if isinstance(parsed := line.get("parsed"), dict):
+        return {ANSWER: line.get("text"), **{f"{ANSWER}.{name}": value for name, value in parsed.items()}}
+    if line.get("function_calls"):
+        return {ANSWER: line.get("text"), f"{ANSWER}.function_calls": line["function_calls"]}
+    return {ANSWER: parsed if "parsed" in line else line.get("text")}
+
+
+def _added(line: Line) -> Fields:
+    usage, error = line.get("usage") or {}, line.get("error") or {}
+    return {
+        **_answer(line),
+        **{f"{USAGE}.{name}": usage.get(name) for name in _COUNTS},
+        **{f"{USAGE}.{name}": line.get(name) for name in _FACTS},
+        **{f"{ERROR}.{name}": error.get(name) for name in ("kind", "message")},
+    }

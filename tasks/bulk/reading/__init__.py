@@ -1,0 +1,1 @@
+"""The readers: from files as people keep them to records."""

@@ -1,0 +1,87 @@
+"""Files that go to the model whole: a folder's documents, and those that a row names."""
+
+import base64
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenpace.tasks.bulk.reading.decoding import binary_type, decoded, unreadable, why_not_text
+
+_SYSTEM_FILES = {"thumbs.db", "desktop.ini"}
+# Gemini's names for the types that the library names otherwise.
+_GEMINI_TYPES = {
+    "audio/x-wav": "audio/wav",
+    "audio/x-flac": "audio/flac",
+    "audio/x-aiff": "audio/aiff",
+    "image/apng": "image/png",
+    "video/x-msvideo": "video/avi",
+    "video/x-ms-wmv": "video/wmv",
+    "video/x-m4v": "video/mp4",
+}
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    """At any depth and in a fixed order, without hidden ones."""
+
+    def refuse(error: OSError) -> None:
+        raise unreadable(Path(error.filename), error)
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
+        yield from (Path(parent, name) for name in sorted(names) if not is_hidden(name))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_FILES
+
+
+def read_document(path: Path, max_bytes: int, encoding: str | None) -> str | dict[str, Any]:
+    """Its text, or a part that holds its bytes. Raises ValueError with what is wrong."""
+    try:
+        if not path.is_file():
+            raise ValueError("not an ordinary file" if path.exists() else "no such file")
+        if path.stat().st_size > max_bytes:
+            raise ValueError("the file is over max_request_mb; split it")
+        data = path.read_bytes()
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    if path.suffix.lower() == ".pdf":
+        if b"%PDF" not in data[:1024]:
+            raise ValueError("the file is not a PDF")
+        kind = "application/pdf"
+    elif (text := decoded(data, encoding)) is not None:
+        if not text or text.isspace():
+            raise ValueError("the file is empty")
+        return text
+    elif not (kind := binary_type(data) or "").startswith(("image/", "audio/", "video/", "application/pdf")):
+        fix = "; a document must be text, a PDF, an image, audio or video" if kind else ""
+        raise ValueError(why_not_text(data, encoding) + fix)
+    if len(data) * 4 // 3 > max_bytes:
+        raise ValueError("the file is over max_request_mb once it is encoded for sending; split it")
+    return {
+        "inline_data": {"mime_type": _GEMINI_TYPES.get(kind, kind), "data": base64.urlsafe_b64encode(data).decode()}
+    }
+
+
+def attached_path(name: str, folder: Path, *, allow_outside: bool) -> Path:
+    """Links are followed before the check, so neither `..` nor a link leads out of the folder."""
+    # A table that was made on Windows has backslashes.
+    path = Path(os.path.realpath(folder / name.strip().replace("\\", "/")))
+    if not (allow_outside or path.is_relative_to(folder)):
+        raise ValueError(f"the file is outside {folder}; pass --allow-outside if rows may name any file")
+    return path
+
+
+def as_contents(pieces: list[Any]) -> Any:
+    """Texts and parts in order, as one text if there is no part among them."""
+    parts: list[Any] = [""]
+    for piece in pieces:
+        if isinstance(piece, str):
+            parts[-1] += piece
+        else:
+            parts += [piece, ""]
+    if len(parts) == 1:
+        return parts[0]
+    kept = [{"text": part} if isinstance(part, str) else part for part in parts if part not in ("", "\n\n")]
+    return [{"role": "user", "parts": kept}]

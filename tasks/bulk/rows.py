@@ -1,0 +1,222 @@
+"""Turning an input's records into keyed requests."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenpace.gemini.batch import from_rest
+from tokenpace.tasks.bulk.columns import earlier_failure, error_columns
+from tokenpace.tasks.bulk.fields import ABSENT, KEY_FIELDS, as_text, find, missing_fix, named, plain
+from tokenpace.tasks.bulk.job import BulkError, Job
+from tokenpace.tasks.bulk.reading.documents import as_contents, attached_path, read_document
+from tokenpace.tasks.bulk.reading.inputs import Inputs
+from tokenpace.tasks.bulk.reading.records import Reading, Record, fields_of
+from tokenpace.tasks.bulk.recipe import Recipe
+from tokenpace.tasks.bulk.template import Template
+from tokenpace.tasks.bulk.verdicts import check_schema
+
+_LONGEST_KEY = 1000
+# From here on a float cannot tell neighbouring whole numbers apart.
+_LARGEST_EXACT = 2**53
+_FORMAT_SPEC = re.compile(r"([^:]+):[<>^=+\-#\d,._]+[a-z%]?")
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+class Row(NamedTuple):
+    # Its position in the input.
+    line: int
+    # None for a bad row whose key cannot be read.
+    key: str | None
+    # Of the model, contents and config.
+    fingerprint: str
+    # About what the request takes in the broker.
+    size_bytes: int = 0
+    contents: Any = None
+    config: dict[str, Any] | None = None
+    # The row had no key, so one was made from its values.
+    keyless: bool = False
+    problem: str | None = None
+    # The key came from a table's cell, where "1.0" may be how pandas wrote the number 1.
+    is_cell: bool = False
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+class RowMaker:
+    """An input that can be read several times. Skipping a record is cheap; making its `row` is not.
+
+    With `for_join`, every column is read, and a row whose prompt cannot be made still gives its key.
+    """
+
+    def __init__(self, job: Job, recipe: Recipe, *, for_join: bool = False) -> None:
+        self.recipe, self._attach = recipe, recipe.attach or []
+        self._config = recipe.config or {}
+        self._config_text = _canonical(self._config)
+        template = Template("{prompt}" if recipe.template is None else recipe.template)
+        needed = list(dict.fromkeys([*template.fields, *self._attach, *filter(None, [recipe.key])]))
+        # JSON's escapes can make a line longer than its request.
+        longest = 2 * recipe.max_bytes
+        reading = Reading(needed, template.maybe_fields, longest, recipe.encoding, recipe.sheet, for_join)
+        self.inputs = Inputs(job, reading)
+        self.records = self.inputs.records
+        self.is_folder = self.inputs.folder is not None
+        self._template = self._folder_template() if self.is_folder else self._row_template(template)
+        self._error_columns = error_columns(self._template.fields)
+        # Some Batch request brings its own, so the run's is not that of every answer.
+        self.has_own_schemas = False
+
+    def row(self, record: Record) -> Row:
+        key, is_cell = None, isinstance(record.data, dict)
+        try:
+            if record.problem:
+                raise ValueError(record.problem)
+            if self.inputs.folder:
+                key = _checked_key(record.data.relative_to(self.inputs.folder).as_posix())
+                return self._keyed(record, key, self._document(record.data, key), {})
+            fields = fields_of(record)
+            key = self._key(fields, in_any_case=is_cell)
+            if kind := earlier_failure(fields, self._error_columns):
+                raise ValueError(f"the earlier run has no answer for this row ({kind[:40]})")
+            is_batch = isinstance(fields.get("request"), dict) if is_cell else "request" in fields
+            if is_batch and self.recipe.template is None and not self._attach:
+                contents, config = self._batch_request(fields["request"] if not is_cell else plain(fields["request"]))
+                return self._keyed(record, key, contents, config, [contents, config])
+            values = self._values(fields)
+            contents = self._with_attachments(record, fields, values) if self._attach else self._template.render(values)
+            return self._keyed(record, key, contents, {}, values)
+        except (ValueError, BulkError) as error:
+            return Row(record.line, key, digest(str(error)), problem=str(error), is_cell=is_cell)
+        except RecursionError:
+            return Row(record.line, key, "", problem="the row is nested too deeply", is_cell=is_cell)
+
+    def _keyed(self, record: Record, key: str | None, contents: Any, own: dict[str, Any], identity: Any = None) -> Row:
+        config = self._config | own
+        if "response_schema" in own and "response_json_schema" not in own:
+            # The provider takes one schema, and the row's own wins.
+            config.pop("response_json_schema", None)
+        text = f"{self.recipe.model}\n{_canonical(config) if own else self._config_text}\n{_canonical(contents)}"
+        made_key, is_cell = key or digest(_canonical(identity)), isinstance(record.data, dict)
+        return Row(record.line, made_key, digest(text), len(text), contents, config, key is None, None, is_cell)
+
+    def _batch_request(self, request: Any) -> tuple[Any, dict[str, Any]]:
+        contents, config = from_rest(request, self.recipe.model or _model_named(request))
+        self.has_own_schemas |= "response_schema" in config or "response_json_schema" in config
+        if "response_json_schema" in config:
+            check_schema(config["response_json_schema"])
+        return contents, config
+
+    def _key(self, fields: dict[str, Any], *, in_any_case: bool) -> str | None:
+        if name := self.recipe.key:
+            if (value := find(fields, name)) is ABSENT:
+                raise ValueError(f"no field {name!r} for the key")
+        else:
+            found = ((name, named(fields, name) if in_any_case else fields.get(name, ABSENT)) for name in KEY_FIELDS)
+            name, value = next((pair for pair in found if pair[1] is not ABSENT), (None, None))
+            if name is None:
+                return None
+        value = plain(value)
+        if isinstance(value, float) and value.is_integer():
+            if abs(value) >= _LARGEST_EXACT:
+                raise ValueError(f"the key in {name!r} is a float too large to be exact; write it as text")
+            value = int(value)
+        if value is None:
+            raise ValueError(f"the key in {name!r} is missing")
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise ValueError(f"the key in {name!r} must be text or a whole number")
+        return _checked_key(str(value).strip())
+
+    def _values(self, fields: dict[str, Any]) -> dict[str, str]:
+        values = {}
+        for name in (*self._template.fields, *self._attach):
+            if (value := find(fields, name)) is ABSENT:
+                raise ValueError(f"no field {name!r}; {missing_fix(name, _dotted_names(fields))}")
+            if self.recipe.template is None and name == "prompt" and not isinstance(plain(value), str | None):
+                raise ValueError('"prompt" must be text; for parts or turns, use a Batch "request"')
+            values[name] = as_text(value, _utf8)
+        # An attachment is enough for a template, but a row that brings its own prompt must have one.
+        said = {"prompt": values["prompt"]} if self.recipe.template is None else values
+        if not any(value and not value.isspace() for value in said.values()):
+            raise ValueError(f"nothing in {' or '.join(map(repr, said))}")
+        return values
+
+    def _with_attachments(self, record: Record, fields: dict[str, Any], values: dict[str, str]) -> Any:
+        """Each column's files stand where the template names it, or else before the text."""
+        folder, room, recipe = self.inputs.folder_of(record.line), self.recipe.max_bytes, self.recipe
+        files: dict[str, list[Any]] = {column: [] for column in self._attach}
+        for column, pieces in files.items():
+            cell = plain(find(fields, column))
+            for name in (cell or [None]) if isinstance(cell, list) else [cell]:
+                if not (isinstance(name, str) and name.strip()):
+                    raise ValueError(f"no file is named in {column!r}")
+                try:
+                    path = attached_path(name, folder, allow_outside=recipe.allow_outside)
+                    document = read_document(path, room, recipe.encoding)
+                except ValueError as error:
+                    raise ValueError(f"{name[:200]!r} in {column!r}: {error}") from None
+                room -= len(document if isinstance(document, str) else document["inline_data"]["data"])
+                pieces += ["\n\n", document] if pieces else [document]
+        first = [[*pieces, "\n\n"] for column, pieces in files.items() if column not in self._template.fields]
+        filled = [*first, *self._template.fill(values | files)]
+        return as_contents([piece for each in filled for piece in (each if isinstance(each, list) else [each])])
+
+    def _document(self, path: Path, key: str) -> Any:
+        if self.inputs.holds_rows(path):
+            raise ValueError(
+                f"this file holds rows, and is not one document; name it, or a pattern like '*{path.suffix}'"
+            )
+        document = read_document(path, self.recipe.max_bytes, self.recipe.encoding)
+        pieces = self._template.fill({"text": document, "name": key})
+        return as_contents(pieces if "text" in self._template.fields else [document, "\n\n", *pieces])
+
+    def _folder_template(self) -> Template:
+        if self.recipe.key or self._attach:
+            raise BulkError(
+                "in a folder of documents, a file is the row and its path the key; leave out --key and --attach"
+            )
+        template = Template("{text}" if self.recipe.template is None else self.recipe.template)
+        for name in set(template.fields) - {"text", "name"}:
+            fix = f"{missing_fix(name, ['text', 'name'])}; for files of rows, give a pattern like 'FOLDER/*.jsonl'"
+            raise BulkError(f"the template for a folder of documents has no field {name!r}; {fix}")
+        return template
+
+    def _row_template(self, template: Template) -> Template:
+        formatted = {odd: match[1] for odd in template.maybe_fields if (match := _FORMAT_SPEC.fullmatch(odd))}
+        present = self.inputs.present([*template.maybe_fields, *formatted.values()])
+        for odd, name in formatted.items():
+            if name in present and odd not in present:
+                raise BulkError(f"{{{odd}}} names no field, and a template has no formats; write {{{name}}}")
+        if present:
+            template = Template(self.recipe.template or "", present)
+        if not (template.fields or self._attach):
+            fix = "write one like {text}, in single braces; a template in a file goes with --template-file"
+            raise BulkError(f"the template has no field, so every row would send the same prompt; {fix}")
+        return template
+
+
+def _model_named(request: Any) -> str:
+    return str(request.get("model")) if isinstance(request, dict) else ""
+
+
+def _dotted_names(fields: dict[str, Any]) -> list[str]:
+    inner = (f"{name}.{each}" for name, value in fields.items() if isinstance(value, dict) for each in value)
+    return [*fields, *inner]
+
+
+def _utf8(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise ValueError("a field holds bytes that are not text; put them in a file, and use --attach") from None
+
+
+def _checked_key(key: str) -> str:
+    if not 0 < len(key) <= _LONGEST_KEY:
+        raise ValueError(f"the key is empty, or over {_LONGEST_KEY} characters")
+    if not key.isascii() and any(unicodedata.category(character) == "Cs" for character in key):
+        raise ValueError("the key is not valid Unicode")
+    return key

@@ -1,0 +1,1 @@
+"""A run at work: feeding the broker, collecting results, and showing how it goes."""
