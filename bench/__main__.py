@@ -23,7 +23,7 @@ def commands(traces: list[Path], text: Path | None, tokenizer: Path | None = Non
         "pacer": [],
         "isolation": [*two, *words],
         "chaos": [],
-        "bulk": ["kills", "quota", "forecast", "memory", *for_bulk],
+        "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }
 
 

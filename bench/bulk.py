@@ -12,6 +12,8 @@ memory    The command's peak resident memory (Linux's VmHWM) and Redis's peak, o
           So that a million rows take minutes, the output starts with made-up lines of real size for all but --live
           rows, spread evenly, which run for real. --complete starts from nothing and sends every row. A last case has
           5 MB documents, all sent.
+tables    As memory, but from Parquet, in pandas's default of one row group for a million rows. The answers are then
+          joined back to each format, and the table's rows are counted.
 """
 
 import argparse
@@ -19,7 +21,6 @@ import itertools
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -30,10 +31,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pandas
+import pyarrow
 import tomli_w
+from pyarrow import parquet
 
 from bench import workload
-from bench.fleet import Fleet
+from bench.fleet import Fleet, memory_mb
 from bench.report import publish, table
 from bench.servers import RedisServer, wait_for
 from tokenpace.standin import StandIn, answer_for, summarize
@@ -44,6 +48,7 @@ from tokenpace.tasks.bulk.source import Source
 MODEL = "m"
 UNLIMITED = 10**10
 WARM_CALLS = 300
+FORMATS = ("Parquet", "CSV", "JSONL")
 
 
 def models(tpm: int) -> dict[str, Any]:
@@ -59,16 +64,8 @@ def write_rows(path: Path, prompts: Iterable[tuple[int, str]]) -> None:
         file.writelines(json.dumps({"key": f"doc-{index}", "prompt": text}) + "\n" for index, text in prompts)
 
 
-def start(folder: Path, env: dict[str, str]) -> subprocess.Popen[bytes]:
-    command = [
-        sys.executable,
-        "-c",
-        "from tokenpace.cli.main import main; main()",
-        "run",
-        "in.jsonl",
-        "-o",
-        "out.jsonl",
-    ]
+def start(folder: Path, env: dict[str, str], words: str = "run in.jsonl -o out.jsonl") -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-c", "from tokenpace.cli.main import main; main()", *words.split()]
     return subprocess.Popen(command, cwd=folder, env=env, stdout=sys.stderr)
 
 
@@ -191,36 +188,65 @@ def _memory_case(rows: int, live: int, size: int) -> list[str]:
     with fleet_for(UNLIMITED, 1, log_size=1000) as (fleet, server):
         folder = fleet.folder
         write_rows(folder / "in.jsonl", ((index, prompt(index, size)) for index in range(rows)))
-        sent = rows - _prefill(fleet, every=rows // live)
-        process, peak_kb = start(folder, fleet.env), 0
-        while process.poll() is None:
-            with suppress(OSError, TypeError):
-                peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
-            time.sleep(0.02)
-        finish(process)
+        sent = rows - _prefill(fleet, "in.jsonl", every=rows // live)
+        peak_mb = _peak_mb(start(folder, fleet.env))
         with (folder / "out.jsonl").open("rb") as file:
             if sum(1 for _ in file) != rows or fleet.standin.stats().arrivals < sent:
                 raise RuntimeError("the run did not answer every row")
         redis_peak = server.client.info("memory")["used_memory_peak"]
-    return [f"{rows:,}", f"{size:,}", f"{sent:,}", f"{peak_kb * 1024 / 1e6:.0f} MB", f"{redis_peak / 1e6:.0f} MB"]
+    return [f"{rows:,}", f"{size:,}", f"{sent:,}", f"{peak_mb:.0f} MB", f"{redis_peak / 1e6:.0f} MB"]
 
 
-def _prefill(fleet: Fleet, every: int) -> int:
+def tables(args: argparse.Namespace) -> str:
+    rows, figures = max(args.sizes), []
+    with fleet_for(UNLIMITED, 1, log_size=1000) as (fleet, _):
+        folder, rng = fleet.folder, random.Random(0)
+        # Random text, since Parquet would pack a repeated one into almost nothing.
+        texts = [rng.randbytes(200).hex(" ", 4)[:400] for _ in range(rows)]
+        parquet.write_table(pyarrow.table({"id": range(rows), "prompt": texts}), folder / "in.parquet")
+        del texts
+        sent = rows - _prefill(fleet, "in.parquet", every=1 if args.complete else max(rows // args.live, 1))
+        steps = {f"run, {sent:,} rows sent": "run in.parquet -o out.jsonl"}
+        steps |= {f"join to {name}": f"join in.parquet --answers out.jsonl -o t.{name.lower()}" for name in FORMATS}
+        for name, words in steps.items():
+            began = time.monotonic()
+            peak_mb = _peak_mb(start(folder, fleet.env, words))
+            figures.append([name, f"{rows:,}", f"{peak_mb:.0f} MB", f"{time.monotonic() - began:.0f} s"])
+        joined = parquet.read_table(folder / "t.parquet", columns=["id", "answer"])
+        counts = [sum(1 for _ in read_lines(folder / "t.jsonl")), pandas.read_csv(folder / "t.csv").answer.count()]
+        if joined["id"].to_pylist() != list(range(rows)) or joined["answer"].null_count or counts != [rows, rows]:
+            raise RuntimeError("a table lacks rows or answers")
+    return table(["Step", "Parquet rows", "Command's peak", "Time"], figures)
+
+
+def _peak_mb(process: subprocess.Popen[bytes]) -> float:
+    peak_mb = 0.0
+    while process.poll() is None:
+        # A process that has just ended has no figure.
+        with suppress(OSError, StopIteration):
+            peak_mb = memory_mb(process.pid, "VmHWM")
+        time.sleep(0.02)
+    finish(process)
+    return peak_mb
+
+
+def _prefill(fleet: Fleet, name: str, every: int) -> int:
     """Write lines for all rows but each `every`th, and say how many."""
-    source = Source(bulk.Job(fleet.folder / "in.jsonl", fleet.folder / "out.jsonl"), fleet.settings)
+    source = Source(bulk.Job(fleet.folder / name, fleet.folder / "out.jsonl"), fleet.settings)
     usage = {"input": 100, "cached": 0, "output": 40, "thinking": 0, "total": 140}
     answer = {"text": answer_for("", 40), "finish_reason": "STOP", "usage": usage, "cost_usd": 0.00013, "model": MODEL}
     count = 0
     with (fleet.folder / "out.jsonl").open("w", encoding="utf-8") as file:
         for row in (source.row(record) for record in source.records() if record.line % every):
             place = {"line": row.line, "fingerprint": row.fingerprint, "task_id": f"{row.line:036}"}
+            place["server"] = source.servers.current
             file.write(json.dumps({"key": row.key, **answer, **place}) + "\n")
             count += 1
     return count
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (kills, quota, forecast, memory)}
+    parts = {part.__name__: part for part in (kills, quota, forecast, memory, tables)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--rows", type=int, default=100_000, help="kills")
@@ -230,9 +256,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=90, help="quota, forecast: how much of the quota to fill")
     parser.add_argument("--latency", type=float, default=10, help="quota, forecast: seconds a call")
     parser.add_argument("--workers", type=int, default=2, help="quota, forecast")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="memory: rows")
-    parser.add_argument("--live", type=int, default=5000, help="memory: rows to send")
-    parser.add_argument("--complete", action="store_true", help="memory: send every row")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="memory, tables: rows")
+    parser.add_argument("--live", type=int, default=5000, help="memory, tables: rows to send")
+    parser.add_argument("--complete", action="store_true", help="memory, tables: send every row")
     args = parser.parse_args()
     for name in args.parts:
         publish(f"bulk-{name}", parts[name](args))

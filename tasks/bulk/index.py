@@ -16,7 +16,8 @@ _TABLES = """
         line INTEGER PRIMARY KEY, key TEXT, fingerprint, size_bytes, keyless, problem, whole_key TEXT, todo DEFAULT 0
     );
     CREATE TABLE lines (
-        key TEXT PRIMARY KEY, offset, fingerprint, task_id, failed, cost_usd, generated, input_tokens, sent_line
+        key TEXT PRIMARY KEY, offset, fingerprint, task_id, failed, cost_usd, generated, input_tokens, sent_line,
+        server
     ) WITHOUT ROWID;
     CREATE TABLE in_flight (key TEXT PRIMARY KEY);
     CREATE VIEW paid AS SELECT key FROM lines UNION ALL SELECT key FROM in_flight;
@@ -46,7 +47,7 @@ _REPEATS = """
         problem = iif(keyless, NULL, 'duplicate key ' || quote(key) || ', also on ' || whereabouts(first))
     FROM repeats WHERE repeats.line = rows.line;
 """
-REPLACE_LINE = "REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+REPLACE_LINE = "REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 class KeyIndex:

@@ -24,6 +24,8 @@ class Note(NamedTuple):
     size_bytes: int
     # The broker's list that it went to.
     flow: str
+    # None in a note of release 0.1.0.
+    server: str | None
 
 
 class Journal:
@@ -42,6 +44,8 @@ class Journal:
                 CREATE TABLE IF NOT EXISTS notes (task_id PRIMARY KEY, key, fingerprint, line, size_bytes, flow);
                 COMMIT;
             """)
+            if not self._db.execute("SELECT 1 FROM pragma_table_info('notes') WHERE name = 'server'").fetchall():
+                self._db.execute("ALTER TABLE notes ADD COLUMN server")
         except sqlite3.DatabaseError as error:
             self._db.close()
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
@@ -65,7 +69,7 @@ class Journal:
 
     def add(self, notes: Collection[Note]) -> None:
         with self._db:
-            self._db.executemany("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?)", notes)
+            self._db.executemany("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?, ?)", notes)
         for note in notes:
             self.notes[note.task_id] = note
             self.keys.add(note.key)

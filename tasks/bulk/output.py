@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     generated: int | None
     input_tokens: int | None
     sent_line: int | None
+    server: str | None
 
     @classmethod
     def of(cls, line: Line, offset: int) -> "Entry":
@@ -45,6 +46,7 @@ class Entry(NamedTuple):
             usage["output"] + usage["thinking"] if usage else None,
             usage["input"] if usage else None,
             line["line"] + 0 if "line" in line else None,
+            line["server"] + "" if "server" in line else None,
         )
 
 

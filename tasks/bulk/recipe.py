@@ -19,6 +19,11 @@ class Recipe:
     # None where fingerprints cannot be made again, or need not match.
     model: str | None = None
     config: dict[str, Any] | None = None
+    # Those whose answers the run took for its own. None if any will do.
+    servers: list[str] | None = None
+
+    def takes_server(self, server: str | None) -> bool:
+        return server is None or self.servers is None or server in self.servers
 
     def amended(self, job: Job) -> "Recipe":
         """With the options that the job sets."""

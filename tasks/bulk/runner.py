@@ -59,7 +59,7 @@ def run(
         for problem in worklist.problems():
             on_problem(problem)
         output.mend()
-        journal.keep(source.recipe_to_keep)
+        journal.keep(source.recipe_to_keep(worklist.servers_seen() | {note.server for note in journal.notes.values()}))
         own_worker = not has_fleet(app) if own_worker is None else own_worker
         queue = queue or (own_queue(app.settings, job) if own_worker else app.settings.prefix)
         remote = Remote(app, source.common, journal.run_id, queue)

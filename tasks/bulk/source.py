@@ -1,5 +1,6 @@
 """A job's rows as requests for one model, with what they have in common checked before any is made."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from tokenpace.tasks.arguments import InferArguments, default_model
 from tokenpace.tasks.bulk.job import Job
 from tokenpace.tasks.bulk.recipe import Recipe
 from tokenpace.tasks.bulk.rows import RowMaker
+from tokenpace.tasks.bulk.servers import Servers
 from tokenpace.tasks.bulk.verdicts import check_schema
 from tokenpace.tasks.json_data import Flattener
 
@@ -31,15 +33,17 @@ class Source(RowMaker):
             to_wire(settings.gemini, self.model, "-", self.config)
         super().__init__(job, Recipe(max_bytes=max_bytes, model=self.model, config=self.config).amended(job))
         self._keeps_changed = job.changed == "keep"
+        self.servers = Servers(settings.gemini.server)
 
     @property
     def shared_schema(self) -> Any:
         """Once the rows have been read: the JSON Schema that all of their answers must satisfy, if there is one."""
         return None if self.has_own_schemas else self.config.get("response_json_schema")
 
-    @property
-    def recipe_to_keep(self) -> Recipe:
+    def recipe_to_keep(self, servers_seen: Iterable[str | None]) -> Recipe:
         """Headers may hold a secret, and answers that were kept on purpose need not match their rows."""
+        servers = sorted({self.servers.current, *filter(self.servers.matches, filter(None, servers_seen))})
+        recipe = replace(self.recipe, servers=None if self._keeps_changed else servers)
         if self._keeps_changed or "http_options" in self.config:
-            return replace(self.recipe, model=None, config=None)
-        return self.recipe
+            return replace(recipe, model=None, config=None)
+        return recipe

@@ -17,10 +17,12 @@ _NEXT = """
     WHERE line > ? AND line <= ? AND size_bytes > ? AND todo AND problem ISNULL ORDER BY line LIMIT 1 OFFSET ?
 """
 _ANSWERED = "FROM rows JOIN lines USING (key) WHERE problem ISNULL"
-_MARK = """
+# Whether a line answers its row as the row would be sent now.
+_IS_CURRENT = "(rows.fingerprint = lines.fingerprint AND server_matches(server))"
+_MARK = f"""
     UPDATE rows SET todo = 1 WHERE key NOTNULL AND NOT EXISTS (
         SELECT 1 FROM lines WHERE lines.key = rows.key AND CASE
-            WHEN lines.fingerprint = rows.fingerprint THEN NOT (failed AND :retry AND problem ISNULL)
+            WHEN {_IS_CURRENT} THEN NOT (failed AND :retry AND problem ISNULL)
             ELSE NOT failed AND (problem NOTNULL OR NOT :redo)
         END
     )
@@ -50,8 +52,9 @@ class Worklist(KeyIndex):
 
     def __init__(self, job: Job, source: Source, output: Output, in_flight: Collection[str] = ()) -> None:
         super().__init__(source, output, in_flight)
-        self._job, self._source = job, source
+        self._job, self._source, self.servers = job, source, source.servers
         try:
+            self._db.create_function("server_matches", 1, self.servers.matches)
             self._count()
         except BaseException:
             self.close()
@@ -67,16 +70,8 @@ class Worklist(KeyIndex):
         if self.is_foreign:
             fix = "name another output, or use the same --key and template fields as before"
             raise BulkError(f"{job.output} holds results for other keys than those of {job.input_label}; {fix}")
-        changed, line, key = one(
-            f"SELECT count(*), min(line), key {_ANSWERED} AND NOT failed AND rows.fingerprint != lines.fingerprint"
-        )
-        if changed and job.changed == "stop":
-            place = "" if self._source.is_folder else f" on {self._source.inputs.whereabouts(line)}"
-            raise BulkError(
-                f"the prompt, model or config has changed for {changed:,} of the rows that {job.output} answers, "
-                f"first for key {key!r}{place}; "
-                "pass --changed redo to pay for them again, or --changed keep to keep their answers"
-            )
+        if job.changed == "stop":
+            self._refuse_changed()
         self._db.execute(_MARK, {"retry": job.retry_failed, "redo": job.changed == "redo"})
         last = job.limit and one(
             "SELECT line FROM rows WHERE problem ISNULL ORDER BY line LIMIT 1 OFFSET ?", job.limit - 1
@@ -86,6 +81,21 @@ class Worklist(KeyIndex):
         self.left, self.left_bytes = one(f"{todo} AND line <= ?", self._last_line)
         self.past_limit, _ = one(f"{todo} AND line > ?", self._last_line)
         (self.failed,) = one(f"SELECT count(*) {_ANSWERED} AND failed AND NOT todo")
+
+    def _refuse_changed(self) -> None:
+        source = self._source
+        query = f"SELECT count(*), min(line), key, server {_ANSWERED} AND NOT failed AND NOT {_IS_CURRENT}"
+        changed, line, key, server = self._one(query)
+        if changed:
+            place = "" if source.is_folder else f" on {source.inputs.whereabouts(line)}"
+            what = "the prompt, model or config"
+            if not self.servers.matches(server):
+                what, place = "the server", f"{place}, which {server} answered and not {self.servers.current}"
+            raise BulkError(
+                f"{what} has changed for {changed:,} of the rows that {self._job.output} answers, "
+                f"first for key {key!r}{place}; "
+                "pass --changed redo to pay for them again, or --changed keep to keep their answers"
+            )
 
     @property
     def succeeded(self) -> int:
@@ -112,7 +122,7 @@ class Worklist(KeyIndex):
         """Those that have a key, and no line yet that says what is wrong with them."""
         query = "SELECT line, key, fingerprint, problem FROM rows WHERE todo AND problem NOTNULL"
         for line, key, fingerprint, problem in self._db.execute(query):
-            yield Note("", key, fingerprint, line, 0, ""), problem
+            yield Note("", key, fingerprint, line, 0, "", self.servers.current), problem
 
     def rows_to_send(self, every: int = 1, over_bytes: float = -1) -> Iterator[Row | None]:
         """One pass over the input. It gives None now and then while skipping, so that the caller is not held up."""
@@ -158,7 +168,8 @@ class Worklist(KeyIndex):
                 continue
             line, fingerprint, todo, problem, size_bytes = row
             if problem is None:
-                is_done = fingerprint == entry.fingerprint or (self._job.changed == "keep" and not entry.failed)
+                is_current = fingerprint == entry.fingerprint and self.servers.matches(entry.server)
+                is_done = is_current or (self._job.changed == "keep" and not entry.failed)
                 self._db.execute("UPDATE rows SET todo = ? WHERE line = ?", (not is_done, line))
                 more = (not is_done) - todo
                 if line > self._last_line:
@@ -167,15 +178,18 @@ class Worklist(KeyIndex):
                     self.left, self.left_bytes = self.left + more, self.left_bytes + more * size_bytes
                 self.failed += (is_done and entry.failed) - bool(not todo and earlier and earlier.failed)
 
+    def servers_seen(self) -> set[str | None]:
+        return {server for (server,) in self._db.execute("SELECT DISTINCT server FROM lines")}
+
     def generated(self) -> tuple[int, int]:
-        """How many answers the output holds, and the most output and thinking tokens of any."""
-        count, most = self._one("SELECT count(generated), max(generated) FROM lines")
+        """How many answers the output holds from this server, and the most output and thinking tokens of any."""
+        count, most = self._one("SELECT count(generated), max(generated) FROM lines WHERE server_matches(server)")
         return count, most or 0
 
     def latest_answers(self, most: int) -> list[tuple[int, int]]:
         """Input and generated tokens. An answer to a request that has since changed says nothing of the new one."""
         query = f"""
-            SELECT input_tokens, generated {_ANSWERED} AND generated NOTNULL AND rows.fingerprint = lines.fingerprint
+            SELECT input_tokens, generated {_ANSWERED} AND generated NOTNULL AND {_IS_CURRENT}
             ORDER BY offset DESC LIMIT ?
         """
         return self._db.execute(query, [most]).fetchall()

@@ -173,6 +173,8 @@ class _Join(KeyIndex):
                 line = self._line(key, offset)
                 if can_compare and not (is_same or problem):
                     line = error_fields("changed", "the row or the prompt has changed since it was sent")
+                elif not (problem or self._source.recipe.takes_server(line.get("server"))):
+                    line = error_fields("changed", f"{line['server']} answered it, and the run has left that server")
             elif problem and (can_compare or record.problem or not self._lacks_prompt(problem)):
                 line = error_fields("bad_row", f"{self._source.inputs.whereabouts(record.line)}: {problem}")
             else:

@@ -95,13 +95,15 @@ class Collector:
     def _write(self, ended: list[tuple[Note, Line]]) -> None:
         entries = self._output.append(self._line(note, fields) for note, fields in ended)
         self._worklist.record(entries)
-        generated = [entry.generated for entry in entries if entry.generated is not None]
+        here = self._worklist.servers.matches
+        generated = [entry.generated for entry in entries if entry.generated is not None and here(entry.server)]
         self.answers += len(generated)
         self.most_generated = max([self.most_generated, *generated])
 
     def _line(self, note: Note, fields: Line) -> Line:
         file, number = self._worklist.whereabouts(note)
         line = {"key": note.key, **fields, **({"file": file} if file else {}), "line": number}
+        line |= {"server": note.server} if note.server else {}
         line |= {"fingerprint": note.fingerprint, "task_id": note.task_id}
         if (earlier := self._worklist.entry(note.key)) and earlier.cost_usd:
             line["earlier_cost_usd"] = round(earlier.cost_usd, 9)

@@ -102,10 +102,10 @@ class Feeder:
     def _note(self, row: Row) -> Note:
         """The id is the same until the row gets a line, so a worker finds what an earlier delivery left."""
         assert row.key is not None
-        earlier = self._worklist.entry(row.key)
-        name = "\n".join([self._journal.run_id, row.fingerprint, earlier.task_id if earlier else "", row.key])
+        earlier, server = self._worklist.entry(row.key), self._worklist.servers.current
+        name = "\n".join([self._journal.run_id, server, row.fingerprint, earlier.task_id if earlier else "", row.key])
         task_id = str(uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16]))
-        return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow)
+        return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow, server)
 
     def _send(self, batch: list[tuple[Note, Row]]) -> None:
         """If an outage cuts this short, the audit finds out which tasks arrived."""
