@@ -124,7 +124,7 @@ class RowMaker:
             if abs(value) >= _LARGEST_EXACT:
                 raise ValueError(f"the key in {name!r} is a float too large to be exact; write it as text")
             value = int(value)
-        if value is None:
+        if value is None or (isinstance(value, str) and not value.strip()):
             raise ValueError(f"the key in {name!r} is missing")
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise ValueError(f"the key in {name!r} must be text or a whole number")
@@ -215,8 +215,8 @@ def _utf8(data: bytes) -> str:
 
 
 def _checked_key(key: str) -> str:
-    if not 0 < len(key) <= _LONGEST_KEY:
-        raise ValueError(f"the key is empty, or over {_LONGEST_KEY} characters")
+    if len(key) > _LONGEST_KEY:
+        raise ValueError(f"the key is over {_LONGEST_KEY} characters")
     if not key.isascii() and any(unicodedata.category(character) == "Cs" for character in key):
         raise ValueError("the key is not valid Unicode")
     return key

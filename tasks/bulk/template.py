@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 # A plain name starts with a letter or digit, perhaps after @, # or $. It has no double quote or colon, so the braces of
-# JSON need no escape.
-_PLAIN_NAME = r"""[ ]*[@#$]?\w[^{}":\n]*"""
+# JSON need no escape. Python's meta["title"] is one too, so that it is reported rather than sent.
+_PLAIN_NAME = r"""[ ]*[@#$]?\w[^{}":\n]*(?:(?<=\[)"\w+"\][^{}":\n]*)*"""
 _BRACED = re.compile(r"""(?<!\{)\{([ ]*[^{}"'\s][^{}\n]*)\}""")
 
 

@@ -6,6 +6,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from bench.servers import wait_for
@@ -16,7 +17,7 @@ from tokenpace.config import TokenpaceError, load_settings, parse_settings
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.tasks import App, bulk
 
-DOC = (Path(__file__).parents[2] / "docs" / "bulk.md").read_text(encoding="utf-8")
+DOC = "".join((Path(__file__).parents[2] / "docs" / name).read_text("utf-8") for name in ("bulk.md", "bulk-python.md"))
 
 
 def test_with_no_file_it_starts_its_own_stack_and_survives_kill_9(files):
@@ -93,12 +94,13 @@ def test_the_walk_through_runs(fleet, files):
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", DOC, flags=re.DOTALL):
         command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
         done = subprocess.run(command, cwd=files.folder, env=env, capture_output=True, text=True, check=False)
-        codes.append((done.returncode, done.stderr if done.returncode not in (0, 3) else ""))
-    # The trial stops at its maximum cost.
-    assert codes == [(0, ""), (0, ""), (3, ""), (0, ""), (0, "")]
+        codes.append((done.returncode, done.stderr if done.returncode else ""))
+    assert codes == [(0, "")] * 6
+    table = pd.read_csv(files.folder / "labelled.csv")
+    assert table[["id", "answer.topic"]].values.tolist() == [[n, "billing"] for n in range(1, 101)]
     files.output = files.folder / "labels.jsonl"
     assert [line["parsed"] for line in files.lines().values()] == [{"topic": "billing"}] * 100
-    assert len(files.calls()) == 200
+    assert len(files.calls()) == 102
 
 
 def test_a_run_with_its_own_worker_is_served_by_that_worker_alone(files, monkeypatch):

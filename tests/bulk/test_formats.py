@@ -133,7 +133,15 @@ def test_a_whole_float_id_loses_its_point_unless_that_would_change_what_it_names
     assert list(prompts(tmp_path / "in.csv", "id,prompt\n" + "".join(f"{each},p\n" for each in ids))) == keys
 
 
+@pytest.mark.parametrize("field", ["{meta.titel}", "{meta['title']}", '{meta["title"]}', "{@id}", "{text:>9}", "{0}"])
+def test_a_placeholder_that_names_no_field_is_an_error(tmp_path, field):
+    with pytest.raises(BulkError, match="no field"):
+        read(tmp_path / "in.jsonl", '{"text": "t", "meta": {"title": "T"}}', template="{text} " + field)
+
+
 def test_a_row_of_totals_is_not_sent(tmp_path):
+    assert list(read(tmp_path / "in.csv", "id,title,amount\n1,a,5\nTotal,,5\n", template="{amount}")[0]) == ["1"]
+    assert prompts(tmp_path / "in.csv", "id,word,count,note\n,,,\n1,sum,5,\n", template="{word}") == {"1": "sum"}
     table = "id,title,amount\n1,Total,5\nTotal,of what,2\nTotal,,7\n"
     rows, problems = read(tmp_path / "in.csv", table, template="{title} {amount}")
     assert (

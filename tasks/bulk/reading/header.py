@@ -63,7 +63,7 @@ def below(header: Header, rows: Iterable[Record], reading: Reading, overflow_fix
             problem = f"only {len(cells)} of the header's {len(names)} cells"
         elif any(map(_is_filled, cells[len(names) :])):
             problem = f"{len(cells)} cells, but the header has {len(names)}; {overflow_fix}"
-        elif problem is None and not all(_is_filled(cells[at]) for at in needed) and _is_total(cells):
+        elif problem is None and _is_total(cells, needed):
             problem = "this looks like a row of totals, so it is not sent; delete it"
         pairs = zip(names, cells, strict=False)
         yield Record(line, {name: cell for name, cell in pairs if name not in unnamed or _is_filled(cell)}, problem)
@@ -95,6 +95,10 @@ def _is_filled(cell: Any) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None
 
 
-def _is_total(cells: list[Any]) -> bool:
-    label, *amounts = (str(cell) for cell in cells if _is_filled(cell))
+def _is_total(cells: list[Any], needed: list[int]) -> bool:
+    """A label and amounts, with gaps. Where the prompt is whole and uses the label, the word may well be data."""
+    filled = [at for at, cell in enumerate(cells) if _is_filled(cell)]
+    if len(filled) == len(cells) or (filled[0] in needed and set(needed) <= set(filled)):
+        return False
+    label, *amounts = (str(cells[at]) for at in filled)
     return bool(_TOTAL.fullmatch(label) and amounts and all(map(_AMOUNT.fullmatch, amounts)))
