@@ -1,6 +1,7 @@
 """The `tokenpace` command. Each command imports what is heavy itself, so that `--help` is quick."""
 
 import functools
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -64,6 +65,9 @@ app.add_typer(_customer_commands(), name="customer")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A prompt, a key or a path may hold what the locale's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tokenpace")
     except TokenpaceError as error:

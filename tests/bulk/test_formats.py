@@ -139,6 +139,12 @@ def test_a_placeholder_that_names_no_field_is_an_error(tmp_path, field):
         read(tmp_path / "in.jsonl", '{"text": "t", "meta": {"title": "T"}}', template="{text} " + field)
 
 
+def test_a_padded_cell_is_text_and_a_json_file_is_never_a_table(tmp_path):
+    assert prompts(tmp_path / "in.csv", "id,prompt\n1,a\0\n") == {"1": "a\0"}
+    with pytest.raises(BulkError, match="line 1: not JSON"):
+        read(tmp_path / "in.json", '// rows\n[{"prompt": "a"}]')
+
+
 def test_a_row_of_totals_is_not_sent(tmp_path):
     assert list(read(tmp_path / "in.csv", "id,title,amount\n1,a,5\nTotal,,5\n", template="{amount}")[0]) == ["1"]
     assert prompts(tmp_path / "in.csv", "id,word,count,note\n,,,\n1,sum,5,\n", template="{word}") == {"1": "sum"}

@@ -39,3 +39,9 @@ def test_rows_beyond_the_context_window_are_listed_sampled_or_not(make_settings,
     forecast = bulk.forecast(files.job(), app=app, on_problem=problems.append)
     assert (forecast.left, forecast.bad, [problem.key for problem in problems]) == (10, 1, ["long"])
     assert "context window of 8,192" in problems[0].message
+
+
+def test_the_dry_run_prints_what_the_locale_cannot_hold(fleet, files):
+    files.write({"a": "Fähre"})
+    out, _ = files.start(fleet.env | {"PYTHONIOENCODING": "ascii"}, "--dry-run").communicate()
+    assert "F\\xe4hre" in out and "1 to send" in out

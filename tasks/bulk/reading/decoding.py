@@ -47,7 +47,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             data.seek(0)
             # A byte-order mark wins over the encoding that was named.
             opening, found = webencodings.decode(start, encoding_named(encoding), "ignore")
-            if "\0" in opening[:100]:
+            # Further down, a NUL may be the padding of a fixed-width export.
+            if "\0" in opening.lstrip().partition("\n")[0]:
                 raise _not_text(path, start, encoding)
             with io.TextIOWrapper(data, found.codec_info.name) as file:
                 if file.read(1) != "\ufeff":

@@ -170,7 +170,7 @@ class Inputs:
             return csv_records
         if first == "[":
             return array_items
-        return lines if suffix in _JSONL or first == "{" else csv_records
+        return lines if suffix in (*_JSONL, ".json") or first == "{" else csv_records
 
 
 def _suffix(path: Path) -> str:
