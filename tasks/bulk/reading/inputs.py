@@ -162,7 +162,8 @@ class Inputs:
                 f"{path}: {what_it_is(start) or 'not rows'}; as one document, name the folder that holds it"
             )
         if suffix == ".parquet":
-            raise BulkError(f"{path}: {what_it_is(start) or 'this is not a Parquet file, whatever its name says'}")
+            kind = binary_type(start)
+            raise BulkError(f"{path}: this is not a Parquet file" + (f", but {kind}" if kind else ""))
         with open_text(path, self._reading.encoding) as file:
             chunks = iter(functools.partial(file.read, 4096), "")
             first = next(filter(None, map(str.lstrip, chunks)), "")[:1]
