@@ -6,17 +6,20 @@ import time
 from typing import Any, NamedTuple
 
 from tokenpace.gemini.answer import answer_of
+from tokenpace.gemini.continuation import Hops, hops_to_continue, whole_charges, whole_reply
 from tokenpace.gemini.counting import CountLater, InputSize, Sizer
 from tokenpace.gemini.decision import Circumstances, Decision, Tries, decide
+from tokenpace.gemini.health import Health
+from tokenpace.gemini.kinds import kind_of
 from tokenpace.gemini.provider import CountFailed, Gemini, Sink
 from tokenpace.gemini.refusals import unknown
 from tokenpace.gemini.reply import Reply
 from tokenpace.gemini.request import Json, WireRequest
-from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call
+from tokenpace.gemini.sizing import COLD_OUTPUT, largest_hop
 from tokenpace.limiter.admission import Admission, BudgetNeed, Caller, CountedInput, Demand, Gates, Outcome, QuotaNeed
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Denial, HoldSize
-from tokenpace.limiter.pacer import PacerControl, PacerView, quota_of
+from tokenpace.limiter.pacer import EarlierRefusal, PacerControl, PacerView, quota_of
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.limiter.usage import Usage
 
@@ -30,6 +33,7 @@ class Services:
         self.gates = gates
         self.gemini = Gemini(gates.settings)
         self.sizer = Sizer(gates, self.gemini)
+        self.health = Health()
 
 
 class CallOptions(NamedTuple):
@@ -41,28 +45,36 @@ class CallOptions(NamedTuple):
     input_tokens: int | None = None
     hold: int | None = None
     lane: str = "default"
-    flow: str = ""
     task_id: str | None = None
 
 
 class Conclusion(NamedTuple):
-    """`outcome` goes to `Gates.finish`. An answered try has a `result`, and a failed one a `decision`."""
+    """`outcome` goes to `Gates.finish`. An answered try has a `result` or `hops`, and a failed one a `decision`."""
 
     outcome: Outcome
     result: Json | None = None
     decision: Decision | None = None
+    # The answer goes on in another try, which starts from these.
+    hops: Hops | None = None
 
 
 class Attempt:
-    def __init__(self, services: Services, request: WireRequest, options: CallOptions) -> None:
+    def __init__(
+        self, services: Services, request: WireRequest, options: CallOptions, earlier: Hops | None = None
+    ) -> None:
         """Sizes the request, which may ask the provider for a count or raise `CountLater`."""
         self.id = secrets.token_hex(16)
         self._since = time.monotonic()
         self._services, self._gates, self._options = services, services.gates, options
-        self._settings = settings = services.gates.settings
+        self.settings = settings = services.gates.settings
         self._quota = quota_of(settings, request.model)
         self._request = request.with_output_limit(settings.models[request.model].max_output_tokens)
-        self.size = services.sizer.size(self._request, options.language, options.input_tokens)
+        self._kind, self.earlier = kind_of(request), earlier
+        if earlier is None:
+            self.size = services.sizer.size(self._request, options.language, options.input_tokens)
+        else:
+            self._request = earlier.next_request(self._request)
+            self.size = earlier.next_size(self._request)
 
     def admit(self, caller: Caller) -> Admission:
         """Raises `BudgetExceeded`, `InvalidRequest`, `CountLater`, or what `caller` does."""
@@ -75,20 +87,29 @@ class Attempt:
         return admission
 
     def send(self, admission: Admission, tries: Tries, sink: Sink | None = None) -> Conclusion:
+        health, began_at = self._services.health, time.monotonic()
+        number = health.number() if tries == Tries() and self._kind.name is None else None
         reply = self._services.gemini.generate(self._request, sink)
         if reply.failure is None:
+            health.answered(began_at)
             return self._answered(admission, tries, reply)
         failure = reply.failure
         if failure.status == 429 and tries.waits:
             failure = self._services.sizer.too_large(self._request, self.size) or failure
         known = Circumstances(
-            self._settings.max_attempts,
+            self.settings.max_attempts,
+            self.settings.give_up_after,
+            self._kind,
             has_output=reply.has_output,
             has_counts=reply.counts is not None,
             is_streamed=sink is not None,
             reader_left=sink is not None and sink.reader_left,
         )
-        decision = decide(failure, tries, self._with_other_calls(known) if failure.kind == "access" else known)
+        if failure.pushback is not None:
+            known = self._with_other_calls(known)
+            if not known.reader_left and (failure.kind == "unreachable" or not self._kind.has_own_key):
+                known = known._replace(is_process_to_blame=health.is_to_blame(failure, number, known.answered_within_s))
+        decision = decide(failure, tries, known)
         failure = decision.failure
         level = logging.INFO if failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(
@@ -102,10 +123,13 @@ class Attempt:
     def lost(self, tries: Tries, *, can_repeat: bool) -> Conclusion:
         """For an earlier try at this request, whose process died after sending it."""
         failure = unknown("worker_lost", "the worker died during the call")
-        failure = failure if can_repeat else failure._replace(then="fail")
-        return Conclusion(
-            self._guessed(tries), decision=decide(failure, tries, Circumstances(self._settings.max_attempts))
-        )
+        decision = Decision(failure, "guess", tries._replace(losses=tries.losses + 1), 0.0 if can_repeat else None)
+        return Conclusion(self._guessed(tries), decision=decision)
+
+    def cut_short(self, why: str) -> Json:
+        """The result of the earlier hops alone, which are paid for, when this one cannot be had."""
+        assert self.earlier is not None
+        return self._result(self.earlier.as_reply(), self.earlier.charges) | {"cut_short": why}
 
     def unknown_outcome(self, output: float = 0) -> Outcome:
         """The charge for a call that may have been sent: its input, and this much output."""
@@ -115,7 +139,7 @@ class Attempt:
 
     def _demand(self) -> Demand:
         request, options, size, pricer = self._request, self._options, self.size, self._gates.pricer
-        largest, largest_tariff = largest_call(pricer, request, size.largest, size.features)
+        largest, largest_tariff = largest_hop(pricer, request, size.largest, size.features)
         is_bounded = size.counted and request.output_max is not None and not request.adds_own_input
         ceiling = size.cautious + request.output_largest
         hold_size = HoldSize(
@@ -132,7 +156,13 @@ class Attempt:
                 options.customer, options.entitlement, request.model, hold_size, self._context, size.tokens, ceiling
             ),
             QuotaNeed(
-                self._quota, size.tokens, size.cautious, options.lane, options.flow, request.output_max, request.terms
+                self._quota,
+                size.tokens,
+                size.cautious,
+                options.lane,
+                self._kind.name,
+                request.output_max,
+                request.terms,
             ),
             self.id,
             self._since,
@@ -159,48 +189,59 @@ class Attempt:
 
     def _answered(self, admission: Admission, tries: Tries, reply: Reply) -> Conclusion:
         request, size, outcome = self._request, self.size, self._arrived(reply)
+        if tries.first_refusal is not None:
+            outcome = outcome._replace(earlier_refusal=EarlierRefusal(*tries.first_refusal))
         if not outcome.is_estimate:
             outcome = outcome._replace(context=self._context)
-        if reply.prompt_tokens and not size.counted:
+        if reply.prompt_tokens and not size.counted and self.earlier is None:
             counted = CountedInput(request.model, size.features, reply.prompt_tokens, size.estimated)
             outcome = outcome._replace(counted_input=counted)
-        assert outcome.counted is not None and admission.hold is not None
-        result = {
-            **answer_of(
-                reply,
-                self._settings.gemini.backend,
-                parse_json=request.wants_json,
-                schema=request.setting("responseJsonSchema"),
-            ),
-            "model": request.model,
-            "usage": {**outcome.counted._asdict(), "total": outcome.counted.total},
+        assert outcome.counted is not None and isinstance(outcome.used, Usage) and admission.hold is not None
+        charges = {
+            "tier": reply.terms(request.terms).service_tier,
+            "usage": {**outcome.used._asdict(), "total": outcome.used.total},
+            "unbilled_input": outcome.counted.input - outcome.used.input,
+            "estimated_input": size.estimated,
             "usage_estimated": outcome.is_estimate,
             "cost_usd": None if outcome.cost_nano is None else outcome.cost_nano / 1e9,
             "waited_s": round(admission.waited_s, 3),
             "held": admission.hold.amount,
-            "attempts": tries.attempts + 1,
+            "attempts": tries.attempts + tries.losses + 1,
+            "hops": 1,
         }
-        return Conclusion(outcome, result)
+        whole, charges = whole_reply(self.earlier, reply), whole_charges(self.earlier, charges)
+        if hops := hops_to_continue(request, whole, charges, reply.prompt_tokens or size.tokens, outcome.used):
+            return Conclusion(outcome, hops=hops)
+        return Conclusion(outcome, self._result(whole, charges))
+
+    def _result(self, reply: Reply, charges: Json) -> Json:
+        endpoint = self.settings.gemini
+        answer = answer_of(reply, endpoint.backend, self._request.answer_format)
+        return {**answer, "model": self._request.model, "endpoint": endpoint.name, **charges}
 
     def _arrived(self, reply: Reply) -> Outcome:
-        usage, is_estimate = reply.usage(self.size.tokens)
+        # Whether unbilled tokens use quota is not documented, so the pacer counts them.
+        counted, is_estimate = reply.usage(self.size.tokens)
+        unbilled = reply.unbilled_input(self._request.provider_tools, self.settings.gemini.backend)
+        usage = counted._replace(input=counted.input - unbilled)
         cost_nano = self._gates.pricer.cost_nano(
             self._request.model, usage, reply.media, reply.terms(self._request.terms)
         )
-        return Outcome(usage, cost_nano, is_estimate, self._options.task_id, counted=usage, late_s=reply.late_s)
+        return Outcome(usage, cost_nano, is_estimate, self._options.task_id, counted=counted, late_s=reply.late_s)
 
     def _guessed(self, tries: Tries) -> Outcome:
         """Only the first try is taken to have generated anything, so that a run of timeouts costs little."""
-        return self.unknown_outcome(0 if tries.attempts else self._view().mean_output or 0)
+        return self.unknown_outcome(0 if tries.attempts or tries.losses else self._view().mean_output or 0)
 
     def _with_other_calls(self, known: Circumstances) -> Circumstances:
         view = self._view()
         return known._replace(
-            now=retry_while_away(self._gates.store.now),
+            now=view.at,
+            is_slowed=view.factor < 1,
             last_answer_began_at=view.last_answer_began_at or 0,
             mean_latency_s=view.mean_latency_s or 0,
         )
 
     def _view(self) -> PacerView:
-        control = PacerControl(self._gates.store, self._settings)
-        return retry_while_away(lambda: control.view(self._request.model))
+        control = PacerControl(self._gates.store, self.settings)
+        return retry_while_away(lambda: control.view(self._request.model, kinds=0))

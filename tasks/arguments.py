@@ -7,10 +7,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenpace.config import Settings
+from tokenpace.gemini.kinds import KIND_HEADERS
+from tokenpace.gemini.request import listed, read
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import validate_customer
 from tokenpace.limiter.pacer import LANES
 from tokenpace.limiter.pacer.booking import lane_rank
+from tokenpace.limiter.pricing import bare_name
 from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.json_data import Flattener
 
@@ -42,6 +45,7 @@ class InferArguments:
             given["contents"] = args[0]
         if "model" not in given:
             given["model"] = default_model(settings)
+        given["model"] = _configured_name(given["model"], settings)
         arguments = cls(**given)
         arguments._check()
         return arguments
@@ -66,7 +70,15 @@ class InferArguments:
         lane_rank(self.lane)
 
     def flow(self, queue: str, endpoint: str, share: object = None) -> Flow:
-        return Flow(lane_rank(self.lane), queue, self.model, endpoint, f"{self.customer or ''}\n{share or ''}")
+        rest = "".join(filter(str.isprintable, str(share))) if share else self._kind_hint()
+        return Flow(lane_rank(self.lane), queue, self.model, endpoint, f"{self.customer or ''}\n{rest}")
+
+    def _kind_hint(self) -> str:
+        """A kind of call has a flow of its own, so that it can back off without holding up the customer's others."""
+        config = self.config or {}
+        tools = sorted({name for tool in listed(config.get("tools")) if isinstance(tool, dict) for name in tool})
+        apart = [tools, read(config, "serviceTier"), _kind_headers(read(read(config, "httpOptions"), "headers"))]
+        return hashlib.sha256(json.dumps(apart).encode()).hexdigest()[:8] if any(apart) else ""
 
     def fingerprint(self, endpoint: str) -> str:
         """The same for two calls only if either's answer will do for the other."""
@@ -75,6 +87,18 @@ class InferArguments:
 
 
 _NAMES = [field.name for field in fields(InferArguments)]
+
+
+def _kind_headers(headers: object) -> list[tuple[str, str]]:
+    items = headers.items() if isinstance(headers, dict) else ()
+    return sorted((name.lower(), str(value)) for name, value in items if name.lower() in KIND_HEADERS)
+
+
+def _configured_name(model: Any, settings: Settings) -> Any:
+    """The SDK takes "models/M" and "google/M" for M, and they share its quota."""
+    if not isinstance(model, str) or model in settings.models:
+        return model
+    return next((name for name in settings.models if bare_name(name) == bare_name(model)), model)
 
 
 def default_model(settings: Settings) -> str:
@@ -88,7 +112,7 @@ def default_model(settings: Settings) -> str:
 
 def as_json_data(args: Any, kwargs: Any, settings: Settings) -> tuple[list[Any], dict[str, Any]]:
     """A call's arguments as data that can cross the broker. Doing this twice changes nothing."""
-    flattener = Flattener(round(settings.max_request_mb * 1e6))
+    flattener = Flattener(round(settings.max_request_mb * 1e6), settings.gemini.backend)
     convert = {"contents": flattener.contents, "config": flattener.config}
     return [flattener.contents(arg) for arg in args or ()], {
         name: convert.get(name, flattener.flatten)(value) for name, value in (kwargs or {}).items() if value is not None

@@ -24,6 +24,9 @@ def answer_fields(result: dict[str, Any], schema: Any = None) -> Line:
     """
     fields = {name: result[name] for name in _ALWAYS}
     fields |= {name: value for name, value in result.items() if name not in (*_ALWAYS, *_NEVER) and value}
+    if all(part.keys() <= {"text"} for part in _parts(result)):
+        # It would only repeat the text.
+        fields.pop("content", None)
     if "parsed" in result:
         fields["parsed"] = result["parsed"]
     return fields | _failure(result, schema)
@@ -33,13 +36,18 @@ def error_fields(kind: str, message: str, **more: str) -> Line:
     return {"error": {"kind": kind, "message": message, **more}}
 
 
+def _parts(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return (result.get("content") or {}).get("parts") or []
+
+
 def _failure(result: dict[str, Any], schema: Any) -> Line:
     text, reason = result["text"], result["finish_reason"]
     if result["blocked"]:
         return error_fields("blocked", f"the provider blocked the prompt or its answer: {result['blocked']}")
-    parts = (result.get("content") or {}).get("parts") or []
+    parts = _parts(result)
     if not (text.strip() or any(part.keys() - _WORDLESS and not part.get("thought") for part in parts)):
-        return error_fields("empty", f"the answer is {'only thoughts' if parts else 'empty'} (finish reason {reason})")
+        what = "only thoughts" if any(part.get("thought") for part in parts) else "empty"
+        return error_fields("empty", f"the answer is {what} (finish reason {reason})")
     if "parsed" not in result:
         return {}
     violation = None

@@ -9,7 +9,8 @@ from pypdf import PdfWriter
 
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.sdk import to_wire
-from tokenpace.gemini.sizing import request_features
+from tokenpace.gemini.sizing import largest_input, request_features, shown_input
+from tokenpace.limiter.estimators import InputEstimate
 
 NEW, OLD = "gemini-3.5-flash-lite", "gemini-2.5-flash-lite"
 
@@ -29,8 +30,9 @@ def png(width, height):
     return inline(file.getvalue(), "image/png")
 
 
-def pdf(pages):
+def pdf(pages, attached=b""):
     writer = PdfWriter()
+    writer.add_attachment("a", attached)
     for _ in range(pages):
         writer.add_blank_page(100, 100)
     writer.write(file := io.BytesIO())
@@ -102,8 +104,18 @@ def test_every_kind_of_text_in_a_request_counts():
         tools=[types.Tool(function_declarations=[types.FunctionDeclaration(name="find", description=long)])],
         response_json_schema={"type": "string", "description": long},
     )
-    assert 7000 < found.chars < 7300
-    assert found.is_text_only
+    assert 5000 < found.chars < 5100
+    assert [size // 100 for size in found.structure[:2]] == [10, 10]
+    assert (found.structure.calls, found.has_extras) == (2, False)
+
+
+def test_a_definition_is_measured_at_each_reference_to_it():
+    def size(uses):
+        properties = {str(n): {"$ref": "#/$defs/A"} for n in range(uses)}
+        schema = {"$defs": {"A": {"description": "x" * 1000}}, "properties": properties}
+        return features(types.Part(text="x"), response_json_schema=schema).structure.schema_bytes
+
+    assert (size(1) // 1000, size(5) // 1000) == (1, 5)
 
 
 def test_an_image_by_uri_has_a_known_size_where_the_rules_give_one():
@@ -111,8 +123,33 @@ def test_an_image_by_uri_has_a_known_size_where_the_rules_give_one():
     assert [features(image, model=model).unsized for model in (NEW, OLD)] == [False, True]
 
 
-def test_a_signature_or_a_continuation_stands_for_hidden_input():
-    assert features(types.Part(text="Yes", thought_signature=b"signed")).hidden
+@pytest.mark.parametrize(
+    ("model", "files", "config", "allowances"),
+    [
+        (NEW, 0, None, 0),
+        (NEW, 1, None, 1),
+        (NEW, 4, None, 4),
+        (NEW, 2, {"cached_content": "cachedContents/a"}, 3),
+        (NEW, 6, None, None),
+        ("unlisted", 6, None, 6),
+    ],
+)
+def test_each_file_of_unknown_size_has_an_allowance_within_the_context_window(model, files, config, allowances):
+    remote = [{"file_data": {"file_uri": f"gs://b/{n}.pdf", "mime_type": "application/pdf"}} for n in range(files)]
+    request, estimate = to_wire(Endpoint(), model, ["Compare", *remote], config), InputEstimate(100, 150, False)
+    found = request_features(request, None)
+    expected = 1_048_576 if allowances is None else shown_input(found, estimate) + allowances * 200_000
+    assert largest_input(request, found, estimate) == expected
+
+
+def test_a_signature_is_open_until_the_user_speaks_again():
+    call = {"role": "model", "parts": [{"function_call": {"name": "f"}, "thought_signature": "c2ln" * 10}]}
+    loop = ["Go", call, {"role": "user", "parts": [{"function_response": {"name": "f", "response": {}}}]}]
+    found = [request_features(to_wire(Endpoint(), NEW, turns, None), None) for turns in (loop, [*loop, "More", call])]
+    assert [(f.structure.open_signature_bytes, f.structure.past_signature_bytes) for f in found] == [(40, 0), (40, 40)]
+
+
+def test_a_continuation_stands_for_hidden_input():
     assert features(types.Part(text="Go on"), continuation_token=b"token").hidden
 
 

@@ -8,7 +8,7 @@ import pytest
 from tokenpace.limiter import Limiter, Slot
 from tokenpace.limiter.admission import Admission
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer import Booking, PacerControl, Pushback, QuotaId
+from tokenpace.limiter.pacer import Booking, EarlierRefusal, PacerControl, Pushback, QuotaId
 from tokenpace.limiter.usage import Usage
 
 QUOTA = QuotaId("m", "developer")
@@ -53,7 +53,7 @@ def test_a_call_moves_the_timestamp_by_its_tokens(rig):
 
 def test_nanoseconds_are_not_rounded_away(rig):
     r = rig(tpm=60 * 10**9)
-    r.start(10**9)
+    r.start(3 * 10**8)
     before = r.ask(Booking(QUOTA, 0, 0)).wait_s
     for _ in range(200):
         r.ask(Booking(QUOTA, 400, 400))
@@ -102,17 +102,18 @@ def test_a_late_request_leaves_the_window_late(rig):
     r.store.run(r.pacer.correct_step(r.bookings[slot.id], Usage(100), late_s=4))
     r.clock.advance(58)
     assert r.view.window_tokens == 100
-    r.clock.advance(2)
+    r.clock.advance(4)
     assert r.view.window_tokens == 0
 
 
 def test_slots_are_booked_only_a_moment_ahead_and_urgent_lanes_further(rig):
-    r = rig()
+    r = rig(tpm=1000, window=1)
     granted = {}
+    # These are too large to borrow from the pace.
     for lane in ("bulk", "default", "interactive"):
         answers = [r.ask(Booking(QUOTA, 100, 100, lane)) for _ in range(30)]
-        granted[lane] = [answer.wait_s for answer in answers if answer.verdict != "full"]
-    assert 0 < max(granted["bulk"]) < min(granted["default"]) < min(granted["interactive"]) < 1.5
+        granted[lane] = [answer.wait_s for answer in answers if answer.verdict == "booked"]
+    assert 0 < max(granted["bulk"]) < min(granted["default"]) < min(granted["interactive"]) < 0.8
 
 
 def test_a_repeated_booking_takes_one_slot_and_a_cancelled_one_none(rig):
@@ -207,17 +208,37 @@ def test_a_retry_delay_stops_booked_calls_too_and_the_named_quota_is_learned(rig
 
 def test_one_episode_cuts_the_rate_once_and_it_climbs_back(rig):
     r = rig()
-    for slot in [r.start(10) for _ in range(20)]:
+    for slot in [r.start(100) for _ in range(20)]:
         r.refuse(slot, "overload", "overload")
     assert (r.view.factor, r.view.slowed_by) == (0.8, "overload")
     r.clock.advance(90)
     assert (r.view.factor, r.view.slowed_by) == (1, None)
 
 
-def test_a_stray_429_is_not_taken_for_a_full_window(rig):
+def test_a_stray_429_counts_once_its_call_gets_through_and_is_not_taken_for_a_full_window(rig):
     r = rig()
+    refusal = EarlierRefusal("window", "busy", False, r.clock.now)
     r.refuse(r.start(1000), "window", "busy")
+    assert r.view.factor == 1
+    r.store.run(r.pacer.correct_step(r.bookings[r.start(1000).id], Usage(1000), refusal=refusal))
     assert r.view.factor == 0.8
+
+
+def test_tasks_that_are_refused_among_answered_ones_slow_nothing(rig):
+    r = rig()
+    for _ in range(100):
+        r.refuse(r.start(100), "window", "busy")
+        r.start(100).correct(100)
+    assert r.view.factor == 1
+
+
+def test_a_small_interactive_call_borrows_from_the_pace_and_the_guard_keeps_it_room(rig):
+    r = rig()
+    assert r.start(100, lane="interactive").waited_s == 0
+    for _ in range(6):
+        r.start(19_950, lane="bulk")
+        assert r.start(200, lane="interactive").waited_s == 0
+        assert r.view.window_tokens <= 60_000
 
 
 def test_endless_refusals_reach_a_floor(rig):
