@@ -26,7 +26,7 @@ def commands(
         "pacer": [],
         "isolation": [*two, *words],
         "chaos": [],
-        "bulk": ["kills", "quota", "forecast", "memory", *for_bulk],
+        "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }
 
 

@@ -9,13 +9,13 @@ import uuid
 from collections.abc import Iterator
 
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.tasks.bulk.collector import Collector
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.journal import Journal, Note
-from tokenpace.tasks.bulk.output import error_fields
-from tokenpace.tasks.bulk.remote import Remote
-from tokenpace.tasks.bulk.source import Row
-from tokenpace.tasks.bulk.spending import Ceiling
+from tokenpace.tasks.bulk.rows import Row
+from tokenpace.tasks.bulk.sending.collector import Collector
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.sending.spending import Ceiling
+from tokenpace.tasks.bulk.verdicts import error_fields
 from tokenpace.tasks.bulk.worklist import Worklist
 
 # The queue holds what the fleet takes in this time, within these bounds.
@@ -102,10 +102,10 @@ class Feeder:
     def _note(self, row: Row) -> Note:
         """The id is the same until the row gets a line, so a worker finds what an earlier delivery left."""
         assert row.key is not None
-        earlier = self._worklist.entry(row.key)
-        name = "\n".join([self._journal.run_id, row.fingerprint, earlier.task_id if earlier else "", row.key])
+        earlier, server = self._worklist.entry(row.key), self._worklist.servers.current
+        name = "\n".join([self._journal.run_id, server, row.fingerprint, earlier.task_id if earlier else "", row.key])
         task_id = str(uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16]))
-        return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow)
+        return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow, server)
 
     def _send(self, batch: list[tuple[Note, Row]]) -> None:
         """If an outage cuts this short, the audit finds out which tasks arrived."""
