@@ -140,18 +140,27 @@ def export(
     since: Day = None,
     until: Day = None,
     by: Annotated[Period, typer.Option(help="The period of a row.")] = Period.month,
+    group_by: Annotated[
+        list[str] | None, typer.Option(help="member, or a key in export_tags. Repeat for more.")
+    ] = None,
     format: Annotated[Format | None, typer.Option(help="CSV, unless the output's name ends in .json.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="A file to write.")] = None,
 ) -> None:
     """Export usage, cost, revenue and margin by customer, model and period."""
     from tokenpace.limiter.ledger.export import write_csv, write_json
 
-    days = {"since": since.date() if since else None, "until": until.date() if until else None}
-    rows = _limiter().export(customer, by=by.value, **days)
+    groups = list(dict.fromkeys(group_by or ()))
+    rows = _limiter().export(
+        customer,
+        since=since.date() if since else None,
+        until=until.date() if until else None,
+        by=by.value,
+        group_by=groups,
+    )
     as_json = format is Format.json if format else output is not None and output.suffix == ".json"
     write = write_json if as_json else write_csv
     if output is None:
-        write(rows, sys.stdout)
+        write(rows, sys.stdout, groups)
         return
     if output.exists() and not output.is_file():
         raise typer.BadParameter(f"{output} is not a regular file; leave out --output to write to standard output")
@@ -160,7 +169,7 @@ def export(
     try:
         # Excel needs the byte-order mark to read a CSV file as UTF-8.
         with partial.open("w", encoding="utf-8" if as_json else "utf-8-sig", newline="") as file:
-            write(rows, file)
+            write(rows, file, groups)
         partial.replace(output)
     except OSError as error:
         raise typer.BadParameter(f"cannot write {output}: {error.strerror}") from None

@@ -72,11 +72,9 @@ class Gemini:
         ):
             try:
                 if sink is None:
-                    body, headers = self._sender.post(request, "generateContent")
+                    body, headers = self._sender.post(request, request.verb)
                     reply.add(body, headers)
-                    # A body that arrived whole is the provider's answer, with or without a finish reason. But a hop
-                    # with no candidate would end a long answer as if it were complete.
-                    reply.is_whole = bool(reply.parts) if request.is_continuation else is_response(body)
+                    reply.is_whole = _is_whole(request, reply, body)
                 else:
                     for chunk in self._sender.stream(request, "streamGenerateContent"):
                         sink.push(reply.add(*chunk))
@@ -91,7 +89,8 @@ class Gemini:
         elif reply.is_whole or (reply.is_complete and not was_refused):
             reply.failure = None
         elif reply.failure is None:
-            reply.failure = self._unanswered(exchange, "the reply ended with no finish reason")
+            lack = "lacks a vector for each input" if request.is_embedding else "ended with no finish reason"
+            reply.failure = self._unanswered(exchange, f"the reply {lack}")
         reply.late_s = (exchange.sent_at or began) - began
         return reply
 
@@ -148,6 +147,14 @@ class Gemini:
         if time.monotonic() >= exchange.deadline:
             return unknown("timeout", f"no complete answer within call_timeout ({self._timeout_s:g} s)")
         return unknown("no_answer", message)
+
+
+def _is_whole(request: WireRequest, reply: Reply, body: object) -> bool:
+    """A body that arrived whole is the provider's answer, with or without a finish reason."""
+    if request.is_embedding:
+        return len(reply.vectors) == len(request.inputs)
+    # A hop with no candidate would end a long answer as if it were complete.
+    return bool(reply.parts) if request.is_continuation else is_response(body)
 
 
 def _can_resume(request: WireRequest, reply: Reply) -> bool:

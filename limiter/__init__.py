@@ -2,7 +2,7 @@
 
 from tokenpace.limiter.call import Call
 from tokenpace.limiter.erasure import Erasure
-from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, RedisUnavailable
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded, RedisUnavailable
 from tokenpace.limiter.estimators import Estimate
 from tokenpace.limiter.ledger import Balance, Denial, Event, EventsLost, Hold, Settlement
 from tokenpace.limiter.limiter import Limiter
@@ -21,6 +21,7 @@ __all__ = [
     "Hold",
     "InvalidRequest",
     "Limiter",
+    "Overloaded",
     "RedisUnavailable",
     "Settlement",
     "Slot",

@@ -6,8 +6,9 @@ from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.gemini.batch import snake_keys
+from tokenpace.gemini.options import configured_name
 from tokenpace.limiter.pacer.quota import check_model
-from tokenpace.tasks.arguments import InferArguments, configured_name, default_model
+from tokenpace.tasks.arguments import InferArguments, default_model
 from tokenpace.tasks.bulk.job import Job
 from tokenpace.tasks.bulk.recipe import Recipe
 from tokenpace.tasks.bulk.rows import RowMaker
