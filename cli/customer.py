@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from tokenpace.limiter import Balance, Limiter
+    from tokenpace.limiter import Balance, Erasure, Limiter
     from tokenpace.limiter.ledger import Spend
 
 app = typer.Typer(help="Show and change customers' budgets, and export their usage.", no_args_is_help=True)
@@ -18,6 +18,10 @@ app = typer.Typer(help="Show and change customers' budgets, and export their usa
 Customer = Annotated[str, typer.Argument(help="The customer's id.")]
 Entitlement = Annotated[str | None, typer.Option("--entitlement", "-e", help="Needed if the plan has several.")]
 ExpiresIn = Annotated[str | None, typer.Option(help='A duration such as "12h" or "30d". Without it, never.')]
+Member = Annotated[str | None, typer.Option(help="One user inside the customer.")]
+WarnAt = Annotated[
+    list[float] | None, typer.Option(help="A share of the cap, such as 0.8, that gives a warning event.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="A day, itself included.")]
 
@@ -34,16 +38,17 @@ class Period(StrEnum):
 
 
 @app.command()
-def show(customer: Customer, as_json: AsJson = False) -> None:
-    """Show a customer's plan, use, holds, grants and spend."""
+def show(customer: Customer, member: Member = None, as_json: AsJson = False) -> None:
+    """Show a customer's plan, use, holds, grants and spend, and the members who have used the most."""
     limiter = _limiter()
     balances, spend = limiter.ledger.balances(customer), limiter.spend(customer)
     known = limiter.ledger.exists(customer)
+    members = limiter.members(customer) if member is None else limiter.ledger.balances(customer, member=member)
     if as_json:
-        entitlements = [each._asdict() for each in balances]
-        _print_json({"customer": customer, "known": known, "entitlements": entitlements, "spend": spend._asdict()})
+        lists = {"entitlements": [each._asdict() for each in balances], "members": [each._asdict() for each in members]}
+        _print_json({"customer": customer, "known": known, **lists, "spend": spend._asdict()})
         return
-    _print_balances(balances)
+    _print_balances([*balances, *members])
     _print_spend(spend)
     if not known:
         typer.echo(f"{customer!r} has not been seen yet; this is what a new customer gets.")
@@ -76,15 +81,16 @@ def limit(
     customer: Customer,
     value: Annotated[int | None, typer.Argument(help="The limit, in the entitlement's units.")] = None,
     entitlement: Entitlement = None,
+    member: Member = None,
     expires_in: ExpiresIn = None,
     clear: Annotated[bool, typer.Option("--clear", help="Go back to the plan's limit.")] = False,
 ) -> None:
-    """Give one customer a limit in place of the plan's."""
+    """Give one customer, or one of their members, a limit in place of the plan's."""
     if clear == (value is not None):
         raise typer.BadParameter("give either a value or --clear")
     limiter = _limiter()
-    limiter.set_limit(customer, entitlement, value, expires_in=expires_in)
-    _print_balances([limiter.balance(customer, entitlement)])
+    limiter.set_limit(customer, entitlement, value, expires_in=expires_in, member=member)
+    _print_balances([limiter.balance(customer, entitlement, member=member)])
 
 
 @app.command()
@@ -107,13 +113,14 @@ def cap(
     customer: Customer,
     usd: Annotated[float | None, typer.Argument(help="The most that their calls may cost in a period.")] = None,
     reset: Annotated[str, typer.Option(help="daily, weekly, monthly:N or never.")] = "monthly:1",
+    warn_at: WarnAt = None,
     clear: Annotated[bool, typer.Option("--clear", help="Remove the cap.")] = False,
 ) -> None:
     """Cap what one customer's calls may cost."""
     if clear == (usd is not None):
         raise typer.BadParameter("give either an amount of USD or --clear")
     limiter = _limiter()
-    limiter.set_cap(customer, usd, reset=reset)
+    limiter.set_cap(customer, usd, reset=reset, warn_at=warn_at or ())
     _print_spend(limiter.spend(customer))
 
 
@@ -121,16 +128,17 @@ def cap(
 def cap_all(
     usd: Annotated[float | None, typer.Argument(help="The most that all calls may cost in a period.")] = None,
     reset: Annotated[str | None, typer.Option(help="daily, weekly, monthly:N (default monthly:1) or never.")] = None,
+    warn_at: WarnAt = None,
     clear: Annotated[bool, typer.Option("--clear", help="Go back to the configuration's cap.")] = False,
 ) -> None:
     """Show or set the cap on the whole deployment."""
     if clear and usd is not None:
         raise typer.BadParameter("give either an amount of USD or --clear")
-    if reset is not None and usd is None:
-        raise typer.BadParameter("--reset needs an amount of USD")
+    if (reset is not None or warn_at) and usd is None:
+        raise typer.BadParameter(f"{'--warn-at' if warn_at else '--reset'} needs an amount of USD")
     limiter = _limiter()
     if clear or usd is not None:
-        limiter.set_deployment_cap(usd, reset=reset or "monthly:1")
+        limiter.set_deployment_cap(usd, reset=reset or "monthly:1", warn_at=warn_at or ())
     _print_spend(limiter.spend())
 
 
@@ -178,6 +186,22 @@ def export(
 
 
 @app.command()
+def erase(
+    customer: Customer,
+    keep_usage: Annotated[bool, typer.Option("--keep-usage", help="Keep the export's rows, for invoices.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Remove a customer's tasks, prompts, results, estimates, members and books. It cannot be undone."""
+    limiter = _limiter()
+    if not yes:
+        _print_erasure(
+            f"Erasing {customer!r} will remove", limiter.erase(customer, keep_usage=keep_usage, dry_run=True)
+        )
+        typer.confirm("This cannot be undone. Erase them?", abort=True)
+    _print_erasure(f"Erased {customer!r}, and removed", limiter.erase(customer, keep_usage=keep_usage))
+
+
+@app.command()
 def consumers(remove: Annotated[str | None, typer.Option(help="Stop keeping events for this one.")] = None) -> None:
     """Show how far behind each consumer of billing events is."""
     events = _limiter().events
@@ -197,6 +221,25 @@ def _print_json(data: object) -> None:
     typer.echo(json.dumps(data, indent=2, ensure_ascii=False))
 
 
+def _print_erasure(opening: str, found: "Erasure") -> None:
+    counts = {
+        "tasks that have not ended, with their prompts": found.tasks,
+        "results": found.results,
+        "meters, with their limits, grants and cap": found.meters,
+        "members": found.members,
+        "learned estimates": found.estimates,
+        "usage rows, whose figures stay in the totals under (erased)": found.usage_rows,
+        "events that no consumer waits for": found.events,
+    }
+    typer.echo("\n".join([f"{opening}:", *(f"{count:>9,}  {what}" for what, count in counts.items())]))
+    if found.open_holds:
+        typer.echo(f"{found.open_holds:,} open calls are charged to (erased).")
+    if found.unread_events:
+        typer.echo(
+            f"{found.unread_events:,} events stay, since a consumer has yet to read them. Erase again once it has."
+        )
+
+
 def _print_spend(spend: "Spend") -> None:
     cap = "No cap" if spend.cap_usd is None else f"Cap ${spend.cap_usd:,.4f}"
     typer.echo(f"{cap}: ${spend.used_usd:,.4f} used, ${spend.held_usd:,.4f} held; resets {_when(spend.resets_at)}")
@@ -212,7 +255,8 @@ def _print_balances(balances: "list[Balance]") -> None:
     for each in balances:
         limit = "none" if each.limit is None else f"{each.limit:,}" + ("" if each.mode == "hard" else f" {each.mode}")
         amounts = f"{each.used:,}", f"{each.held:,}", limit, f"{each.granted:,}"
-        table.add_row(each.customer, each.plan or "-", each.entitlement, *amounts, _when(each.resets_at))
+        who = each.customer if each.member is None else f"  member {each.member}"
+        table.add_row(who, each.plan or "-", each.entitlement, *amounts, _when(each.resets_at))
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(table)
 
 

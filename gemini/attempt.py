@@ -149,12 +149,22 @@ class Attempt:
             cold=size.cautious + COLD_OUTPUT if request.output_max is None else ceiling,
             at_least=size.tokens + (not request.is_embedding),
             largest=largest,
+            input=size.tokens,
+            largest_input=largest - request.output_largest,
             tariff=pricer.tariff(request.model, size.tokens, request.terms.cautious),
             largest_tariff=largest_tariff,
         )
         return Demand(
             BudgetNeed(
-                options.customer, options.entitlement, request.model, hold_size, self._context, size.tokens, ceiling
+                options.customer,
+                options.entitlement,
+                request.model,
+                hold_size,
+                self._context,
+                size.tokens,
+                ceiling,
+                options.member,
+                options.tags,
             ),
             QuotaNeed(
                 self._quota,

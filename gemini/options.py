@@ -1,14 +1,14 @@
 """What a caller says of a call beside the request itself. `infer`, `embed`, `scope` and `Client` all take these."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.config.fields import parse_duration
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.ledger import validate_customer
+from tokenpace.limiter.ledger import checks, validate_customer
 from tokenpace.limiter.pacer.booking import lane_rank
 from tokenpace.limiter.pricing import bare_name
 
@@ -18,6 +18,8 @@ class CallOptions:
     """docs/api.md describes each. A wrong value raises `InvalidRequest`."""
 
     customer: str | None = None
+    member: str | None = None
+    tags: Mapping[str, str] | None = None
     entitlement: str | None = None
     language: str | None = None
     input_tokens: int | None = None
@@ -34,6 +36,9 @@ class CallOptions:
                 raise InvalidRequest(f"{name} must be a whole number from 0 to 10^12")
         if self.customer is not None:
             validate_customer(self.customer)
+        checks.member(self.member, self.customer)
+        if self.tags is not None:
+            object.__setattr__(self, "tags", checks.tags(self.tags))
         lane_rank(self.lane)
         _ = self.max_wait_s
 

@@ -56,7 +56,8 @@ def embed(body: Json, method: str, arrival: Arrival, options: Options) -> Embedd
         return Embedded("\n".join(texts), tokens, {"predictions": [{"embeddings": each} for each in embeddings]})
     reply: Json = {"embeddings": embeddings}
     if method == "embedContent":
-        truncated = embeddings[0].pop("statistics", {}).get("truncated")
+        first: Json = embeddings[0]
+        truncated = first.pop("statistics", {}).get("truncated")
         reply = {"embedding": embeddings[0], **({"truncated": True} if truncated else {})}
     details = [{"modality": name, "tokenCount": count} for name, count in tokens.items()]
     usage = {"promptTokenCount": tokens.total(), "promptTokensDetails": details}

@@ -20,9 +20,11 @@ from tokenpace.limiter.store import unavailable
 from tokenpace.tasks.arguments import as_json_data, lane_for_priority
 from tokenpace.tasks.broker import Flow, Flows, Inbox, headers
 from tokenpace.tasks.broker.app import OwnRedisApp
+from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.inbox import policy_version
 from tokenpace.tasks.broker.links import mark_links
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
+from tokenpace.tasks.broker.transport import SHOWN_KEYWORDS
 from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
 from tokenpace.tasks.streaming import InferResult, Readers
 from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME, EmbedTask, InferTask
@@ -107,7 +109,7 @@ class App(OwnRedisApp):
 
     def describe(self, kwargs: dict[str, Any]) -> str:
         """What Flower and the logs show of a call's arguments."""
-        return repr({name: kwargs[name] for name in ("model", "customer", "lane") if isinstance(kwargs.get(name), str)})
+        return repr({name: kwargs[name] for name in SHOWN_KEYWORDS if isinstance(kwargs.get(name), str)})
 
     def sort(self, queue: str, message: Any) -> Flow | None:
         """The flow of an `infer` message that a stock Celery app sent. None for any other, or one that will fail."""
@@ -134,6 +136,7 @@ class App(OwnRedisApp):
         endpoint = sent.pop(headers.ENDPOINT, self.settings.gemini.name)
         # A task that is sent again with its old headers may have new arguments.
         sent.pop(headers.REQUEST, None)
+        sent.pop(headers.CUSTOMER, None)
         link_fingerprint = sent.pop(headers.LINK, None)
         options["serializer"] = "json"
         options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST))
@@ -149,6 +152,7 @@ class App(OwnRedisApp):
         self.check_model(arguments.model)
         if arguments.customer is not None:
             sent[headers.POLICY] = self._policy_version
+            sent[headers.CUSTOMER] = customer_mark(self.settings, arguments.customer)
         fingerprint = sent[headers.REQUEST] = link_fingerprint or arguments.fingerprint(endpoint)
         if self.inbox is None:
             sent[headers.LINKS] = mark_links(ARGUMENTS, options, fingerprint)

@@ -58,19 +58,21 @@ class InferArguments(CallOptions):
             raise InvalidRequest(f"{self.model!r} makes embeddings, not answers; use embed.delay(texts, model=...)")
 
     def flow(self, queue: str, endpoint: str, share: object = None) -> Flow:
-        rest = "".join(filter(str.isprintable, str(share))) if share else self._kind_hint()
+        rest = "".join(filter(str.isprintable, str(share))) if share else self._apart()
         return Flow(lane_rank(self.lane), queue, self.model, endpoint, f"{self.customer or ''}\n{rest}")
 
-    def _kind_hint(self) -> str:
-        """A kind of call has a flow of its own, so that it can back off without holding up the customer's others."""
+    def _apart(self) -> str:
+        """A member or a kind of call has a flow of its own, so that it can wait without holding up the others."""
         config = self.config or {}
         tools = sorted({name for tool in listed(config.get("tools")) if isinstance(tool, dict) for name in tool})
         apart = [tools, read(config, "serviceTier"), _kind_headers(read(read(config, "httpOptions"), "headers"))]
-        return hashlib.sha256(json.dumps(apart).encode()).hexdigest()[:8] if any(apart) else ""
+        apart.append(self.member)
+        return hashlib.sha256(json.dumps(apart).encode()).hexdigest()[:12] if any(apart) else ""
 
     def fingerprint(self, endpoint: str) -> str:
         """The same for two calls only if either's answer will do for the other."""
         identity = [endpoint, self.model, self.customer, self.entitlement, self.contents, self.config or None]
+        identity += [self.member] if self.member else []
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -53,7 +53,11 @@ class WorkerCaller(DirectCaller):
     def check(self) -> None:
         if self._delivery.is_cancelled():
             raise Unwanted
-        if self._inbox.closing.is_set() or (self._inbox.health.is_out and not self._delivery.is_probe):
+        if (
+            self._delivery.is_lost
+            or self._inbox.closing.is_set()
+            or (self._inbox.health.is_out and not self._delivery.is_probe)
+        ):
             raise ComeBackLater
 
     def check_before_asking(self) -> None:

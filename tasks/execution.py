@@ -65,7 +65,11 @@ class DeliveredTry:
         """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
         if self._delivery.flow and self._delivery.flow.deaths > ALONE_AFTER_DEATHS:
             return self._end_killer()
-        return self._run(arguments)
+        result = self._run(arguments)
+        if self._record.is_erased:
+            # Celery would hand the answer to the next link of a chain.
+            raise Unwanted
+        return result
 
     def _run(self, arguments: InferArguments) -> Json:
         hops = Hops(**self._record.hops) if self._record.hops else None
@@ -80,6 +84,10 @@ class DeliveredTry:
             if hops is None or error.fields.get("kind") == "reader_left":
                 raise
             return attempt.cut_short(str(error))
+        except Unwanted:
+            if hops is None or not self._delivery.is_cancelled():
+                raise
+            return attempt.cut_short("the task expired or was revoked")
         except CountLater:
             raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
         if not isinstance(admission, Admission):

@@ -76,11 +76,11 @@ class Readers:
 
 
 class StreamWriter:
-    def __init__(self, readers: Readers, task: str) -> None:
+    def __init__(self, readers: Readers, task: str, customer_mark: str | None = None) -> None:
         self.reader_left = False
         self._readers = readers
         self._store = readers.store
-        self._task = task
+        self._task, self._mark = task, customer_mark
         self._written = self._earlier = 0
         self._pending: list[str] = []
 
@@ -127,7 +127,8 @@ class StreamWriter:
             yield
 
     def _push_step(self, texts: list[str]) -> Step[None]:
-        return Step(_PUSH, {"task": self._task, "first": self._written, "texts": texts, "ttl_s": _KEEP_S}, ignore)
+        args = {"task": self._task, "first": self._written, "texts": texts, "ttl_s": _KEEP_S, "mark": self._mark}
+        return Step(_PUSH, args, ignore)
 
 
 class DiscardingSink:

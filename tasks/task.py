@@ -1,5 +1,6 @@
 """The `infer` and `embed` tasks, as Celery sees them."""
 
+import logging
 import random
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from tokenpace.gemini.options import configured_name
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments, as_json_data
 from tokenpace.tasks.broker import Delivery, Inbox, headers
+from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.record import TaskRecord
 from tokenpace.tasks.callers import Unwanted
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
@@ -18,6 +20,8 @@ from tokenpace.tasks.streaming import InferResult, StreamWriter
 
 if TYPE_CHECKING:
     from tokenpace.tasks.execution import DeliveredTry
+
+logger = logging.getLogger(__name__)
 
 TASK_NAME, EMBED_NAME = "tokenpace.infer", "tokenpace.embed"
 ARGUMENTS: dict[str, type[InferArguments]] = {TASK_NAME: InferArguments, EMBED_NAME: EmbedArguments}
@@ -52,7 +56,11 @@ class InferTask(Task):  # type: ignore[misc]
         except Unwanted:
             delivery.announce_cancelled()
             raise Ignore from None
+        except self.throws as error:
+            self._log_end(arguments, type(error).__name__)
+            raise
         delivery.summary = repr({name: result[name] for name in _SHOWN if name in result})
+        self._log_end(arguments, delivery.summary)
         return result
 
     def signature(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
@@ -71,6 +79,12 @@ class InferTask(Task):  # type: ignore[misc]
     def AsyncResult(self, task_id: str, **options: Any) -> InferResult:
         return InferResult(task_id, app=self.app, **options)
 
+    def _log_end(self, arguments: InferArguments, end: str) -> None:
+        """Celery's own line has only the task's id."""
+        if arguments.tags or arguments.member:
+            whose = {"customer": arguments.customer, "member": arguments.member, "tags": arguments.tags or {}}
+            logger.info("Task %s for %r ended: %s", self.request.id, whose, end)
+
     def _run_directly(self, arguments: InferArguments) -> dict[str, Any]:
         # Only a process that makes calls loads the SDK.
         from tokenpace.tasks.execution import run_directly
@@ -87,11 +101,13 @@ class InferTask(Task):  # type: ignore[misc]
         sent = self.request.headers = self.request.headers or {}
         if headers.REQUEST not in sent:
             sent[headers.REQUEST] = sent.get(headers.LINK) or arguments.fingerprint(self.app.settings.gemini.name)
+        if arguments.customer is not None and headers.CUSTOMER not in sent:
+            sent[headers.CUSTOMER] = customer_mark(self.app.settings, arguments.customer)
         record = TaskRecord(
             self.request.id, delivery.lease, str(sent.get(headers.PUBLICATION, "")), sent[headers.REQUEST]
         )
         delivery.on_ack = record.close_step()
-        stream = StreamWriter(self.app.readers, record.task) if arguments.stream else None
+        stream = StreamWriter(self.app.readers, record.task, sent.get(headers.CUSTOMER)) if arguments.stream else None
         try:
             return self._try_class()(self.app.services, inbox, delivery, record, stream).run(arguments)
         except InvalidRequest as error:

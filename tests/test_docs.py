@@ -24,7 +24,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), flags=re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/budgets.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/budgets.md", "docs/billing.md"])
 def test_the_examples_run(tmp_path, name):
     page = ROOT / name
     settings = {"prefix": "tokenpace", **tomllib.loads(blocks(page, "toml")[0])}

@@ -1,7 +1,6 @@
 """Taking one customer out of the ledger. The deployment's totals stay as they were."""
 
 from collections import Counter
-from decimal import Decimal
 from typing import Any
 
 from tokenpace.config import Settings
@@ -9,8 +8,8 @@ from tokenpace.limiter.ledger.policy import lua_policy
 from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store, literal
 
-_BOOKS, _HOLDS, _ROWS = (Script(__file__, f"erase_{name}") for name in ("books", "holds", "rows"))
-_EVENTS_BATCH = 2000
+_BOOKS, _HOLDS, _ROWS, _EVENTS = (Script(__file__, f"erase_{name}") for name in ("books", "holds", "rows", "events"))
+_REWRITE_S = 300
 
 
 class BookEraser:
@@ -44,17 +43,17 @@ class BookEraser:
         return count
 
     def _erase_events(self) -> Counter[str]:
-        """Those that every consumer has read."""
-        key, client, counts = self._store.key("events"), self._store.redis, Counter[str]()
-        with self._store.reachable():
-            cursors = client.hvals(self._store.key("events:consumers"))
-            read_up_to = min((int(cursor.partition(" ")[0]) for cursor in cursors), default=float("inf"))
-            after, [(last, _)] = "-", client.xrevrange(key, count=1) or [("0", None)]
-            while entries := client.xrange(key, after, last, count=_EVENTS_BATCH):
-                own = [entry for entry in entries if entry[1]["customer"] == self._customer]
-                read = [entry_id for entry_id, fields in own if Decimal(fields["seq"]) <= read_up_to]
-                counts += Counter(events=len(read), unread_events=len(own) - len(read))
-                if read and not self._dry_run:
-                    client.xdel(key, *read)
-                after = f"({entries[-1][0]}"
+        """Those that every consumer has read. Most erasures find none, so a first pass only counts."""
+        counts = self._walk_events(dry=True)
+        if counts["events"] and not self._dry_run:
+            with self._store.reachable(), self._store.redis.lock(self._store.key("events:rewriting"), _REWRITE_S):
+                return self._walk_events(dry=False)
         return counts
+
+    def _walk_events(self, *, dry: bool) -> Counter[str]:
+        counts, reply = Counter[str](), self._run(_EVENTS, dry=dry)
+        while True:
+            counts += Counter(events=reply["read"], unread_events=reply["unread"])
+            if "after" not in reply:
+                return counts
+            reply = self._run(_EVENTS, dry=dry, after=reply["after"])

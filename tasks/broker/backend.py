@@ -11,12 +11,15 @@ from celery.backends.redis import RedisBackend, ResultConsumer
 from celery.result import AsyncResult
 
 from tokenpace.limiter.forks import reset_after_fork
+from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.record import has_left, id_taken, result_key, stream_keys
 from tokenpace.tasks.broker.transport import TIMEOUTS
 
 Meta = dict[str, Any]
+
+_STORE = Script(__file__, "store_result")
 
 
 class CheckedResult(AsyncResult):  # type: ignore[misc]
@@ -103,6 +106,15 @@ class Backend(RedisBackend):  # type: ignore[misc]
 
     def _forget(self, task_id: str) -> None:
         self.forget_all([task_id])
+
+    def _store_result(
+        self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **_options: Any
+    ) -> Any:
+        """In one script, so that an erasure cannot come between the look at what is stored and the write."""
+        meta = self._get_result_meta(result, state, traceback, request) | {"task_id": task_id}
+        args = {"task": task_id, "key": result_key(task_id), "result": self.encode(meta), "ttl_s": self.expires}
+        self.app.limiter.store.run(Step(_STORE, args, ignore))
+        return result
 
     def _get_result_meta(self, result: Any, state: str, traceback: Any, request: Any, **options: Any) -> Meta:
         """The customer's mark and the fingerprint go last, where `lua/lib/celery.lua` looks for them."""

@@ -39,6 +39,8 @@ class Delivery:
     is_probe: bool = False
     stage: Stage = "other"
     begun: bool = False
+    # Its lease has ended: another worker took it over, or its customer was erased.
+    is_lost: bool = False
     called_at: float | None = None
     # Of an `infer` task. They are kept from Celery, which would hold two more copies.
     arguments: tuple[list[Any], dict[str, Any]] | None = None
@@ -202,6 +204,9 @@ class Inbox:
             "recover": recover,
         }
         reply = self._store.run(Step(_HEARTBEAT, args, dict))
+        for lease in reply["lost"]:
+            if delivery := self.find(lease.partition(" ")[0]):
+                delivery.is_lost = True
         self._is_only_endpoint = bool(queues) and set(queues).isdisjoint(reply["shared_queues"])
         self.health.has_healthy_peer = bool(reply.get("has_healthy_peer"))
         self._newest_policy = reply.get("policy", self._policy)

@@ -52,6 +52,8 @@ class TaskRecord:
     tries: dict[str, Any] | None = None
     # The paid start of a long answer. It is stored with `tries`.
     hops: dict[str, Any] | None = None
+    # Its customer was erased during the last try.
+    is_erased: bool = False
 
     def claim_step(self, hold: str) -> Step[None]:
         """Raises `ClaimRefused` or `HopsFound`."""
@@ -80,7 +82,11 @@ class TaskRecord:
         if self.hops and "tries" in kept:
             kept["tries"] = kept["tries"] | {"hops": self.hops}
         args = {"task": self.task, "hold": hold, "ttl_s": WAITING_KEPT_S}
-        return Step(_CONCLUDE, args | {name: json.dumps(value) for name, value in kept.items()}, ignore)
+
+        def parse(reply: LuaTable) -> None:
+            self.is_erased = "erased" in reply
+
+        return Step(_CONCLUDE, args | {name: json.dumps(value) for name, value in kept.items()}, parse)
 
     def close_step(self, spent_key: str | None = None) -> Step[None]:
         """`spent_key` holds what the result now has."""

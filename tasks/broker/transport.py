@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # How soon a worker notices what does not wake it: the end of a pause or a delay, and a stock app's message.
 _POLL_S = 0.15
+# What Flower and the logs show of a task's arguments.
+SHOWN_KEYWORDS = ("model", "customer", "member", "lane")
 TIMEOUTS = {"socket_timeout": 30, "socket_connect_timeout": 5}
 
 
@@ -46,7 +48,7 @@ class Message(virtual.Message):  # type: ignore[misc]
     def take_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         """Leave in the message only what Flower shows."""
         args, kwargs, canvas = self.payload
-        shown = {name: kwargs[name] for name in ("model", "customer", "lane") if name in kwargs}
+        shown = {name: kwargs[name] for name in SHOWN_KEYWORDS if name in kwargs}
         self._decoded_cache = [[], shown, canvas]
         self.body = dumps(self._decoded_cache).encode()
         return args, kwargs

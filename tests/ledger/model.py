@@ -31,6 +31,7 @@ class Held:
     day: date
     at: float
     deadline: float
+    member: str | None = None
     ended: bool = False
 
 
@@ -40,6 +41,7 @@ class Account:
         self.holds, self.charges, self.grants = [], [], []
         self.override, self.cap_nano = (None, 0), None
         self.overage = 0
+        self.member_charges, self.member_limits, self.warnings = [], {}, []
 
     def today(self):
         return datetime.fromtimestamp(self.clock(), self.zone).date()
@@ -62,7 +64,16 @@ class Account:
     def granted(self):
         return sum(left for until, left in self.grants if until > self.clock())
 
-    def verdict(self, amount):
+    def member_figures(self, member):
+        """Used, held and the limit."""
+        start, end = period(self.rule["reset"], self.today())
+        used = sum(amount for day, who, amount in self.member_charges if who == member and start <= day < end)
+        own = [hold for hold in self.holds if hold.member == member and self.is_open(hold)]
+        limit = self.member_limits.get(member)
+        limit = self.rule.get("per_member") if limit is None else limit
+        return used, sum(hold.amount for hold in own if start <= hold.day < end), limit
+
+    def verdict(self, amount, member=None):
         gates = []
         if self.rule["mode"] == "hard":
             _, held, room = self.figures()
@@ -70,6 +81,9 @@ class Account:
             earlier = [self.figures(start) for start in starts - {period(self.rule["reset"], self.today())[0]}]
             spare = max(0, self.granted() - sum(max(0, held - room) for _, held, room in earlier))
             gates.append(("limit", amount, room + self.granted(), room + spare - held))
+        used, held, limit = self.member_figures(member)
+        if member and limit is not None:
+            gates.append(("member", amount, max(0, limit - used), max(0, limit - used) - held))
         if self.cap_nano is not None:
             used, held, _ = (each * self.nano_per_unit for each in self.figures(reset="weekly"))
             gates.append(("cap", amount * self.nano_per_unit, self.cap_nano - used, self.cap_nano - used - held))
@@ -77,8 +91,8 @@ class Account:
         denials += [(name, True) for name, need, _, free in gates if max(1, need) > free]
         return denials[0] if denials else True
 
-    def hold(self, amount):
-        self.holds.append(Held(amount, self.today(), self.clock(), self.clock() + self.ttl_s))
+    def hold(self, amount, member=None):
+        self.holds.append(Held(amount, self.today(), self.clock(), self.clock() + self.ttl_s, member))
         return self.holds[-1]
 
     def settle(self, hold, amount):
@@ -94,6 +108,11 @@ class Account:
                 granted += part
         self.overage += beyond - granted if self.rule["mode"] == "soft" else 0
         self.charges.append((hold.day, amount, granted))
+        self.member_charges.append((hold.day, hold.member, amount))
+        start, _ = period(self.rule["reset"], hold.day)
+        for share in self.rule.get("warn_at", ()):
+            if self.figures(hold.day)[0] >= share * self.limit() and (start, share) not in self.warnings:
+                self.warnings.append((start, share))
 
     def grant(self, amount, for_s):
         # A grant is forgotten a day after it expired.

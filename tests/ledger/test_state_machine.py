@@ -2,37 +2,42 @@
 
 import random
 from collections import Counter
-from math import inf
+from datetime import date
+from math import ceil, inf
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from tests.ledger.conftest import events
 from tests.ledger.model import Account, period
+from tokenpace.limiter import Usage
 
+MEMBERS = [None, None, "x", "y"]
 HOUR, DAY = 3600, 86400
 ZONE, TTL_S, NANO_PER_UNIT = "America/New_York", 8 * HOUR, 8000
 LIMITS = {
-    "day": {"value": 600, "reset": "daily", "mode": "hard"},
+    "day": {"value": 600, "reset": "daily", "mode": "hard", "per_member": 350},
     "week": {"value": 1500, "reset": "weekly", "mode": "hard"},
     "month": {"value": 3000, "reset": "monthly:31", "mode": "hard"},
     "ever": {"value": 6000, "reset": "never", "mode": "hard"},
-    "soft": {"value": 500, "reset": "weekly", "mode": "soft"},
+    "soft": {"value": 500, "reset": "weekly", "mode": "soft", "per_member": 400},
     "watch": {"value": 100, "reset": "monthly:10", "mode": "observe"},
 }
 
 
 class Machine:
-    def __init__(self, limiter, clock, rng):
+    def __init__(self, limiter, clock, rng, first_rule):
         self.limiter, self.clock, self.rng = limiter, clock, rng
-        self.accounts = {
-            name: Account(LIMITS["day"], clock, ZoneInfo(ZONE), TTL_S, NANO_PER_UNIT) for name in ("a", "a:{b}")
-        }
-        self.holds, self.seen = [], Counter()
+        self.first_rule = first_rule
+        self.accounts = {name: self.new_account() for name in ("a", "a:{b}")}
+        self.holds, self.seen, self.erased = [], Counter(), []
 
-    def decided(self, account, amount, outcome):
-        verdict = True if outcome else (outcome.reason, outcome.blocked)
-        assert verdict == account.verdict(amount)
+    def new_account(self):
+        return Account(self.first_rule, self.clock, ZoneInfo(ZONE), TTL_S, NANO_PER_UNIT)
+
+    def decided(self, account, amount, member, outcome):
+        verdict = True if outcome else ("member" if outcome.level == "member" else outcome.reason, outcome.blocked)
+        assert verdict == account.verdict(amount, member)
         self.seen[verdict] += 1
         return bool(outcome)
 
@@ -42,15 +47,16 @@ class Machine:
         return self.rng.choice([0, left, left + 1, *(self.rng.randrange(400) for _ in range(6))])
 
     def reserve(self, name, account):
-        amount = self.amount(name)
-        self.decided(account, amount, self.limiter.check(name, "chat", amount))
-        if self.decided(account, amount, hold := self.limiter.admit(name, "chat", amount)):
-            self.holds.append((account, hold, account.hold(amount)))
+        amount, member, model = self.amount(name), self.rng.choice(MEMBERS), self.rng.choice(["rated", "other"])
+        self.decided(account, amount, member, self.limiter.check(name, "chat", amount, member=member))
+        hold = self.limiter.admit(name, "chat", amount, member=member, context={"model": model})
+        if self.decided(account, amount, member, hold):
+            self.holds.append((account, hold, account.hold(amount, member)))
 
     def allow(self, name, account):
-        amount, key = self.amount(name), str(self.rng.random())
-        if self.decided(account, amount, self.limiter.allow(name, "chat", amount, key=key)):
-            account.settle(account.hold(amount), amount)
+        amount, key, member = self.amount(name), str(self.rng.random()), self.rng.choice(MEMBERS)
+        if self.decided(account, amount, member, self.limiter.allow(name, "chat", amount, key=key, member=member)):
+            account.settle(account.hold(amount, member), amount)
             assert self.limiter.allow(name, "chat", amount, key=key)
 
     def end(self, *_):
@@ -61,9 +67,13 @@ class Machine:
         account, hold, twin = self.rng.choice(recent)
         action = self.rng.choice(["settle", "settle", "settle", "release", "renew"])
         if action == "settle":
-            amount = self.rng.randrange(2 * min(hold.amount, 400) + 1)
+            used = amount = self.rng.randrange(2 * min(hold.amount, 400) + 1)
+            if self.rng.random() < 0.5:
+                fresh, cached, output, thinking = (self.rng.randrange(amount // 8 + 1) for _ in range(4))
+                used = Usage(fresh + cached, cached, output, thinking)
+                amount = ceil(2 * fresh + cached / 4 + 5 * (output + thinking)) if hold.model == "rated" else used.total
             expected = "repeat" if twin.ended else "open" if account.is_open(twin) else "expired"
-            assert self.limiter.settle(hold, amount).state == expected
+            assert self.limiter.settle(hold, used).state == expected
             self.seen[expected] += 1
             account.settle(twin, amount)
         elif action == "release":
@@ -75,6 +85,16 @@ class Machine:
 
     def wait(self, *_):
         self.clock.advance(self.rng.choice([1, HOUR, 5 * HOUR, 7 * HOUR, TTL_S, DAY, 6 * DAY]))
+
+    def erase(self, name, account):
+        self.limiter.erase(name)
+        self.erased.append(account)
+        self.accounts[name] = self.new_account()
+
+    def limit_member(self, name, account):
+        member, value = self.rng.choice(MEMBERS[2:]), self.rng.choice([None, 0, 200, 900])
+        self.limiter.set_limit(name, "chat", value, member=member)
+        account.member_limits[member] = value
 
     def change(self, name, account):
         rng, limiter = self.rng, self.limiter
@@ -97,6 +117,8 @@ class Machine:
             balance = self.limiter.balance(name)
             assert (balance.used, balance.held) == account.figures()[:2]
             assert (balance.limit, balance.granted) == (account.limit(), account.granted())
+            balance = self.limiter.balance(name, member=(member := self.rng.choice(MEMBERS[2:])))
+            assert (balance.used, balance.held, balance.limit) == account.member_figures(member)
         amounts = [twin.amount for account, _, twin in self.holds if account.is_open(twin)]
         assert self.limiter.ledger.totals() == (len(amounts), sum(amounts))
 
@@ -110,23 +132,54 @@ class Machine:
             start, _ = period(account.rule["reset"], account.today())
             assert sum(each["amount"] for each in changes if each["day"] >= str(start)) == self.limiter.value(name)
             assert sum(event.data["amount"] for event in own if event.type == "meter-overage") == account.overage
-            [row] = self.limiter.export(name, by="total")
-            assert (row.used, row.overage) == (sum(each["amount"] for each in changes), account.overage)
-            assert row.cost_usd * 10**9 == row.used * NANO_PER_UNIT
+            rows = list(self.limiter.export(name, by="total", group_by=["member"]))
+            assert sum(row.overage for row in rows) == account.overage
+            for member in MEMBERS:
+                charged = sum(amount for _, who, amount in account.member_charges if who == member)
+                assert sum(row.used for row in rows if row.member == member) == charged
+            assert all(row.cost_usd * 10**9 == row.used * NANO_PER_UNIT for row in rows)
+        everybody = [*self.accounts.values(), *self.erased]
+        total = sum(amount for account in everybody for _, amount, _ in account.charges)
+        assert sum(row.used for row in self.limiter.export(by="total")) == total
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_ledger_agrees_with_the_model(make_limiter, clock, seed):
+def make_machine(make_limiter, clock, seed, limits):
+    first = next(iter(limits))
     plans = {
-        name: {"default": name == "day", "entitlements": {"chat": {"limit": limit | {"credit": "token"}}}}
-        for name, limit in LIMITS.items()
+        name: {"default": name == first, "entitlements": {"chat": {"limit": limit | {"credit": "token"}}}}
+        for name, limit in limits.items()
     }
-    credits = {"token": {"price": 0.00002, "overhead_cost": NANO_PER_UNIT / 1e9}}
-    rng = random.Random(seed)
-    machine = Machine(make_limiter(plans=plans, credits=credits, timezone=ZONE, hold_ttl=TTL_S), clock, rng)
-    operations = [machine.reserve, machine.allow, machine.end, machine.wait, machine.change]
-    for operation in rng.choices(operations, [6, 1, 6, 2, 2], k=700):
-        operation(*rng.choice(list(machine.accounts.items())))
+    rates = {"rated": {"input": 2, "cached": 0.25, "output": 5}}
+    credits = {"token": {"price": 0.00002, "overhead_cost": NANO_PER_UNIT / 1e9, "rates": rates}}
+    limiter = make_limiter(plans=plans, credits=credits, timezone=ZONE, hold_ttl=TTL_S)
+    return Machine(limiter, clock, random.Random(seed), limits[first])
+
+
+def run(machine, steps, **weights):
+    weights = {"reserve": 6, "allow": 1, "end": 6, "wait": 2, "limit_member": 0.3, "erase": 0.1} | weights
+    for name in machine.rng.choices(list(weights), weights.values(), k=steps):
+        getattr(machine, name)(*machine.rng.choice(list(machine.accounts.items())))
         machine.compare()
     machine.compare_events_and_export()
-    assert {True, ("limit", True), ("limit", False), "open", "expired", "repeat"} <= set(machine.seen)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_ledger_agrees_with_the_model(make_limiter, clock, seed):
+    run(machine := make_machine(make_limiter, clock, seed, LIMITS), 700, change=2)
+    assert machine.erased
+    assert {True, ("limit", True), ("limit", False), ("member", False), "open", "expired", "repeat"} <= set(
+        machine.seen
+    )
+
+
+@pytest.mark.parametrize("plan", ["day", "soft"])
+def test_warnings_agree_with_the_model(make_limiter, clock, plan):
+    run(
+        machine := make_machine(make_limiter, clock, 1, {plan: LIMITS[plan] | {"warn_at": [0.25, 0.75, 1.0]}}),
+        400,
+        erase=0,
+    )
+    for name, account in machine.accounts.items():
+        given = [event.data for event in events(machine.limiter, "meter-warning") if event.customer == name]
+        starts = [period(account.rule["reset"], date.fromisoformat(each["day"]))[0] for each in given]
+        assert list(zip(starts, [each["share"] for each in given], strict=True)) == account.warnings != []

@@ -45,16 +45,23 @@ local function customer_of(flow)
 end
 
 -- A new flow goes first. If a crowd of them did, those with large calls would take the quota together, round after
--- round. So each starts some part of one call further back.
-local function spread_crowd(lane)
-  if redis.call('ZCOUNT', lane.base, '-inf', '(0') <= CROWD then return end
+-- round. So each starts some part of one call further back. Nor may a busy customer keep passing others with new flows,
+-- as they could with one for each of their members.
+local function place_new_flows(lane)
+  local new = redis.call('ZCOUNT', lane.base, '-inf', '(0')
+  if new == 0 or new <= CROWD and lane.room > 0 then return end
   local turns = turns_key(prefix, lane.rank, lane.model)
+  local now = tonumber(redis.call('ZSCORE', turns, '')) or 0
   for _, flow in ipairs(redis.call('ZRANGEBYSCORE', lane.base, '-inf', '(0', 'LIMIT', 0, 500)) do
-    local part = tonumber(redis.sha1hex(flow):sub(1, 4), 16) / 2 ^ 16
-    local size = #(redis.call('LINDEX', queue_list(flow), -1) or '')
-    local at = turns_next(turns, customer_of(flow)) + part * size * USUAL_RATE
-    redis.call('ZADD', turns, at, 'c' .. customer_of(flow))
-    redis.call('ZADD', lane.base, at, flow)
+    local at = turns_next(turns, customer_of(flow))
+    if at > now then
+      redis.call('ZADD', lane.base, at, flow)
+    elseif new > CROWD then
+      local part = tonumber(redis.sha1hex(flow):sub(1, 4), 16) / 2 ^ 16
+      at = at + part * #(redis.call('LINDEX', queue_list(flow), -1) or '') * USUAL_RATE
+      redis.call('ZADD', turns, at, 'c' .. customer_of(flow))
+      redis.call('ZADD', lane.base, at, flow)
+    end
   end
 end
 
@@ -64,7 +71,7 @@ local function open_lane(rank, group, model)
   if sets == 0 then return end
   local lane = {rank = rank, group = group, model = model, base = base, heads = {}, has = {}}
   lane.room = A.group_room[rank .. group] or A.group_limit
-  spread_crowd(lane)
+  place_new_flows(lane)
   for class, suffix in pairs(CLASSES) do
     if redis.call('EXISTS', base .. suffix) == 1 then
       for _, flow in ipairs(redis.call('ZRANGEBYSCORE', base .. suffix, ASLEEP, NOW_US, 'LIMIT', 0, 200)) do

@@ -1,16 +1,22 @@
 -- A live worker renews its leases and reports; it may also bring back the messages of dead workers.
 -- Keys:      see lib/queue.lua; workers (hash: worker -> MessagePack {until_us, report})
 -- Arguments: worker, endpoint, leases, lease_us, report (nil when leaving), report_us (how long it stands), recover
--- Reply:     {recovered, shared_queues (those that a worker of another endpoint serves), and of this endpoint's
---            other workers: has_healthy_peer, policy (the newest)}
+-- Reply:     {recovered, lost (leases that have ended), shared_queues (those that a worker of another endpoint
+--            serves), and of this endpoint's other workers: has_healthy_peer, policy (the newest)}
 -- Uses: queue
+local lost = {}
 for first = 1, #A.leases, 500 do
   local entries = {}
   for i = first, math.min(first + 499, #A.leases) do
     entries[#entries + 1] = NOW_US + A.lease_us
     entries[#entries + 1] = A.leases[i]
   end
-  redis.call('ZADD', P .. 'queue-leases', 'XX', unpack(entries))
+  if redis.call('ZADD', P .. 'queue-leases', 'XX', 'CH', unpack(entries)) < #entries / 2 then
+    local scores = redis.call('ZMSCORE', P .. 'queue-leases', unpack(A.leases, first, first + #entries / 2 - 1))
+    for i, score in ipairs(scores) do
+      if not score then lost[#lost + 1] = A.leases[first + i - 1] end
+    end
+  end
 end
 
 if A.report then
@@ -19,7 +25,8 @@ else
   redis.call('HDEL', P .. 'workers', A.worker)
 end
 
-local reply = {shared_queues = {}, recovered = A.recover and queue_restore_due('queue-leases', true) or 0}
+local recovered = A.recover and queue_restore_due('queue-leases', true) or 0
+local reply = {shared_queues = {}, lost = lost, recovered = recovered}
 local workers = redis.call('HGETALL', P .. 'workers')
 for i = 1, #workers, 2 do
   local entry = cmsgpack.unpack(workers[i + 1])

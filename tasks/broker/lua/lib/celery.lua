@@ -3,9 +3,13 @@
 
 local FINAL_STATES = {SUCCESS = true, FAILURE = true, REVOKED = true}
 
+local function celery_state(key)
+  return redis.call('GETRANGE', key, 0, 31):match('^{"status": ?"(%u+)"')
+end
+
 -- Whether the task has a final result, and the fingerprint of the request that it answers, if backend.py added one.
 local function celery_result(key)
-  if not FINAL_STATES[redis.call('GETRANGE', key, 0, 31):match('^{"status": ?"(%u+)"') or ''] then return false end
+  if not FINAL_STATES[celery_state(key) or ''] then return false end
   return true, redis.call('GETRANGE', key, -128, -1):match('"tokenpace_request": "(%x+)"')
 end
 
