@@ -27,7 +27,7 @@ def commands(
         "client": [*two, *words],
         "isolation": [*two, *words],
         "chaos": [],
-        "bulk": ["kills", "quota", "forecast", "memory", *for_bulk],
+        "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }
 
 

@@ -1,6 +1,7 @@
 """The `tokenpace` command. Each command imports what is heavy itself, so that `--help` is quick."""
 
 import functools
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from tokenpace.cli.demo.command import demo
 from tokenpace.cli.flower import flower
 from tokenpace.cli.init import init
 from tokenpace.cli.run.command import run
+from tokenpace.cli.run.join import join
 from tokenpace.cli.standin import standin
 from tokenpace.cli.status import status
 from tokenpace.cli.up import up
@@ -52,6 +54,7 @@ app.command()(up)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(worker)
 app.command(context_settings={"ignore_unknown_options": True})(flower)
 app.command()(run)
+app.command()(join)
 app.command()(status)
 app.command()(operate.quota)
 app.command()(operate.pause)
@@ -62,6 +65,9 @@ app.add_typer(_customer_commands(), name="customer")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A prompt, a key or a path may hold what the locale's encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tokenpace")
     except TokenpaceError as error:

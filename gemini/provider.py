@@ -17,11 +17,11 @@ from tokenpace.config import ConfigError, Settings
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.async_connections import AsyncConnections
 from tokenpace.gemini.connections import Connections, Exchange
-from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.redact import redact
 from tokenpace.gemini.refusals import Failure, classify, pause, unknown
 from tokenpace.gemini.reply import ACCOUNT_DISABLED, Received, Reply, token_count, visible_text
 from tokenpace.gemini.request import VERTEX_TIER_HEADER, Json, WireRequest, read
+from tokenpace.gemini.responses import take_chunk, take_whole, whole_body
 from tokenpace.gemini.sdk import client_certificate
 from tokenpace.gemini.sdk_sender import SdkSender
 
@@ -84,23 +84,24 @@ class Gemini:
         with (
             self._connections.exchange(self._allowed_s(request)) as exchange,
             sink.watching(exchange.cut) if sink else nullcontext(),
-            self._judging(request, reply, exchange, is_streamed=sink is not None),
+            self._judging(request, reply, exchange, sink),
         ):
             for received in self._sender.send(request, is_streamed=sink is not None):
-                text = _take(reply, received, is_streamed=sink is not None)
                 if sink:
-                    sink.push(text)
+                    take_chunk(reply, received, sink.push)
+                else:
+                    take_whole(request, reply, received)
         return reply
 
     def receive(self, request: WireRequest, reply: Reply, *, is_streamed: bool) -> Generator[Received, None, None]:
         """As `generate`, for a caller who wants what comes as it came. Closing it stops the call."""
         with (
             self._connections.exchange(self._allowed_s(request)) as exchange,
-            self._judging(request, reply, exchange, is_streamed=is_streamed),
+            self._judging(request, reply, exchange),
         ):
             for received in self._sender.send(request, is_streamed=is_streamed):
-                _take(reply, received, is_streamed=is_streamed)
-                yield received
+                if taken := take_chunk(reply, received) if is_streamed else take_whole(request, reply, received):
+                    yield taken
 
     async def async_receive(
         self, request: WireRequest, reply: Reply, *, is_streamed: bool
@@ -109,19 +110,21 @@ class Gemini:
             self.async_connections.exchange(self._allowed_s(request)) as exchange,
             aclosing(self._sender.async_send(request, is_streamed=is_streamed)) as coming,
         ):
-            with self._judging(request, reply, exchange, is_streamed=is_streamed):
+            with self._judging(request, reply, exchange):
                 while True:
                     async with asyncio.timeout(exchange.left_s):
                         if (received := await anext(coming, None)) is None:
                             break
-                    _take(reply, received, is_streamed=is_streamed)
-                    yield received
+                    if taken := take_chunk(reply, received) if is_streamed else take_whole(request, reply, received):
+                        yield taken
 
     def _allowed_s(self, request: WireRequest) -> float:
         return min(self._timeout_s, request.timeout_s or self._timeout_s)
 
     @contextmanager
-    def _judging(self, request: WireRequest, reply: Reply, exchange: Exchange, *, is_streamed: bool) -> Iterator[None]:
+    def _judging(
+        self, request: WireRequest, reply: Reply, exchange: Exchange, sink: Sink | None = None
+    ) -> Iterator[None]:
         """Say in the reply how the block's exchange ended."""
         try:
             yield
@@ -131,8 +134,8 @@ class Gemini:
         finally:
             reply.was_sent = exchange.sent_at is not None
             reply.late_s = (exchange.sent_at or exchange.began_at) - exchange.began_at
-        has_answer = len(reply.vectors) == len(request.inputs) if request.is_embedding else reply.parts or reply.counts
-        reply.is_whole = not is_streamed and bool(has_answer)
+        if sink is not None and not sink.reader_left and _can_resume(request, reply):
+            reply.finish_reason, reply.error = "CONTINUATION", None
         if reply.finish_reason == ACCOUNT_DISABLED and not any(map(visible_text, reply.parts.values())):
             reply.failure = pause("access", f"the provider has disabled the account ({ACCOUNT_DISABLED})", gap_s=0.5)
         # The provider can send a finish reason and then say that the answer failed. A mere cut takes nothing back.
@@ -153,7 +156,7 @@ class Gemini:
         with self._connections.exchange(min(self._timeout_s, _COUNT_TIMEOUT_S)) as exchange:
             try:
                 [received] = self._sender.send(question)
-                counted = decode_reply(received.text)
+                counted, _ = whole_body(received.text)
             except Exception as error:  # noqa: BLE001 - the estimate serves, whatever the cause
                 raise CountFailed(self._failure(error, exchange, request)) from None
         if (total := token_count(read(counted, "totalTokens"))) is None:
@@ -203,9 +206,8 @@ class Gemini:
         return unknown("no_answer", message)
 
 
-def _take(reply: Reply, received: Received, *, is_streamed: bool) -> str:
-    """Gives the text that it adds to the answer."""
-    data = decode_reply(received.text)
-    if is_streamed and isinstance(error := read(data, "error"), dict):
-        errors.APIError.raise_error(error.get("code") or 500, data, None)
-    return reply.add(data, received.headers)
+def _can_resume(request: WireRequest, reply: Reply) -> bool:
+    """Whether a stream broke off at a new checkpoint. After further text, going on would repeat that for the reader."""
+    token = reply.extras.get("continuationToken")
+    is_new = isinstance(token, str) and token != read(request.body, "continuationToken")
+    return request.may_continue and not reply.is_complete and reply.is_at_checkpoint and is_new

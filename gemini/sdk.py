@@ -104,7 +104,8 @@ def schema_of_type(kind: Any, backend: str) -> types.Schema | None:
     """A class or a type hint as the SDK sends it. None if the SDK cannot, on this backend."""
     place: Any = SimpleNamespace(vertexai=backend == "vertex")
     try:
-        return _transformers.t_schema(place, kind)
+        # The config has conversions of its own, as for a Literal.
+        return _transformers.t_schema(place, types.GenerateContentConfig(response_schema=kind).response_schema)
     except (ValueError, TypeError, KeyError):
         return None
 

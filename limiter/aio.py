@@ -38,6 +38,7 @@ class AsyncLimiter:
         self.set_limit = self._awaitable(limiter.set_limit)
         self.set_cap = self._awaitable(limiter.set_cap)
         self.set_deployment_cap = self._awaitable(limiter.set_deployment_cap)
+        self.erase = self._awaitable(limiter.erase)
         self.grant = self._awaitable(limiter.grant)
         self.correct = self._awaitable(Slot.correct)
         self.cancel = self._awaitable(Slot.cancel)

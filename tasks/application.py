@@ -23,9 +23,11 @@ from tokenpace.limiter.store import unavailable
 from tokenpace.tasks.arguments import as_json_data, lane_for_priority
 from tokenpace.tasks.broker import Flow, Flows, Inbox, headers
 from tokenpace.tasks.broker.app import OwnRedisApp
+from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.inbox import policy_version
 from tokenpace.tasks.broker.links import mark_links
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
+from tokenpace.tasks.broker.transport import SHOWN_KEYWORDS
 from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
 from tokenpace.tasks.reading import Lookout, Presence
 from tokenpace.tasks.result import InferResult
@@ -125,7 +127,7 @@ class App(OwnRedisApp):
 
     def describe(self, kwargs: dict[str, Any]) -> str:
         """What Flower and the logs show of a call's arguments."""
-        return repr({name: kwargs[name] for name in ("model", "customer", "lane") if isinstance(kwargs.get(name), str)})
+        return repr({name: kwargs[name] for name in SHOWN_KEYWORDS if isinstance(kwargs.get(name), str)})
 
     def sort(self, queue: str, message: Any) -> Flow | None:
         """The flow of an `infer` message that a stock Celery app sent. None for any other, or one that will fail."""
@@ -152,6 +154,7 @@ class App(OwnRedisApp):
         endpoint = sent.pop(headers.ENDPOINT, self.settings.gemini.name)
         # A task that is sent again with its old headers may have new arguments.
         sent.pop(headers.REQUEST, None)
+        sent.pop(headers.CUSTOMER, None)
         link_fingerprint = sent.pop(headers.LINK, None)
         options["serializer"] = "json"
         overdue_at = math.inf
@@ -168,15 +171,14 @@ class App(OwnRedisApp):
         self.check_model(arguments.model)
         if arguments.customer is not None:
             sent[headers.POLICY] = self._policy_version
+            sent[headers.CUSTOMER] = customer_mark(self.settings, arguments.customer)
         fingerprint = sent[headers.REQUEST] = link_fingerprint or arguments.fingerprint(endpoint)
         if self.inbox is None:
             sent[headers.LINKS] = mark_links(ARGUMENTS, options, fingerprint)
         sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
-        if (wait_s := arguments.max_wait_s) is not None:
+        if arguments.max_wait is not None:
             task_id = options["task_id"] = options.get("task_id") or str(uuid.uuid4())
-            wait_s = self.waits.left_s(
-                task_id, fingerprint, arguments.model, _delay_s(options) + wait_s, is_sender=True
-            )
+            wait_s = self.waits.left_s(task_id, fingerprint, arguments, delay_s=_delay_s(options), is_sender=True)
             overdue_at = time.monotonic() + wait_s
         return args, kwargs | {"model": arguments.model}
 

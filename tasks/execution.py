@@ -47,7 +47,7 @@ def run_directly(services: Services, arguments: InferArguments) -> Json:
         call = DirectCall(services, arguments.model, begin, None if hops else arguments.max_wait_s)
         try:
             conclusion = call.run(DiscardingSink() if arguments.stream else None)
-        except (BudgetExceeded, InvalidRequest) as error:
+        except (BudgetExceeded, InvalidRequest, ProviderError) as error:
             if hops is None:
                 raise
             return call.attempt.cut_short(str(error))
@@ -75,10 +75,12 @@ class DeliveredTry:
         """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
         if self._delivery.flow and self._delivery.flow.deaths > ALONE_AFTER_DEATHS:
             return self._end_killer()
-        if (wait_s := arguments.max_wait_s) is not None:
-            left_s = self._waits.left_s(self._record.task, self._record.fingerprint, arguments.model, wait_s)
-            self._wait_until = time.monotonic() + left_s
-        return self._run(arguments)
+        self._wait_until = self._waits.left_s(self._record.task, self._record.fingerprint, arguments) + time.monotonic()
+        result = self._run(arguments)
+        if self._record.is_erased:
+            # Celery would hand the answer to the next link of a chain.
+            raise Unwanted
+        return result
 
     def _run(self, arguments: InferArguments) -> Json:
         hops = Hops(**self._record.hops) if self._record.hops else None
@@ -89,10 +91,14 @@ class DeliveredTry:
             caller, admission = self._enter(attempt)
         except HopsFound:
             return self._run(arguments)
-        except (BudgetExceeded, InvalidRequest) as error:
-            if hops is None:
+        except (BudgetExceeded, InvalidRequest, ProviderError) as error:
+            if hops is None or error.fields.get("kind") == "reader_left":
                 raise
             return attempt.cut_short(str(error))
+        except Unwanted:
+            if hops is None or not self._delivery.is_cancelled():
+                raise
+            return attempt.cut_short("the task expired or was revoked")
         except CountLater:
             raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
         if not isinstance(admission, Admission):

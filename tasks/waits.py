@@ -1,6 +1,7 @@
 """`max_wait` for queued tasks. No worker fetches those of a paused model, so they are ended where they lie."""
 
 import json
+import math
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,8 @@ from tokenpace.limiter.errors import OPEN_PAUSE_S, Overloaded, overloaded
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.scripts import Script, Step
 from tokenpace.limiter.store import Store
+from tokenpace.tasks.arguments import InferArguments
+from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
 
 _WAIT_UNTIL, _OVERDUE, _GIVE_UP = (Script(__file__, name) for name in ("wait_until", "overdue", "give_up"))
@@ -18,10 +21,20 @@ class Waits:
     def __init__(self, store: Store, settings: Settings, backend: Any) -> None:
         self._store, self._settings, self._backend = store, settings, backend
 
-    def left_s(self, task: str, fingerprint: str, model: str, wait_s: float, *, is_sender: bool = False) -> float:
+    def left_s(
+        self, task: str, fingerprint: str, call: InferArguments, *, delay_s: float = 0, is_sender: bool = False
+    ) -> float:
         """The wait begins with the sender's call, or with a worker's first if a stock Celery app sent the task."""
-        wait_us = round(min(wait_s, WAITING_KEPT_S) * 1e6)
-        args = {"task": task, "fingerprint": fingerprint, "model": model, "wait_us": wait_us, "is_sender": is_sender}
+        if (wait_s := call.max_wait_s) is None:
+            return math.inf
+        args = {
+            "task": task,
+            "fingerprint": fingerprint,
+            "model": call.model,
+            "mark": customer_mark(self._settings, call.customer) if call.customer else "",
+            "wait_us": round(min(delay_s + wait_s, WAITING_KEPT_S) * 1e6),
+            "is_sender": is_sender,
+        }
         return float(self._store.run(Step(_WAIT_UNTIL, args | {"ttl_s": WAITING_KEPT_S}, dict))["left_us"] / 1e6)
 
     def end_overdue(self, task: str | None = None) -> None:
@@ -31,7 +44,7 @@ class Waits:
             error = error_for(due["model"])
             outcome = json.dumps({"overloaded": True, "message": str(error), "fields": error.fields})
             if self._store.run(Step(_GIVE_UP, {**due, "outcome": outcome, "ttl_s": WAITING_KEPT_S}, dict)):
-                self._backend.fail_queued(due["task"], due["fingerprint"], error)
+                self._backend.fail_queued(due["task"], due["fingerprint"], due["mark"], error)
 
     def error(self, model: str) -> Overloaded:
         if model not in self._settings.models:

@@ -11,12 +11,15 @@ from celery.backends.redis import RedisBackend, ResultConsumer
 from celery.result import AsyncResult
 
 from tokenpace.limiter.forks import reset_after_fork
+from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.record import has_left, id_taken, result_key, stream_keys
 from tokenpace.tasks.broker.transport import TIMEOUTS
 
 Meta = dict[str, Any]
+
+_STORE = Script(__file__, "store_result")
 
 
 class CheckedResult(AsyncResult):  # type: ignore[misc]
@@ -79,9 +82,9 @@ class Backend(RedisBackend):  # type: ignore[misc]
         if not has_left(self.app.limiter.store, task_id):
             super().mark_as_revoked(task_id, *args, **options)
 
-    def fail_queued(self, task_id: str, fingerprint: str, error: Exception) -> None:
+    def fail_queued(self, task_id: str, fingerprint: str, mark: str | None, error: Exception) -> None:
         """For those who wait. Links and chords hear of it when a worker takes the task's message."""
-        request = Context(id=task_id, headers={headers.REQUEST: fingerprint})
+        request = Context(id=task_id, headers={headers.REQUEST: fingerprint, headers.CUSTOMER: mark})
         self.store_result(task_id, error, states.FAILURE, request=request)
 
     def final_results(self, task_ids: Collection[str]) -> dict[str, Meta]:
@@ -109,11 +112,21 @@ class Backend(RedisBackend):  # type: ignore[misc]
     def _forget(self, task_id: str) -> None:
         self.forget_all([task_id])
 
+    def _store_result(
+        self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **_options: Any
+    ) -> Any:
+        """In one script, so that an erasure cannot come between the look at what is stored and the write."""
+        meta = self._get_result_meta(result, state, traceback, request) | {"task_id": task_id}
+        args = {"task": task_id, "key": result_key(task_id), "result": self.encode(meta), "ttl_s": self.expires}
+        self.app.limiter.store.run(Step(_STORE, args, ignore))
+        return result
+
     def _get_result_meta(self, result: Any, state: str, traceback: Any, request: Any, **options: Any) -> Meta:
-        """The fingerprint goes last, where `lua/lib/celery.lua` looks for it."""
+        """The customer's mark and the fingerprint go last, where `lua/lib/celery.lua` looks for them."""
         meta: Meta = super()._get_result_meta(result, state, traceback, request, **options)
-        if fingerprint := (getattr(request, "headers", None) or {}).get(headers.REQUEST):
-            meta |= {"task_id": request.id, headers.REQUEST: fingerprint}
+        sent = getattr(request, "headers", None) or {}
+        if marks := {name: sent[name] for name in (headers.CUSTOMER, headers.REQUEST) if sent.get(name)}:
+            meta |= {"task_id": request.id, **marks}
         return meta
 
     def _maybe_resolve_from_buffer(self, result: Any) -> None:

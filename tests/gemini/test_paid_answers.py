@@ -8,7 +8,7 @@ import pytest
 from tests.gemini.conftest import answer, events, refusal
 from tokenpace.gemini.provider import Gemini
 from tokenpace.tasks import ProviderError
-from tokenpace.tasks.bulk.output import answer_fields
+from tokenpace.tasks.bulk.verdicts import answer_fields
 
 RESERVED = {"__type__": "datetime", "__value__": "never"}
 
