@@ -26,6 +26,8 @@ def commands(
         "pacer": [],
         "client": [*two, *words],
         "isolation": [*two, *words],
+        "sharing": [*two, *words],
+        "routes": [*two, *words],
         "chaos": [],
         "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }

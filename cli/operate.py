@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Model = Annotated[str, typer.Argument(help="A model in the configuration.")]
 
+Place = Annotated[str | None, typer.Option("--endpoint", help="Only at this one: gemini, or a name under endpoints.")]
+
 _SOURCES = {"file": "the configuration file", "operator": "an operator", "provider": "the provider's refusal"}
 
 
@@ -21,12 +23,13 @@ def quota(
     rpd: Annotated[int | None, typer.Option(help="Requests per day.")] = None,
     spend_per_10m: Annotated[float | None, typer.Option("--spend-per-10m", help="USD per ten minutes.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the file's quota.")] = False,
+    endpoint: Place = None,
 ) -> None:
     """Show a model's quota, or change it for every worker."""
     changes = any(value is not None for value in (tpm, rpm, rpd, spend_per_10m))
     if reset and changes:
         raise typer.BadParameter("give either --reset or a new quota")
-    with _control() as control:
+    with _control(endpoint) as control:
         if reset:
             control.reset_quota(model)
         elif changes:
@@ -45,16 +48,20 @@ def quota(
         typer.echo(f"It is paused: {view.pause_detail or view.paused_for}")
 
 
-def pause(model: Model, reason: Annotated[str, typer.Option(help="Shown in the status and in Flower.")] = "") -> None:
+def pause(
+    model: Model,
+    reason: Annotated[str, typer.Option(help="Shown in the status and in Flower.")] = "",
+    endpoint: Place = None,
+) -> None:
     """Start no more calls to a model. Its tasks stay queued, and calls in flight finish."""
-    with _control() as control:
+    with _control(endpoint) as control:
         control.pause(model, reason or "paused by an operator")
     typer.echo(f"{model} is paused until `tokenpace resume`.")
 
 
-def resume(model: Model) -> None:
+def resume(model: Model, endpoint: Place = None) -> None:
     """End a model's pause or slow-down, whatever began it."""
-    with _control() as control:
+    with _control(endpoint) as control:
         control.resume(model)
         view = control.view(model)
     still = f"is still paused: {view.pause_detail or view.paused_for}"
@@ -83,7 +90,7 @@ def move(
 
 
 @contextmanager
-def _control() -> Iterator["PacerControl"]:
+def _control(endpoint: str | None) -> Iterator["PacerControl"]:
     from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.config import load_settings
     from tokenpace.limiter.pacer import PacerControl
@@ -91,4 +98,4 @@ def _control() -> Iterator["PacerControl"]:
 
     settings = load_settings()
     with redis_for(settings):
-        yield PacerControl(Store(settings), settings)
+        yield PacerControl(Store(settings), settings if endpoint is None else settings.at(endpoint))

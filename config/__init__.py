@@ -2,7 +2,8 @@
 
 from tokenpace.config.errors import ConfigError, TokenpaceError
 from tokenpace.config.load import config_path, load_settings, parse_settings
-from tokenpace.config.settings import ModelSettings, Settings
+from tokenpace.config.models import ModelSettings
+from tokenpace.config.settings import Settings
 
 __all__ = [
     "ConfigError",

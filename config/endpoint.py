@@ -1,4 +1,4 @@
-"""Where requests go: the `[gemini]` table."""
+"""Where requests go: the `[gemini]` table, and those under `[endpoints]`."""
 
 import os
 import re
@@ -23,6 +23,10 @@ class Endpoint(Section):
     api_version: str | None = None
     project: _Word | None = None
     location: _Word | None = None
+    # The environment variable that has its API key, in place of the usual two.
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
+    # On Vertex: only Provisioned Throughput, or only pay-as-you-go. Unset, Vertex spills from the first to the second.
+    request_type: Literal["dedicated", "shared"] | None = None
 
     @field_validator("base_url")
     @classmethod
@@ -39,6 +43,8 @@ class Endpoint(Section):
             raise ValueError('project and location go together; add the other, such as location = "global"')
         if self.project and self.backend != "vertex":
             raise ValueError('project and location are for Vertex; add backend = "vertex", or remove them')
+        if self.request_type and self.backend != "vertex":
+            raise ValueError('request_type is for Vertex; add backend = "vertex", or remove it')
         return self
 
     @cached_property
@@ -52,7 +58,12 @@ class Endpoint(Section):
         return GOOGLE if _GOOGLE_URL.fullmatch(address) else address
 
     @cached_property
+    def account(self) -> str:
+        """Uploaded files, caches and thought signatures are valid at every endpoint of one account."""
+        place = "/".join(filter(None, [self.backend, self.project, self.location, self.api_key_env]))
+        return place if self.server == GOOGLE else f"{place}@{self.server}"
+
+    @cached_property
     def name(self) -> str:
         """Such as "developer", "vertex/my-project/us" or "developer@http://127.0.0.1:8089"."""
-        place = "/".join(filter(None, [self.backend, self.project, self.location]))
-        return place if self.server == GOOGLE else f"{place}@{self.server}"
+        return f"{self.account}+{self.request_type}" if self.request_type else self.account

@@ -5,7 +5,7 @@ import re
 import time
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Self
 from urllib.parse import parse_qsl, quote
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
@@ -13,52 +13,12 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.config.errors import ConfigError
 from tokenpace.config.estimates import EstimateSettings
-from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, split_url, suggest
+from tokenpace.config.fields import Count, Positive, Seconds, Section, split_url, suggest
+from tokenpace.config.models import ModelSettings, Weights, is_embedding_model, with_shared_quotas
 from tokenpace.config.paths import embedded_socket
-from tokenpace.config.policy import Policy
+from tokenpace.config.policy import Name, Policy
 
-
-class Prices(Section):
-    """USD per million tokens. Cached input costs as much as other input unless it has its own price."""
-
-    input: NonNegative
-    output: NonNegative
-    cached: NonNegative | None = None
-    # USD per thousand searches. Unset, it is the price table's.
-    search: NonNegative | None = None
-
-
-class Weights(Section):
-    """How much of the token quota one token of each kind uses."""
-
-    input: Positive = 1.0
-    cached: NonNegative | None = None
-    output: NonNegative = 0.0
-    thinking: NonNegative | None = None
-
-    def weigh(self, input: int, cached: int, output: int, thinking: int) -> int:
-        """Quota used by a call. `cached` is part of `input`; `thinking` is not part of `output`."""
-        return round(
-            (input - cached) * self.input
-            + cached * (self.input if self.cached is None else self.cached)
-            + output * self.output
-            + thinking * (self.output if self.thinking is None else self.thinking)
-        )
-
-
-class ModelSettings(Section):
-    tpm: Count
-    rpm: Count | None = None
-    rpd: Count | None = None
-    spend_per_10m: Positive | None = None
-    # `tpm` and `rpm` are counted over this span.
-    window: Annotated[Seconds, Field(ge=1, le=3600)] = 60.0
-    # For requests that state none.
-    max_output_tokens: Annotated[Count, Field(le=2**20)] | None = None
-    count: Literal["auto", "estimate", "api"] = "auto"
-    count_rpm: Count = 3000
-    prices: Prices | None = None
-    weights: Weights | None = None
+FIRST_ENDPOINT = "gemini"
 
 
 class WorkerSettings(Section):
@@ -84,11 +44,13 @@ class Settings(Policy):
     give_up_after: Seconds = 900.0
     max_request_mb: Positive = 20.0
     gemini: Endpoint = Field(default_factory=Endpoint)
+    endpoints: dict[Name, Endpoint] = {}
     models: dict[str, ModelSettings] = {}
     worker: WorkerSettings = WorkerSettings()
     estimates: EstimateSettings = EstimateSettings()
 
     _path: Path | None = PrivateAttr(default=None)
+    _label: str = PrivateAttr(default=FIRST_ENDPOINT)
     _written_at: float = PrivateAttr(default_factory=time.time)
 
     @field_validator("redis_url")
@@ -110,6 +72,40 @@ class Settings(Policy):
         if not (prefix.isascii() and prefix.replace("-", "").replace("_", "").isalnum()):
             raise ValueError("use only letters, digits, - and _")
         return prefix
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _shared_quotas(cls, models: Any) -> Any:
+        return with_shared_quotas(models) if isinstance(models, dict) else models
+
+    @model_validator(mode="after")
+    def _endpoints_differ(self) -> Self:
+        labels = {self.gemini.name: FIRST_ENDPOINT}
+        for label, endpoint in self.endpoints.items():
+            if label == FIRST_ENDPOINT:
+                raise ValueError(f"endpoints.{label}: that is the name of the first endpoint; choose another")
+            if (twin := labels.setdefault(endpoint.name, label)) != label:
+                raise ValueError(f"endpoints.{label}: it is the same place as {twin!r}, and so has the same quota")
+        return self
+
+    @model_validator(mode="after")
+    def _routes_exist(self) -> Self:
+        for name, model in self.models.items():
+            for label in model.endpoints.keys() - self.endpoints.keys():
+                raise ValueError(
+                    f"models: {name!r} names an unknown endpoint {label!r}; {suggest(label, [*self.endpoints])}"
+                )
+            if not self.endpoints_of(name):
+                raise ValueError(f"models: {name!r} is at no endpoint; list one under its endpoints")
+            for other in model.fallback:
+                if other == name or other not in self.models:
+                    fix = suggest(other, [each for each in self.models if each != name])
+                    raise ValueError(f"models: {name!r} cannot fall back to {other!r}; {fix}")
+                if is_embedding_model(name) or is_embedding_model(other):
+                    raise ValueError(
+                        f"models: {name!r} cannot fall back to {other!r}, since vectors of two models differ"
+                    )
+        return self
 
     @model_validator(mode="after")
     def _default_model_exists(self) -> Self:
@@ -138,6 +134,32 @@ class Settings(Policy):
     def written_at(self) -> float:
         """When the file was saved. Of files that disagree on a quota, the fleet follows the newest."""
         return self._written_at
+
+    @property
+    def label(self) -> str:
+        """What the file calls the endpoint that is `gemini` here."""
+        return self._label
+
+    def endpoints_of(self, model: str) -> list[str]:
+        """The labels of the model's endpoints, in order of preference."""
+        table = self.models[model]
+        return [self._label] * table.on_gemini + list(table.endpoints)
+
+    def endpoint(self, label: str) -> Endpoint:
+        return self.gemini if label == self._label else self.endpoints[label]
+
+    def at(self, label: str) -> "Settings":
+        """These settings as one endpoint sees them: it is `gemini`, and has only its own models and quotas."""
+        if label != self._label and label not in self.endpoints:
+            raise ConfigError(f"there is no endpoint {label!r}; {suggest(label, [self._label, *self.endpoints])}")
+        models = {
+            name: table.at(None if label == self._label else label)
+            for name, table in self.models.items()
+            if label in self.endpoints_of(name)
+        }
+        view = self.model_copy(update={"gemini": self.endpoint(label), "endpoints": {}, "models": models})
+        view._label = label
+        return view
 
     def set_origin(self, path: Path | None, written_at: float) -> None:
         self._path, self._written_at = path, written_at

@@ -1,10 +1,12 @@
 """One try at one request, through the gates: size it, admit it, send it, and work out what to record."""
 
 import logging
+import math
 import secrets
 import time
 from typing import Any, NamedTuple
 
+from tokenpace.config import Settings
 from tokenpace.gemini.answer import answer_of
 from tokenpace.gemini.continuation import Hops, hops_to_continue, whole_charges, whole_reply
 from tokenpace.gemini.counting import CountLater, InputSize, Sizer
@@ -21,23 +23,20 @@ from tokenpace.limiter.admission import Admission, BudgetNeed, Caller, CountedIn
 from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_thread
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Denial, HoldSize
-from tokenpace.limiter.pacer import EarlierRefusal, PacerControl, PacerView, quota_of
+from tokenpace.limiter.pacer import EarlierRefusal, PacerControl, PacerView, QuotaId, quota_of
 from tokenpace.limiter.store import retry_while_away
-from tokenpace.limiter.threads import RedisThreads
 from tokenpace.limiter.usage import Usage
 
 logger = logging.getLogger(__name__)
 
 
-class Services:
-    """What the calls in one process share. A forked child needs its own."""
+class Site:
+    """What one process's calls to one endpoint share. Its gates have that endpoint's view of the settings."""
 
-    def __init__(self, gates: Gates, gemini: Gemini | None = None) -> None:
-        self.gates = gates
-        self.gemini = gemini or Gemini(gates.settings)
-        self.sizer = Sizer(gates, self.gemini)
+    def __init__(self, gates: Gates, gemini: Gemini) -> None:
+        self.gates, self.settings, self.gemini = gates, gates.settings, gemini
+        self.sizer = Sizer(gates, gemini)
         self.health = Health()
-        self.threads = RedisThreads()
 
 
 class Conclusion(NamedTuple):
@@ -50,10 +49,29 @@ class Conclusion(NamedTuple):
     hops: Hops | None = None
 
 
+class Guide:
+    """What a call that has a choice of routes or tiers does differently. This one has none."""
+
+    turns_of: QuotaId | None = None
+    # It has another tier to turn to, so it never fails for being refused.
+    is_patient = False
+
+    def watch(self, admitting: Waiting[Admission]) -> Waiting[Admission]:
+        return admitting
+
+    def leaving(self, request: WireRequest) -> WireRequest:
+        return request
+
+    def review(self, reply: Reply, conclusion: Conclusion) -> Conclusion:
+        return conclusion
+
+
 class Attempt:
+    guide = Guide()
+
     def __init__(
         self,
-        services: Services,
+        site: Site,
         request: WireRequest,
         options: CallOptions,
         task_id: str | None = None,
@@ -62,13 +80,13 @@ class Attempt:
         """Sizes the request, which may ask the provider for a count or raise `CountLater`."""
         self.id = secrets.token_hex(16)
         self._since, self._task_id, self.model = time.monotonic(), task_id, request.model
-        self._services, self._gates, self._options = services, services.gates, options
-        self.settings = settings = services.gates.settings
+        self.site, self.gates, self._options = site, site.gates, options
+        self.settings = settings = site.settings
         self._quota = quota_of(settings, request.model)
         self._request = request.with_output_limit(settings.models[request.model].max_output_tokens)
         self._kind, self.earlier = kind_of(request), earlier
         if earlier is None:
-            self.size = services.sizer.size(self._request, options.language, options.input_tokens)
+            self.size = site.sizer.size(self._request, options.language, options.input_tokens)
         else:
             self._request = earlier.next_request(self._request)
             self.size = earlier.next_size(self._request)
@@ -79,41 +97,50 @@ class Attempt:
 
     def admitting(self, caller: Caller, wake: Wake) -> Waiting[Admission]:
         """`admit`, for a caller that does its own sleeping."""
-        admission = yield from self._gates.admitting(self._demand(), caller, wake)
+        return self.guide.watch(self._admitting(caller, wake))
+
+    def _admitting(self, caller: Caller, wake: Wake) -> Waiting[Admission]:
+        admission = yield from self.gates.admitting(self._demand(), caller, wake)
         if isinstance(admission, Denial) and admission.reason == "needs_exact":
             yield Pause(0, then_slow=True)
             self.size = self._exact_size()
             yield Pause(0)
-            admission = yield from self._gates.admitting(self._demand(), caller, wake)
+            admission = yield from self.gates.admitting(self._demand(), caller, wake)
         if isinstance(admission, Denial):
             raise admission.error()
         return admission
 
     def send(self, admission: Admission, tries: Tries, sink: Sink | None = None) -> Conclusion:
-        reply = self._services.gemini.generate(self.leaving(tries), sink)
+        reply = self.site.gemini.generate(self.leaving(tries), sink)
         reader_left = sink is not None and sink.reader_left
         return self.conclude(admission, tries, reply, is_streamed=sink is not None, reader_left=reader_left)
 
     def leaving(self, tries: Tries) -> WireRequest:
         """The request to send now, for a caller that does its own sending and then calls `conclude` or `abandoned`."""
         self._began_at = time.monotonic()
-        self._number = self._services.health.number() if tries == Tries() and self._kind.name is None else None
-        return self._request
+        self._number = self.site.health.number() if tries == Tries() and self._kind.name is None else None
+        return self.guide.leaving(self._request)
 
     def conclude(
         self, admission: Admission, tries: Tries, reply: Reply, *, is_streamed: bool, reader_left: bool = False
     ) -> Conclusion:
-        health, number = self._services.health, self._number
+        return self.guide.review(reply, self._conclude(admission, tries, reply, is_streamed, reader_left))
+
+    def _conclude(
+        self, admission: Admission, tries: Tries, reply: Reply, is_streamed: bool, reader_left: bool
+    ) -> Conclusion:
+        health, number = self.site.health, self._number
         if reply.failure is None:
             health.answered(self._began_at)
             return self._answered(admission, tries, reply)
         failure = reply.failure
         if failure.status == 429 and tries.waits:
-            failure = self._services.sizer.too_large(self._request, self.size) or failure
+            failure = self.site.sizer.too_large(self._request, self.size) or failure
         known = Circumstances(
             self.settings.max_attempts,
-            self.settings.give_up_after,
+            math.inf if self.guide.is_patient else self.settings.give_up_after,
             self._kind,
+            quota=self._quota,
             has_output=reply.has_output,
             has_counts=reply.counts is not None,
             is_streamed=is_streamed,
@@ -126,7 +153,7 @@ class Attempt:
         decision = decide(failure, tries, known)
         failure = decision.failure
         level = logging.INFO if failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
-        logger.log(level, "Task %s on %s: %s: %s", self._task_id, self._quota.model, failure.kind, failure.message)
+        logger.log(level, "Task %s on %s: %s: %s", self._task_id, self.model, failure.kind, failure.message)
         if decision.charge == "arrived":
             return Conclusion(self._arrived(reply), decision=decision)
         outcome = self._guessed(tries) if decision.charge == "guess" else Outcome(was_sent=failure.cost != "unsent")
@@ -152,11 +179,11 @@ class Attempt:
     def unknown_outcome(self, output: float = 0) -> Outcome:
         """The charge for a call that may have been sent: its input, and this much output."""
         usage = Usage(self.size.tokens, output=round(min(output, self._request.output_largest)))
-        cost_nano = self._gates.pricer.cost_nano(self._request.model, usage, terms=self._request.terms)
+        cost_nano = self.gates.pricer.cost_nano(self._request.model, usage, terms=self._request.terms)
         return Outcome(usage, cost_nano, is_estimate=True, task_id=self._task_id)
 
     def _demand(self) -> Demand:
-        request, options, size, pricer = self._request, self._options, self.size, self._gates.pricer
+        request, options, size, pricer = self._request, self._options, self.size, self.gates.pricer
         largest, largest_tariff = largest_hop(pricer, request, size.largest, size.features)
         is_bounded = size.counted and request.output_max is not None and not request.adds_own_input
         # Embeddings cannot be counted beforehand, but no token is shorter than a byte.
@@ -195,6 +222,8 @@ class Attempt:
                 request.terms,
                 # The Developer API counts each input of an embedding request as a request.
                 max(len(request.inputs), 1) if self.settings.gemini.backend == "developer" else 1,
+                request.model,
+                self.guide.turns_of,
             ),
             self.id,
             self._since,
@@ -212,7 +241,7 @@ class Attempt:
                 "in config, and use neither agentic video nor a tool that runs at the provider"
             )
         try:
-            return self._services.sizer.count(self._request, self.size)
+            return self.site.sizer.count(self._request, self.size)
         except CountFailed as error:
             if error.failure.may_pass:
                 raise CountLater from None
@@ -248,20 +277,19 @@ class Attempt:
         request, size = self._request, self.size
         whole, charges = whole_reply(self.earlier, reply), whole_charges(self.earlier, charges)
         if hops := hops_to_continue(request, whole, charges, reply.prompt_tokens or size.tokens, outcome.used):
-            return Conclusion(outcome, hops=hops)
+            return Conclusion(outcome, hops=hops._replace(route=route_name(self.model, self.settings)))
         return Conclusion(outcome, self._result(whole, charges))
 
     def _result(self, reply: Reply, charges: Json) -> Json:
-        endpoint = self.settings.gemini
-        answer = answer_of(reply, endpoint.backend, self._request.answer_format)
-        return {**answer, "model": self._request.model, "endpoint": endpoint.name, **charges}
+        answer = answer_of(reply, self.settings.gemini.backend, self._request.answer_format)
+        return {**answer, "model": self._request.model, "endpoint": self.settings.label, **charges}
 
     def _arrived(self, reply: Reply) -> Outcome:
         # Whether unbilled tokens use quota is not documented, so the pacer counts them.
         counted, is_estimate = reply.usage(self.size.tokens)
         unbilled = reply.unbilled_input(self._request.provider_tools, self.settings.gemini.backend)
         usage = counted._replace(input=counted.input - unbilled)
-        cost_nano = self._gates.pricer.cost_nano(
+        cost_nano = self.gates.pricer.cost_nano(
             self._request.model, usage, reply.media, reply.terms(self._request.terms)
         )
         return Outcome(usage, cost_nano, is_estimate, self._task_id, counted=counted, late_s=reply.late_s)
@@ -280,5 +308,9 @@ class Attempt:
         )
 
     def _view(self) -> PacerView:
-        control = PacerControl(self._gates.store, self.settings)
+        control = PacerControl(self.gates.store, self.settings)
         return retry_while_away(lambda: control.view(self._request.model, kinds=0))
+
+
+def route_name(model: str, settings: Settings) -> str:
+    return f"{model}@{settings.label}"

@@ -24,10 +24,16 @@ class ComeBackLater(Exception):  # a signal, not an error
         self.delay_s, self.snooze_s = delay_s, snooze_s
 
 
+class GoElsewhere(Exception):  # a signal, not an error
+    """The call holds nothing, and is to choose its route and tier again at once."""
+
+
 class DirectCaller(Caller):
     """Waits for the gates until `wait_until`, by `time.monotonic`; and with an answer, for Redis without end."""
 
     renews_hold = True
+    # Whether the call goes on waiting for a kind of call that seems hopeless.
+    is_patient = False
 
     def __init__(self, give_up_after_s: float, model: str = "", wait_until: float = math.inf) -> None:
         self._give_up_after_s, self._model, self.wait_until = give_up_after_s, model, wait_until
@@ -37,7 +43,7 @@ class DirectCaller(Caller):
         return self.wait_until - time.monotonic()
 
     def kind_wait_s(self, wait: KindWait) -> float:
-        if wait.is_hopeless:
+        if wait.is_hopeless and not self.is_patient:
             failure = given_up(Failure("", wait.detail, "fail", "unsent"), "calls of this kind", self._give_up_after_s)
             raise ProviderError(failure.message, kind=failure.kind, status=wait.status, attempts=0)
         return self.left_s

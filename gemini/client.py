@@ -8,12 +8,14 @@ import google.auth.credentials
 from google.genai import types
 
 from tokenpace.config import Settings, load_settings
-from tokenpace.gemini.attempt import Services
-from tokenpace.gemini.gated import GatedRequest
+from tokenpace.gemini.gated import GatedRequest, RawAttempt
 from tokenpace.gemini.options import configured_name
 from tokenpace.gemini.passage import Gated
-from tokenpace.gemini.provider import Gemini, api_keys
+from tokenpace.gemini.provider import api_keys
 from tokenpace.gemini.request import Json
+from tokenpace.gemini.routing.deadline import from_now
+from tokenpace.gemini.routing.itinerary import Itinerary
+from tokenpace.gemini.routing.services import Services
 from tokenpace.gemini.scopes import Keywords, checked_keywords, options_in_scope
 from tokenpace.gemini.sdk import checked_http_options, converted_to_wire
 from tokenpace.gemini.sdk_client import GatedSdkClient
@@ -78,7 +80,7 @@ class _Account:
 @functools.lru_cache(maxsize=64)
 def _services(account: _Account) -> Services:
     settings = account.settings
-    return Services(Gates(Store(settings), settings), Gemini(settings, account.credentials, account.api_key))
+    return Services(Gates(Store(settings), settings), account.credentials, account.api_key)
 
 
 os.register_at_fork(after_in_child=_services.cache_clear)
@@ -95,9 +97,19 @@ class _Gate:
     def request(self, gated: Gated, body: Json, http_options: types.HttpOptions, is_streamed: bool) -> GatedRequest:
         settings = self._account.settings
         model = check_model(settings, configured_name(bare_name(gated.model), settings))
-        request = converted_to_wire(settings.gemini, model, gated.verb, body, http_options)
-        options = options_in_scope(self._defaults)
-        return GatedRequest(_services(self._account), request, options, is_streamed=is_streamed)
+        services, options = _services(self._account), options_in_scope(self._defaults)
+        itinerary = Itinerary(
+            services,
+            model,
+            options,
+            lambda endpoint, name: converted_to_wire(endpoint, name, gated.verb, body, http_options),
+            lambda site, request: RawAttempt(site, request, options),
+            deadline=from_now(options.deadline_s),
+            # The SDK has written the request, and will read the reply, for the first endpoint's backend.
+            endpoints=[each.name for each in settings.endpoints.values() if each.backend == settings.gemini.backend],
+        )
+        return GatedRequest(itinerary, is_streamed=is_streamed)
 
     async def close_idle(self) -> None:
-        await _services(self._account).gemini.async_connections.close_idle()
+        for site in _services(self._account).sites.values():
+            await site.gemini.async_connections.close_idle()

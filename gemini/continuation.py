@@ -24,6 +24,8 @@ class Hops(NamedTuple):
     next_input: int
     # How many pieces of text a stream's reader has been given.
     pieces: int = 0
+    # Only where the answer began can it go on.
+    route: str | None = None
 
     @property
     def generated(self) -> int:

@@ -4,11 +4,12 @@ The blame goes to the smallest thing that explains the failure: the process, the
 """
 
 import random
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tokenpace.gemini.kinds import CallKind
 from tokenpace.gemini.refusals import Failure
-from tokenpace.limiter.pacer import EarlierRefusal
+from tokenpace.limiter.pacer import EarlierRefusal, QuotaId
 
 # A model that began an answered call this recently, plus twice its latency, is taken to be working.
 _RECENT_S = 10.0
@@ -27,10 +28,13 @@ class Tries(NamedTuple):
     # When the provider last denied access.
     denied_at: float | None = None
     # The fields of the first `EarlierRefusal` that might have been the quota's fault.
-    first_refusal: tuple[str, str, bool, float] | None = None
+    first_refusal: tuple[str, str, bool, float, QuotaId | None] | None = None
     # Since when the call has been refused with no sign that others get through, and how long it was with such a sign.
     refused_since: float | None = None
     alone_s: float = 0.0
+    # The routes on which it has failed, and whether it must leave the flex tier.
+    failed_on: Sequence[str] = ()
+    is_flex_refused: bool = False
 
 
 class Circumstances(NamedTuple):
@@ -38,6 +42,7 @@ class Circumstances(NamedTuple):
     give_up_after_s: float = 900.0
     kind: CallKind = CallKind()
     is_process_to_blame: bool = False
+    quota: QuotaId | None = None
     # What had arrived when the try failed.
     has_output: bool = False
     has_counts: bool = False
@@ -105,7 +110,9 @@ def _blame_refusal(failure: Failure, tries: Tries, known: Circumstances) -> tupl
     elif pushback.action not in ("window", "overload"):
         return failure, tries
     elif since is None:
-        tries = tries._replace(first_refusal=EarlierRefusal(pushback.action, failure.kind, pushback.counted, known.now))
+        tries = tries._replace(
+            first_refusal=EarlierRefusal(pushback.action, failure.kind, pushback.counted, known.now, known.quota)
+        )
     if since is None:
         return failure._replace(pushback=pushback), tries._replace(refused_since=known.now)
     pushback = pushback._replace(is_first=False)

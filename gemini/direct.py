@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tokenpace.gemini.attempt import Attempt, Conclusion, Services
-from tokenpace.gemini.caller import ComeBackLater, DirectCaller
+from tokenpace.gemini.attempt import Attempt, Conclusion
+from tokenpace.gemini.caller import ComeBackLater, DirectCaller, GoElsewhere
 from tokenpace.gemini.counting import CountLater
 from tokenpace.gemini.decision import Tries
 from tokenpace.gemini.provider import Sink
+from tokenpace.gemini.routing.itinerary import Itinerary
+from tokenpace.gemini.routing.services import Services
 from tokenpace.limiter.admission import Admission, Caller, Gates, Outcome
 from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_thread
 from tokenpace.limiter.errors import overloaded
@@ -28,10 +30,10 @@ class DirectCall:
     # The try that was last made.
     attempt: Attempt
 
-    def __init__(self, services: Services, model: str, begin: Callable[[], Attempt], max_wait_s: float | None) -> None:
-        self._gates, self._model, self._begin = services.gates, model, begin
+    def __init__(self, services: Services, model: str, plan: Callable[[], Itinerary], max_wait_s: float | None) -> None:
+        self._model, self._plan = model, plan
         wait_until = time.monotonic() + (max_wait_s or math.inf)
-        self.caller = DirectCaller(self._gates.settings.give_up_after, model, wait_until)
+        self.caller = DirectCaller(services.settings.give_up_after, model, wait_until)
         self.tries = Tries()
         self._backoff_s = 0.0
 
@@ -43,9 +45,15 @@ class DirectCall:
             yield Pause(self._backoff_s, then_slow=True)
         while True:
             try:
-                self.attempt = self._begin()
+                itinerary = self._plan()
+                itinerary.wait_until = self.caller.wait_until
+                self.attempt = itinerary.attempt(self.tries)
+                self.caller.is_patient = self.attempt.guide.is_patient
                 yield Pause(0)
                 return (yield from self.attempt.admitting(self.caller, wake))
+            except GoElsewhere:
+                yield Pause(0, then_slow=True)
+                continue
             except (ComeBackLater, CountLater) as reason:
                 if isinstance(reason, CountLater) and self.caller.left_s <= 0:
                     raise overloaded(self._model, "count") from None
@@ -62,18 +70,18 @@ class DirectCall:
         """All the tries, in this thread."""
         while True:
             admission = wait_in_thread(self.admitting)
-            conclusion = send(self._gates, self.attempt, admission, self.tries, sink)
-            finish(self._gates, admission, conclusion.outcome, self.caller)
+            conclusion = send(self.attempt, admission, self.tries, sink)
+            finish(self.attempt.gates, admission, conclusion.outcome, self.caller)
             if not self.goes_on(conclusion):
                 return conclusion
 
 
-def send(gates: Gates, attempt: Attempt, admission: Admission, tries: Tries, sink: Sink | None) -> Conclusion:
+def send(attempt: Attempt, admission: Admission, tries: Tries, sink: Sink | None) -> Conclusion:
     try:
         return attempt.send(admission, tries, sink)
     except BaseException:
         # Such as Ctrl-C. The request may have left, so it is not free.
-        gates.finish(admission, attempt.unknown_outcome())
+        attempt.gates.finish(admission, attempt.unknown_outcome())
         raise
 
 

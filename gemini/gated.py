@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
 from functools import partial
 
-from tokenpace.gemini.attempt import Attempt, Conclusion, Services
+from tokenpace.gemini.attempt import Attempt, Conclusion
 from tokenpace.gemini.direct import DirectCall, finish
 from tokenpace.gemini.errors import ProviderError
-from tokenpace.gemini.options import CallOptions
 from tokenpace.gemini.reply import Received, Reply
-from tokenpace.gemini.request import Json, WireRequest
+from tokenpace.gemini.request import Json
+from tokenpace.gemini.routing.itinerary import Itinerary
 from tokenpace.limiter.admission import Admission, Outcome
 from tokenpace.limiter.admission.waiting import wait_in_coroutine, wait_in_thread
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
@@ -24,17 +24,18 @@ class RawAttempt(Attempt):
 class GatedRequest:
     """Both forms give a stream's chunks as they come, or else the one reply once it has been charged."""
 
-    def __init__(self, services: Services, request: WireRequest, options: CallOptions, *, is_streamed: bool) -> None:
-        self._services, self._is_streamed = services, is_streamed
-        begin = partial(RawAttempt, services, request, options)
-        self._call = DirectCall(services, request.model, begin, options.max_wait_s)
+    def __init__(self, itinerary: Itinerary, *, is_streamed: bool) -> None:
+        self._services, self._is_streamed = itinerary.services, is_streamed
+        self._call = DirectCall(self._services, itinerary.model, lambda: itinerary, itinerary.options.max_wait_s)
 
     def replies(self) -> Generator[Received, None, None]:
         while True:
             admission, reply, whole = wait_in_thread(self._call.admitting), Reply(), []
             request = self._call.attempt.leaving(self._call.tries)
             try:
-                with closing(self._services.gemini.receive(request, reply, is_streamed=self._is_streamed)) as chunks:
+                with closing(
+                    self._call.attempt.site.gemini.receive(request, reply, is_streamed=self._is_streamed)
+                ) as chunks:
                     for chunk in chunks:
                         if self._is_streamed:
                             yield chunk
@@ -48,10 +49,11 @@ class GatedRequest:
                 return
 
     async def async_replies(self) -> AsyncGenerator[Received, None]:
-        threads, gemini = self._services.threads, self._services.gemini
+        threads = self._services.threads
         while True:
             admission = await wait_in_coroutine(self._call.admitting, threads, self._give_back, starts_slow=True)
             request, reply, whole = self._call.attempt.leaving(self._call.tries), Reply(), []
+            gemini = self._call.attempt.site.gemini
             try:
                 async with aclosing(gemini.async_receive(request, reply, is_streamed=self._is_streamed)) as chunks:
                     async for chunk in chunks:
@@ -91,7 +93,7 @@ class GatedRequest:
 
     def _finish(self, admission: Admission, outcome: Outcome) -> None:
         """If Redis is away the caller has its answer at once, and the charge follows when Redis is back."""
-        gates = self._services.gates
+        gates = self._call.attempt.gates
         try:
             gates.finish(admission, outcome)
         except RedisUnavailable:

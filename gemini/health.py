@@ -1,4 +1,4 @@
-"""Whether this process itself is why calls fail, as with a bad key, a dead proxy or no network."""
+"""Whether this process itself is why its calls to an endpoint fail, as with a bad key, a dead proxy or no network."""
 
 import itertools
 import threading
@@ -9,7 +9,7 @@ from tokenpace.gemini.refusals import Failure
 # How many calls in a row must fail so. The first kinds say nothing of the request, and the last often do.
 _STREAKS = {"unreachable": 1, "credentials": 1, "no_answer": 3, "timeout": 3, "server": 8, "overload": 8, "access": 8}
 _FIRST_PROBE_S, _LONGEST_PROBE_S = 1.0, 15.0
-_FAILURES_KEPT = 64
+_FAILURES_KEPT, _LATELY_S = 64, 30.0
 
 
 class Health:
@@ -26,9 +26,8 @@ class Health:
         self._probe_gap_s = _FIRST_PROBE_S
 
     @property
-    def is_out(self) -> bool:
-        """Whether a worker should leave the tasks to others. With nobody better, it goes on."""
-        return self.fault is not None and self.has_healthy_peer
+    def is_answering(self) -> bool:
+        return self.fault is None and self._answered_at is not None and time.monotonic() - self._answered_at < _LATELY_S
 
     @property
     def is_probe_due(self) -> bool:
@@ -74,3 +73,33 @@ class Health:
         before = itertools.takewhile(self._failed.__contains__, itertools.count(number, -1))
         after = itertools.takewhile(self._failed.__contains__, itertools.count(number + 1))
         return len([*before, *after])
+
+
+class ProcessHealth:
+    """A worker's health over all of its endpoints. While one of them answers it, the worker has no fault."""
+
+    def __init__(self, healths: list[Health]) -> None:
+        self._healths = healths
+        self._has_healthy_peer = False
+
+    @property
+    def fault(self) -> str | None:
+        if any(health.is_answering for health in self._healths):
+            return None
+        return next((health.fault for health in self._healths if health.fault), None)
+
+    @property
+    def is_out(self) -> bool:
+        """Whether the worker should leave the tasks to others. With nobody better, it goes on."""
+        return self.fault is not None and self._has_healthy_peer
+
+    @property
+    def is_probe_due(self) -> bool:
+        return any(health.is_probe_due for health in self._healths if health.fault)
+
+    def hear_of_peers(self, *, has_healthy_peer: bool) -> None:
+        """A peer may owe its health to another endpoint, so it tells against this worker only if none answers here."""
+        self._has_healthy_peer = has_healthy_peer
+        for health in self._healths:
+            others = [other for other in self._healths if other is not health]
+            health.has_healthy_peer = has_healthy_peer and all(other.fault for other in others)

@@ -26,6 +26,8 @@ class CallOptions:
     hold: int | None = None
     lane: str = "default"
     max_wait: str | float | None = None
+    deadline: str | float | None = None
+    fallback: bool = True
 
     def __post_init__(self) -> None:
         for name in ("entitlement", "language"):
@@ -40,14 +42,24 @@ class CallOptions:
         if self.tags is not None:
             object.__setattr__(self, "tags", checks.tags(self.tags))
         lane_rank(self.lane)
-        _ = self.max_wait_s
+        if not isinstance(self.fallback, bool):
+            raise InvalidRequest("fallback must be True or False; the models go in the settings")
+        _ = self.max_wait_s, self.deadline_s
 
     @property
     def max_wait_s(self) -> float | None:
-        try:
-            return None if self.max_wait is None else parse_duration(self.max_wait)
-        except ValueError as error:
-            raise InvalidRequest(f"max_wait: {error}") from None
+        return _seconds("max_wait", self.max_wait)
+
+    @property
+    def deadline_s(self) -> float | None:
+        return _seconds("deadline", self.deadline)
+
+
+def _seconds(name: str, duration: object) -> float | None:
+    try:
+        return None if duration is None else parse_duration(duration)
+    except ValueError as error:
+        raise InvalidRequest(f"{name}: {error}") from None
 
 
 OPTION_NAMES = [field.name for field in fields(CallOptions)]
@@ -72,7 +84,3 @@ def configured_name(model: Any, settings: Settings) -> Any:
     if not isinstance(model, str) or model in settings.models:
         return model
     return next((name for name in settings.models if bare_name(name) == bare_name(model)), model)
-
-
-def is_embedding_model(model: str) -> bool:
-    return "embedding" in model.lower()

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from tokenpace.gemini.options import is_embedding_model
+from tokenpace.config.models import is_embedding_model
 from tokenpace.gemini.request import GENERATE
 from tokenpace.limiter.errors import InvalidRequest
 

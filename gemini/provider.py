@@ -51,11 +51,12 @@ class CountFailed(Exception):
 
 def api_keys(place: Endpoint, own: str | None = None) -> list[str]:
     """The keys that this process knows, with the one to use first."""
-    given = (own or "", *(os.environ.get(name, "") for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY")))
+    names = (place.api_key_env,) if place.api_key_env else ("GOOGLE_API_KEY", "GEMINI_API_KEY")
+    given = (own or "", *(os.environ.get(name, "") for name in names))
     keys = [key for text in given if (key := text.strip())]
     if not keys and not place.project:
-        other = ", or set project and location under [gemini]" if place.backend == "vertex" else ""
-        raise ConfigError(f"no API key: set GEMINI_API_KEY{other}")
+        other = ", or give the endpoint a project and location" if place.backend == "vertex" else ""
+        raise ConfigError(f"no API key: set {names[-1]}{other}")
     if not place.project and not (keys[0].isascii() and keys[0].isprintable()):
         raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
     return keys

@@ -39,6 +39,7 @@ class SdkSender:
             http_options=types.HttpOptions(
                 base_url=endpoint.base_url,
                 api_version=endpoint.api_version,
+                headers={"X-Vertex-AI-LLM-Request-Type": endpoint.request_type} if endpoint.request_type else None,
                 timeout=math.ceil(timeout_s * 1000),
                 retry_options=types.HttpRetryOptions(attempts=1),
                 httpx_client=http[0],

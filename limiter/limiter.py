@@ -56,6 +56,6 @@ class Limiter(Operations):
             if input_tokens is None:
                 raise InvalidRequest("pacing a model needs input_tokens; estimate_input gives a figure")
             context.setdefault("model", model)
-            quota = QuotaNeed(quota_of(self.settings, model), input_tokens, lane=lane)
+            quota = QuotaNeed(quota_of(self.settings, model), input_tokens, lane=lane, model=model)
         budget = self._budget_need(customer, entitlement, value, context, largest, member, tags)
         return Call(self.gates, self.threads, budget, quota, input_tokens or 0, wait, timeout)

@@ -201,7 +201,7 @@ class Operations:
 
     def pacing(self, model: str, tokens: int, lane: str, timeout: float | None, wake: Wake) -> Waiting[Slot]:
         """`pace`, for a caller that does its own sleeping."""
-        need = QuotaNeed(quota_of(self.settings, model), whole_tokens(tokens), lane=lane)
+        need = QuotaNeed(quota_of(self.settings, model), whole_tokens(tokens), lane=lane, model=model)
         admission = yield from self.gates.admitting(Demand(quota=need), TimedCaller(timeout_s=timeout), wake)
         assert isinstance(admission, Admission)
         return Slot(self.gates, admission)

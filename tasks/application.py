@@ -14,7 +14,7 @@ from kombu import Exchange, Queue, pools
 from kombu.exceptions import OperationalError
 
 from tokenpace.config import Settings, load_settings
-from tokenpace.gemini.health import Health
+from tokenpace.gemini.health import ProcessHealth
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.forks import reset_after_fork
@@ -36,7 +36,7 @@ from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME, EmbedTask, In
 from tokenpace.tasks.waits import Waits
 
 if TYPE_CHECKING:
-    from tokenpace.gemini.attempt import Services
+    from tokenpace.gemini.routing.services import Services
 
 
 class App(OwnRedisApp):
@@ -94,14 +94,14 @@ class App(OwnRedisApp):
     def services(self) -> "Services":
         with self._services_lock:
             if self._services is None:
-                from tokenpace.gemini.attempt import Services
+                from tokenpace.gemini.routing.services import Services
 
                 self._services = Services(self.limiter.gates)
             return self._services
 
-    def make_inbox(self, threads: int, message_bytes: int = 10**8, health: Health | None = None) -> Inbox:
+    def make_inbox(self, threads: int, message_bytes: int = 10**8, health: ProcessHealth | None = None) -> Inbox:
         return Inbox(
-            self.limiter.store, self.settings, health or Health(), threads=threads, message_bytes=message_bytes
+            self.limiter.store, self.settings, health or ProcessHealth([]), threads=threads, message_bytes=message_bytes
         )
 
     def check_model(self, model: str) -> None:
@@ -176,6 +176,10 @@ class App(OwnRedisApp):
         if self.inbox is None:
             sent[headers.LINKS] = mark_links(ARGUMENTS, options, fingerprint)
         sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
+        if self.settings.endpoints:
+            sent.setdefault(headers.ENDPOINTS, [endpoint.name for endpoint in self.settings.endpoints.values()])
+        if (deadline_s := arguments.deadline_s) is not None:
+            sent[headers.DEADLINE] = self.limiter.store.now() + _delay_s(options) + deadline_s
         if arguments.max_wait is not None:
             task_id = options["task_id"] = options.get("task_id") or str(uuid.uuid4())
             wait_s = self.waits.left_s(task_id, fingerprint, arguments, delay_s=_delay_s(options), is_sender=True)

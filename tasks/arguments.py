@@ -6,8 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
 from tokenpace.config import Settings
+from tokenpace.config.models import is_embedding_model
 from tokenpace.gemini.kinds import KIND_HEADERS
-from tokenpace.gemini.options import CallOptions, check_keywords, check_line, configured_name, is_embedding_model
+from tokenpace.gemini.options import CallOptions, check_keywords, check_line, configured_name
 from tokenpace.gemini.request import listed, read
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import LANES
@@ -54,6 +55,8 @@ class InferArguments(CallOptions):
     def _check_request(self) -> None:
         if not self.contents or not isinstance(self.contents, str | list | dict):
             raise InvalidRequest("the contents must be a text that is not empty, or parts, or a list of turns")
+        if self.deadline is not None and read(self.config, "serviceTier"):
+            raise InvalidRequest("deadline chooses the service tier, so leave out service_tier")
         if is_embedding_model(self.model):
             raise InvalidRequest(f"{self.model!r} makes embeddings, not answers; use embed.delay(texts, model=...)")
 
@@ -62,11 +65,16 @@ class InferArguments(CallOptions):
         return Flow(lane_rank(self.lane), queue, self.model, endpoint, f"{self.customer or ''}\n{rest}")
 
     def _apart(self) -> str:
-        """A member or a kind of call has a flow of its own, so that it can wait without holding up the others."""
+        """Calls that may have to wait for a reason of their own have their own flow, so as to hold up no others."""
         config = self.config or {}
         tools = sorted({name for tool in listed(config.get("tools")) if isinstance(tool, dict) for name in tool})
         apart = [tools, read(config, "serviceTier"), _kind_headers(read(read(config, "httpOptions"), "headers"))]
-        apart.append(self.member)
+        apart += [
+            self.member,
+            self.deadline,
+            not self.fallback,
+            _is_tied(self.contents) or bool(read(config, "cachedContent")),
+        ]
         return hashlib.sha256(json.dumps(apart).encode()).hexdigest()[:12] if any(apart) else ""
 
     def fingerprint(self, endpoint: str) -> str:
@@ -94,11 +102,23 @@ class EmbedArguments(InferArguments):
                 raise InvalidRequest(f"input {index} must be a text that is not empty, or parts")
         if self.stream:
             raise InvalidRequest("embed has no stream")
+        if self.deadline is not None:
+            raise InvalidRequest("embeddings have no flex tier, so embed takes no deadline")
         if bare_name(self.model).startswith("gemini-") and not is_embedding_model(self.model):
             raise InvalidRequest(f"{self.model!r} makes answers; embed needs a model such as 'gemini-embedding-2'")
 
 
 _NAMES = [field.name for field in fields(InferArguments)]
+
+
+def _is_tied(contents: object) -> bool:
+    """Whether they name a file or have a signature, and so may be valid at only one endpoint."""
+    if isinstance(contents, list):
+        return any(map(_is_tied, contents))
+    ties = ("fileData", "uri", "thoughtSignature")
+    return isinstance(contents, dict) and (
+        any(read(contents, name) for name in ties) or _is_tied(contents.get("parts"))
+    )
 
 
 def _kind_headers(headers: object) -> list[tuple[str, str]]:

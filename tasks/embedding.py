@@ -1,14 +1,16 @@
 """Running `embed`: one request after another, each through both gates. Importing this loads the SDK."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from tokenpace.gemini.attempt import Services
+from tokenpace.gemini.attempt import Attempt, Site
 from tokenpace.gemini.direct import DirectCall, finish, send
 from tokenpace.gemini.embedding import EmbedAttempt, request_end
-from tokenpace.gemini.request import Json
+from tokenpace.gemini.request import Json, WireRequest
+from tokenpace.gemini.routing.itinerary import Itinerary
+from tokenpace.gemini.routing.services import Services
 from tokenpace.gemini.sdk import embedding_to_wire
 from tokenpace.limiter.admission import Admission
 from tokenpace.limiter.errors import RedisUnavailable
@@ -36,28 +38,40 @@ class Purchase:
         fingerprint = arguments.fingerprint(self._settings.gemini.name)
         mark = arguments.customer and customer_mark(self._settings, arguments.customer)
         self.paid = PaidVectors(self._store, task, fingerprint, self._settings.result_ttl, mark)
-        self._span = range(0)
+        self._span, self._endpoint = range(0), self._settings.endpoints_of(arguments.model)[0]
 
     @property
     def is_complete(self) -> bool:
         return self.paid.done >= len(self._inputs)
 
-    def next_attempt(self) -> EmbedAttempt:
+    def next_itinerary(self) -> Itinerary:
         given, count = self._arguments, len(self._inputs)
         # A delivery that finds every vector paid for still needs a try, with which to claim the task.
         first = min(self.paid.done, count - 1)
         quota = PacerControl(self._store, self._settings).view(given.model, kinds=0)
         end = request_end(self._inputs, first, quota)
         self._span = range(first, end)
-        request = embedding_to_wire(self._settings.gemini, given.model, self._inputs[first:end], given.config)
         # The caller's figures are for all the inputs.
         shares = {name: getattr(given, name) for name in ("input_tokens", "hold")}
         shares = {name: whole and -(-whole * (end - first) // count) for name, whole in shares.items()}
         options = replace(given, contents=self._inputs[first:end], **shares)
-        return EmbedAttempt(self._services, request, options, self.paid.task)
+        return Itinerary(
+            self._services,
+            given.model,
+            options,
+            lambda endpoint, model: embedding_to_wire(endpoint, model, options.contents, given.config),
+            self._attempt_for(options),
+        )
+
+    def _attempt_for(self, options: InferArguments) -> Callable[[Site, WireRequest], Attempt]:
+        def make(site: Site, request: WireRequest) -> Attempt:
+            self._endpoint = site.settings.label
+            return EmbedAttempt(site, request, options, self.paid.task)
+
+        return make
 
     def summary(self) -> Json:
-        where = {"model": self._arguments.model, "endpoint": self._settings.gemini.name}
+        where = {"model": self._arguments.model, "endpoint": self._endpoint}
         return {"embeddings": None, "count": len(self._inputs), **where, **self.paid.totals}
 
     def with_vectors(self, summary: Json) -> Json:
@@ -83,7 +97,7 @@ def embed_directly(services: Services, arguments: InferArguments) -> Json:
     max_wait_s = arguments.max_wait_s
     with purchase.keeping_what_is_paid():
         while not purchase.is_complete:
-            call = DirectCall(services, arguments.model, purchase.next_attempt, max_wait_s)
+            call = DirectCall(services, arguments.model, purchase.next_itinerary, max_wait_s)
             ending = ending_of(call.run(), call.attempt)
             assert ending is not None
             keep, max_wait_s = purchase.paid.add(deliver(ending)), None
@@ -114,11 +128,11 @@ class DeliveredEmbed(DeliveredTry):
 
     def _buy_next(self, purchase: Purchase) -> Json | None:
         """The result without its vectors, once there are no more to buy."""
-        attempt = purchase.next_attempt()
+        attempt = self._attempt(purchase.next_itinerary())
         caller, admission = self._enter(attempt)
         if not isinstance(admission, Admission):
             return deliver(admission)
-        conclusion = send(self._gates, attempt, admission, self._tries, None)
+        conclusion = send(attempt, admission, self._tries, None)
         if conclusion.result is None:
             return self._end_try(attempt, admission, conclusion, caller)
         steps = [] if purchase.is_complete else [purchase.paid.add(conclusion.result)]
@@ -128,5 +142,5 @@ class DeliveredEmbed(DeliveredTry):
             # A delivery that has read an older count is refused its claim.
             self._record.hops = {"done": purchase.paid.done}
             steps.append(self._record.conclude_step(admission.id, tries={}))
-        finish(self._gates, admission, conclusion.outcome, caller, steps)
+        finish(attempt.gates, admission, conclusion.outcome, caller, steps)
         return purchase.summary() if purchase.is_complete else None

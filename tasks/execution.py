@@ -8,20 +8,24 @@ import logging
 import math
 import time
 import uuid
+from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tokenpace.gemini.attempt import Attempt, Conclusion, Services
-from tokenpace.gemini.caller import ComeBackLater, DirectCaller
+from tokenpace.gemini.attempt import Attempt, Conclusion
+from tokenpace.gemini.caller import ComeBackLater, DirectCaller, GoElsewhere
 from tokenpace.gemini.continuation import Hops
 from tokenpace.gemini.counting import CountLater
 from tokenpace.gemini.decision import Tries
 from tokenpace.gemini.direct import DirectCall, finish, send
 from tokenpace.gemini.request import Json
+from tokenpace.gemini.routing.deadline import Deadline, from_now
+from tokenpace.gemini.routing.itinerary import Itinerary
+from tokenpace.gemini.routing.services import Services
 from tokenpace.gemini.sdk import to_wire
 from tokenpace.limiter.admission import Admission, Caller, Outcome
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker import Delivery, Inbox
@@ -41,10 +45,10 @@ Ending = dict[str, Any]
 
 
 def run_directly(services: Services, arguments: InferArguments) -> Json:
-    task_id, hops = uuid.uuid4().hex, None
+    task_id, hops, deadline = uuid.uuid4().hex, None, from_now(arguments.deadline_s)
     while True:
-        begin = partial(_attempt, services, arguments, task_id, hops)
-        call = DirectCall(services, arguments.model, begin, None if hops else arguments.max_wait_s)
+        plan = partial(_itinerary, services, arguments, task_id, hops, deadline)
+        call = DirectCall(services, arguments.model, plan, None if hops else arguments.max_wait_s)
         try:
             conclusion = call.run(DiscardingSink() if arguments.stream else None)
         except (BudgetExceeded, InvalidRequest, ProviderError) as error:
@@ -66,7 +70,10 @@ class DeliveredTry:
         record: TaskRecord,
         stream: StreamWriter | None,
         waits: Waits,
+        deadline: Deadline | None,
+        endpoints: Collection[str] | None,
     ) -> None:
+        self._deadline, self._endpoints = deadline, endpoints
         self._waits, self._wait_until = waits, math.inf
         self._services, self._gates = services, services.gates
         self._inbox, self._delivery, self._record, self._stream = inbox, delivery, record, stream
@@ -76,7 +83,10 @@ class DeliveredTry:
         if self._delivery.flow and self._delivery.flow.deaths > ALONE_AFTER_DEATHS:
             return self._end_killer()
         self._wait_until = self._waits.left_s(self._record.task, self._record.fingerprint, arguments) + time.monotonic()
-        result = self._run(arguments)
+        while True:
+            with suppress(HopsFound, GoElsewhere):
+                result = self._run(arguments)
+                break
         if self._record.is_erased:
             # Celery would hand the answer to the next link of a chain.
             raise Unwanted
@@ -87,10 +97,8 @@ class DeliveredTry:
         if self._stream:
             self._stream.start_after(hops.pieces if hops else 0)
         try:
-            attempt = _attempt(self._services, arguments, self._record.task, hops)
+            attempt = self._attempt(_itinerary(self._services, arguments, self._record.task, hops))
             caller, admission = self._enter(attempt)
-        except HopsFound:
-            return self._run(arguments)
         except (BudgetExceeded, InvalidRequest, ProviderError) as error:
             if hops is None or error.fields.get("kind") == "reader_left":
                 raise
@@ -103,15 +111,24 @@ class DeliveredTry:
             raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
         if not isinstance(admission, Admission):
             return deliver(admission)
-        conclusion = send(self._gates, attempt, admission, self._tries, self._stream)
+        conclusion = send(attempt, admission, self._tries, self._stream)
         if conclusion.hops is not None:
-            self._keep_hops(admission, conclusion.outcome, conclusion.hops, caller)
+            self._keep_hops(attempt, admission, conclusion.outcome, conclusion.hops, caller)
             raise ComeBackLater
         return self._end_try(attempt, admission, conclusion, caller)
+
+    def _attempt(self, itinerary: Itinerary) -> Attempt:
+        itinerary.deadline, itinerary.endpoints = self._deadline, self._endpoints
+        if itinerary.has_choices():
+            # A claim reads them too, but only after the route is chosen.
+            self._record.read_tries(self._gates.store)
+            itinerary.wait_until = math.inf if self._record.hops else self._wait_until
+        return itinerary.attempt(self._tries)
 
     def _enter(self, attempt: Attempt) -> tuple[WorkerCaller, Admission | Ending]:
         self._delivery.summary = f"about {attempt.size.tokens:,} input"
         caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt, self._stream)
+        caller.is_patient = attempt.guide.is_patient
         # Once part of the answer is paid for, the task waits for the rest.
         caller.wait_until = math.inf if self._record.hops else self._wait_until
         try:
@@ -186,11 +203,11 @@ class DeliveredTry:
         else:
             self._gates.finish(orphan, Outcome(), caller, [self._record.conclude_step(orphan.id)])
 
-    def _keep_hops(self, admission: Admission, outcome: Outcome, hops: Hops, caller: Caller) -> None:
+    def _keep_hops(self, attempt: Attempt, admission: Admission, outcome: Outcome, hops: Hops, caller: Caller) -> None:
         """In the script that charges the hop, so that no crash can part what was paid from what it bought."""
         self._record.hops = hops._replace(pieces=self._stream.pieces if self._stream else 0)._asdict()
         steps = [self._record.conclude_step(admission.id, tries={})]
-        finish(self._gates, admission, outcome, caller, steps + ([self._stream.flush_step()] if self._stream else []))
+        finish(attempt.gates, admission, outcome, caller, steps + ([self._stream.flush_step()] if self._stream else []))
 
     def _conclude(
         self, attempt: Attempt, admission: Admission, conclusion: Conclusion, caller: Caller
@@ -201,14 +218,22 @@ class DeliveredTry:
         else:
             assert conclusion.decision is not None
             steps = [self._record.conclude_step(admission.id, tries=_as_json(conclusion.decision.tries))]
-        finish(self._gates, admission, conclusion.outcome, caller, steps)
+        finish(attempt.gates, admission, conclusion.outcome, caller, steps)
         return ending
 
 
-def _attempt(services: Services, arguments: InferArguments, task_id: str, hops: Hops | None) -> Attempt:
-    settings, given = services.gates.settings, arguments
-    request = to_wire(settings.gemini, check_model(settings, given.model), given.contents, given.config)
-    return Attempt(services, request, arguments, task_id, hops)
+def _itinerary(
+    services: Services, given: InferArguments, task_id: str, hops: Hops | None, deadline: Deadline | None = None
+) -> Itinerary:
+    return Itinerary(
+        services,
+        given.model,
+        given,
+        lambda endpoint, model: to_wire(endpoint, model, given.contents, given.config),
+        lambda site, request: Attempt(site, request, given, task_id, hops),
+        deadline=deadline,
+        route=hops.route if hops else None,
+    )
 
 
 def ending_of(conclusion: Conclusion, attempt: Attempt) -> Ending | None:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from typing import TYPE_CHECKING, Any
 
 from celery import Task
@@ -9,6 +10,7 @@ from celery.exceptions import Ignore
 
 from tokenpace.gemini.caller import ComeBackLater
 from tokenpace.gemini.options import configured_name
+from tokenpace.gemini.routing.deadline import Deadline
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments, as_json_data
 from tokenpace.tasks.broker import Delivery, Inbox, headers
@@ -73,6 +75,7 @@ class InferTask(Task):  # type: ignore[misc]
         signature.options.setdefault("queue", settings.prefix)
         signature.options["headers"] = {
             headers.ENDPOINT: settings.gemini.name,
+            headers.ENDPOINTS: [endpoint.name for endpoint in settings.endpoints.values()],
             **(signature.options.get("headers") or {}),
         }
         return signature
@@ -97,6 +100,19 @@ class InferTask(Task):  # type: ignore[misc]
 
         return DeliveredTry
 
+    def _deadline(self, arguments: InferArguments, delivery: Delivery) -> Deadline | None:
+        if (whole_s := arguments.deadline_s) is None:
+            return None
+        store, at = self.app.limiter.store, self.request.headers.get(headers.DEADLINE)
+        if at is None:
+            # A stock Celery app sent it, so the time runs from when a worker first saw it.
+            key = store.key("deadline", self.request.id)
+            with store.reachable():
+                store.redis.set(key, store.now() + whole_s, nx=True, ex=round(whole_s) + 86400)
+                at = store.redis.get(key)
+        ahead = self.app.flows.calls_ahead(delivery.flow) if delivery.flow else 0
+        return Deadline(time.monotonic() + float(at) - store.now(), whole_s, ahead + 1)
+
     def _try_once(self, arguments: InferArguments, inbox: Inbox, delivery: Delivery) -> dict[str, Any]:
         delivery.begun = True
         sent = self.request.headers = self.request.headers or {}
@@ -110,7 +126,10 @@ class InferTask(Task):  # type: ignore[misc]
         delivery.on_ack = record.close_step()
         stream = StreamWriter(self.app.readers, record.task, sent.get(headers.CUSTOMER)) if arguments.stream else None
         try:
-            return self._try_class()(self.app.services, inbox, delivery, record, stream, self.app.waits).run(arguments)
+            # A stock Celery app has no settings, so it names no endpoint and rules out none.
+            endpoints = sent.get(headers.ENDPOINTS, () if headers.PUBLICATION in sent else None)
+            limits = (self.app.waits, self._deadline(arguments, delivery), endpoints)
+            return self._try_class()(self.app.services, inbox, delivery, record, stream, *limits).run(arguments)
         except InvalidRequest as error:
             kind = error.fields.get("kind")
             if kind == "unknown_plan":

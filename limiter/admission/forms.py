@@ -41,6 +41,9 @@ class QuotaNeed(NamedTuple):
     terms: Terms = STANDARD
     # How many requests the provider counts for it.
     requests: int = 1
+    # The model that is called, if it draws on another's quota; and see `Booking`.
+    model: str | None = None
+    turns_of: QuotaId | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,9 +97,9 @@ class Gates:
     def _booking(self, demand: Demand, need: QuotaNeed) -> Booking:
         lane_rank(need.lane)
         # The pacer goes by what is likely and corrects afterwards; only the hold is cautious.
-        tariff = self.pricer.tariff(need.quota.model, need.tokens, need.terms)
-        if tariff is None and self.settings.models[need.quota.model].spend_per_10m:
-            raise InvalidRequest(f"model {need.quota.model!r} has spend_per_10m but no known price; set its prices")
+        tariff = self.pricer.tariff(model := need.model or need.quota.model, need.tokens, need.terms)
+        if tariff is None and self.settings.models[model].spend_per_10m:
+            raise InvalidRequest(f"model {model!r} has spend_per_10m but no known price; set its prices")
         return Booking(
             need.quota,
             need.tokens,
@@ -107,6 +107,7 @@ class Gates:
             lane=need.lane,
             customer=(demand.budget and demand.budget.customer) or "",
             kind=need.kind,
+            turns_of=need.turns_of,
             requests=need.requests,
             output_max=need.output_max,
             input_nano=tariff and tariff.input_nano,

@@ -1,6 +1,6 @@
 """The gate that protects the provider's quota."""
 
-from tokenpace.limiter.pacer.booking import LANES, Answer, Booking, EarlierRefusal, KindWait, Pushback
+from tokenpace.limiter.pacer.booking import LANES, Answer, Booking, EarlierRefusal, KindWait, Outlook, Pushback
 from tokenpace.limiter.pacer.control import HistoryPoint, PacerControl, PacerView
 from tokenpace.limiter.pacer.pacer import Pacer
 from tokenpace.limiter.pacer.quota import QuotaId, quota_of
@@ -12,6 +12,7 @@ __all__ = [
     "EarlierRefusal",
     "HistoryPoint",
     "KindWait",
+    "Outlook",
     "Pacer",
     "PacerControl",
     "PacerView",

@@ -3,7 +3,7 @@
 import time
 import uuid
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer.quota import QuotaId
@@ -30,7 +30,9 @@ class Booking:
     # What sets the call apart from ordinary ones, such as a tool. A kind that is refused backs off by itself.
     kind: str | None = None
     # Its place among the lane's customers, once `turn_step` has run.
-    turn: dict[str, float] | None = None
+    turn: dict[str, Any] | None = None
+    # A model with several endpoints has one order of customers for them all, kept under this quota.
+    turns_of: QuotaId | None = None
     requests: int = 1
     output_max: int | None = None
     input_nano: int | None = None
@@ -61,6 +63,18 @@ class KindWait(NamedTuple):
     status: int | None
 
 
+class Outlook(NamedTuple):
+    """What a call would find at a quota. `lua/outlook.lua` explains the fields."""
+
+    tpm: float
+    factor: float
+    window_s: float
+    wait_s: float
+    room: float
+    rpm: float | None = None
+    stopped: str | None = None
+
+
 class EarlierRefusal(NamedTuple):
     """What a task met before it was answered, and when by Redis's clock."""
 
@@ -68,6 +82,8 @@ class EarlierRefusal(NamedTuple):
     reason: str
     counted: bool
     at: float
+    # The answer may have come from another.
+    quota: QuotaId | None = None
 
 
 class Pushback(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer.quota import file_limits, quota_of
+from tokenpace.limiter.pacer.quota import check_model, file_limits, quota_of
 from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store
 
@@ -89,16 +89,24 @@ class PacerControl:
         if any(value is not None and not 1 <= value <= 10**15 for value in given.values()):
             raise InvalidRequest("a quota must be from 1 to 10^15; to stop a model, pause it")
         self._change(model, operator=True, override={k: round(v) for k, v in given.items() if v is not None})
+        if spend_per_10m is not None:
+            for other in self._neighbours(model):
+                self._change(other, operator=True, override={"spend": round(spend_per_10m * 1e9)})
 
     def reset_quota(self, model: str) -> None:
         self._change(model, operator=True, reset=True)
+        for other in self._neighbours(model):
+            self._change(other, reset_spend=True, operator=True)
 
     def pause(self, model: str, reason: str = "paused by an operator") -> None:
-        self._change(model, operator=True, pause=reason[:300].encode(errors="replace").decode() or "paused")
+        """At each of the model's endpoints, as is `resume`."""
+        for control in self._everywhere(model):
+            control._change(model, operator=True, pause=reason[:300].encode(errors="replace").decode() or "paused")
 
     def resume(self, model: str) -> None:
         """End a pause or a slow-down, whatever began it."""
-        self._change(model, operator=True, resume=True)
+        for control in self._everywhere(model):
+            control._change(model, operator=True, resume=True)
 
     def view(self, model: str, kinds: int = 10) -> PacerView:
         return self._store.run(Step(_VIEW, {**self._named(model), "kinds": kinds}, _parse_view))
@@ -122,9 +130,22 @@ class PacerControl:
             for step in range((now - span_s) // HISTORY_STEP_S + 1, now // HISTORY_STEP_S + 1)
         ]
 
+    def _everywhere(self, model: str) -> list["PacerControl"]:
+        labels = self._settings.endpoints_of(check_model(self._settings, model))
+        return [PacerControl(self._store, self._settings.at(label)) for label in labels]
+
+    def _neighbours(self, model: str) -> list[str]:
+        """The other models that share its spend rate."""
+        own = quota_of(self._settings, model)
+        quotas = {quota_of(self._settings, other) for other in self._settings.models} - {own}
+        return [quota.model for quota in quotas if quota.endpoint == own.endpoint]
+
     def _named(self, model: str) -> dict[str, Any]:
-        quota = quota_of(self._settings, model)
-        return {"quota": quota, "file": file_limits(self._settings, quota)}
+        settings = self._settings
+        if not settings.models[check_model(settings, model)].on_gemini:
+            settings = settings.at(settings.endpoints_of(model)[0])
+        quota = quota_of(settings, model)
+        return {"quota": quota, "file": file_limits(settings, quota)}
 
     def _change(self, model: str, **change: Any) -> bool:
         args = self._named(model) | change

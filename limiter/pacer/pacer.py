@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer.booking import Answer, Booking, EarlierRefusal, KindWait, Pushback, lane_rank
+from tokenpace.limiter.pacer.booking import Answer, Booking, EarlierRefusal, KindWait, Outlook, Pushback, lane_rank
 from tokenpace.limiter.pacer.quota import QuotaId, file_limits, pacific_midnights_us, quota_of
 from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.store import Store
@@ -14,7 +14,7 @@ from tokenpace.limiter.usage import Usage
 _FITS, _BOOK, _CORRECT, _CANCEL, _REFUSED = (
     Script(__file__, name) for name in ("fits", "book", "correct", "cancel", "refused")
 )
-_TURN, _KIND_TURN = Script(__file__, "turn"), Script(__file__, "kind_turn")
+_TURN, _KIND_TURN, _OUTLOOK = (Script(__file__, name) for name in ("turn", "kind_turn", "outlook"))
 
 
 class Pacer:
@@ -23,8 +23,9 @@ class Pacer:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        quotas = [quota_of(settings, model) for model in settings.models]
-        self._files = {quota: file_limits(settings, quota) for quota in quotas}
+        views = {model: settings.at(settings.endpoints_of(model)[0]) for model in settings.models}
+        quotas = {quota_of(view, model): view for model, view in views.items()}
+        self._files = {quota: file_limits(view, quota) for quota, view in quotas.items()}
         # The token limit in force when this process last asked.
         self.tpm_seen: dict[QuotaId, int] = {quota: limits["tpm"] for quota, limits in self._files.items()}
 
@@ -38,6 +39,9 @@ class Pacer:
             _check_size(reply, quota.model, weighted)
 
         return Step(_FITS, args, parse)
+
+    def outlook_step(self, quota: QuotaId) -> Step[Outlook]:
+        return Step(_OUTLOOK, {"quota": quota, "file": self._files[quota]}, lambda reply: Outlook(**reply))
 
     def kind_step(self, booking: Booking) -> Step[KindWait | None]:
         """A wait stops the chain."""
@@ -58,7 +62,12 @@ class Pacer:
             booking.turn = reply
 
         tokens = round(booking.tokens * self._settings.weights(booking.quota.model).input)
-        args = {"quota": booking.quota, "rank": lane_rank(booking.lane), "customer": booking.customer, "tokens": tokens}
+        args = {
+            "quota": booking.turns_of or booking.quota,
+            "rank": lane_rank(booking.lane),
+            "customer": booking.customer,
+            "tokens": tokens,
+        }
         return Step(_TURN, args, parse)
 
     def book_step(self, booking: Booking, *, only_borrows: bool = False, overtakes: bool = False) -> Step[Answer]:

@@ -18,7 +18,9 @@ class QuotaId(NamedTuple):
 
 
 def quota_of(settings: Settings, model: object) -> QuotaId:
-    return QuotaId(check_model(settings, model), settings.gemini.name)
+    """At the model's first endpoint."""
+    name = check_model(settings, model)
+    return QuotaId(settings.models[name].quota_of or name, settings.endpoint(settings.endpoints_of(name)[0]).name)
 
 
 def check_model(settings: Settings, model: object) -> str:
@@ -34,11 +36,13 @@ def check_model(settings: Settings, model: object) -> str:
 
 def file_limits(settings: Settings, quota: QuotaId) -> dict[str, Any]:
     table = settings.models[quota.model]
+    # The spend rate is the endpoint's, whichever of its models states it.
+    spend = max((each.spend_per_10m or 0 for each in settings.models.values() if each.on_gemini), default=0)
     limits = {
         "tpm": table.tpm,
         "rpm": table.rpm,
         "rpd": table.rpd,
-        "spend": table.spend_per_10m and round(table.spend_per_10m * 1e9),
+        "spend": round(spend * 1e9) or None,
         "window_us": round(table.window * 1e6),
     }
     return limits | {"id": " ".join(map(str, limits.values())), "written_us": round(settings.written_at * 1e6)}

@@ -12,7 +12,7 @@ from tokenpace.limiter.store import Store
 from tokenpace.tasks.broker.record import WAITING_KEPT_S, id_taken, result_key, stream_keys
 
 _PUT, _CENSUS, _PURGE, _MOVE = (Script(__file__, name) for name in ("put", "census", "purge", "move"))
-_LENGTH, _LOCATE, _RECALL = (Script(__file__, name) for name in ("length", "locate", "recall"))
+_LENGTH, _LOCATE, _RECALL, _AHEAD = (Script(__file__, name) for name in ("length", "locate", "recall", "ahead"))
 
 # As many as lua/fetch.lua looks at.
 _GROUPS_SCAN = 1000
@@ -169,6 +169,9 @@ class Flows:
     def length(self, flow: str) -> int:
         """How many messages wait for a worker. Here and below, a flow's name covers its marked forms too."""
         return self._store.run(Step(_LENGTH, {"flow": flow}, lambda reply: int(reply["length"])))
+
+    def calls_ahead(self, flow: Flow) -> int:
+        return self._store.run(Step(_AHEAD, {"flow": flow.name}, lambda reply: int(reply["calls"])))
 
     def count(self, flows: Collection[str]) -> int | None:
         """How many messages are queued, with a worker or waiting out a retry. None if Redis cannot tell just now."""

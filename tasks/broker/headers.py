@@ -14,6 +14,10 @@ LINK = "tokenpace_link"
 LINKS = "tokenpace_links"
 # The endpoint that the sender's settings name.
 ENDPOINT = "tokenpace_endpoint"
+# The further endpoints that they name, if any.
+ENDPOINTS = "tokenpace_endpoints"
+# When the task's deadline is, by Redis's clock.
+DEADLINE = "tokenpace_deadline"
 # Messages of one customer that differ in it take turns, as two bulk runs do.
 SHARE = "tokenpace_share"
 # Which plans the sender's file has, and when it was saved.

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenpace.config import Settings
-from tokenpace.gemini.health import Health
+from tokenpace.gemini.health import ProcessHealth
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.ledger.policy import policy_digest
+from tokenpace.limiter.pacer import quota_of
 from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store, retry_while_away
 from tokenpace.tasks.broker.capacity import Capacity, Room
@@ -63,7 +64,9 @@ class Delivery:
 
 
 class Inbox:
-    def __init__(self, store: Store, settings: Settings, health: Health, *, threads: int, message_bytes: int) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, health: ProcessHealth, *, threads: int, message_bytes: int
+    ) -> None:
         self.id = uuid.uuid4().hex[:12]
         self.closing = threading.Event()
         self.health = health
@@ -71,6 +74,15 @@ class Inbox:
         self.wake_keys = [store.key("queue-bell", self.id), store.key("queue-bell")]
         self._store, self._threads = store, threads
         self._endpoint, self._models = settings.gemini.name, list(settings.models)
+        # For each model, the quotas that could serve it. The first keeps the order of its customers.
+        self._quotas = {
+            name: [
+                quota_of(settings.at(label), model)
+                for model in (name, *table.fallback)
+                for label in settings.endpoints_of(model)
+            ]
+            for name, table in settings.models.items()
+        }
         self._policy = self._newest_policy = policy_version(settings)
         self._lease_us = round(settings.worker.recover_after * 1e6)
         self._queues: list[str] = []
@@ -99,7 +111,7 @@ class Inbox:
             "endpoint": self._endpoint,
             "is_only_endpoint": self._is_only_endpoint,
             "queues": dict.fromkeys(queues, True),
-            "models": dict.fromkeys(self._models, True),
+            "models": self._quotas,
             "stock": [name for queue in queues for name in stock_lists(queue)],
         }
         fetched = [
@@ -208,7 +220,7 @@ class Inbox:
             if delivery := self.find(lease.partition(" ")[0]):
                 delivery.is_lost = True
         self._is_only_endpoint = bool(queues) and set(queues).isdisjoint(reply["shared_queues"])
-        self.health.has_healthy_peer = bool(reply.get("has_healthy_peer"))
+        self.health.hear_of_peers(has_healthy_peer=bool(reply.get("has_healthy_peer")))
         self._newest_policy = reply.get("policy", self._policy)
         return int(reply["recovered"])
 

@@ -68,6 +68,11 @@ class TaskRecord:
 
         return Step(_CLAIM, {**self._names, "hold": hold, "result_key": result_key(self.task)}, parse)
 
+    def read_tries(self, store: Store) -> None:
+        with store.reachable():
+            kept = json.loads(store.redis.hget(store.key("call", self.task), "tries") or "{}")
+        self.tries = {name: value for name, value in kept.items() if name != "hops"}
+
     def sending_step(self, tokens: int) -> Step[None]:
         """Raises `ClaimLost`."""
 

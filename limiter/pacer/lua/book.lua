@@ -9,7 +9,7 @@
 --                                             many tokens could go meanwhile
 --            {stop, tpm}                      can never fit
 -- Takes if given: turn
--- Uses: pacer_slot, pacer_borrow, turns
+-- Uses: pacer_slot, pacer_borrow
 
 -- A more urgent lane books further ahead, which keeps the timestamp out of the other lanes' reach.
 local HORIZON_US = {[0] = 600e3, 400e3, 200e3}
@@ -108,9 +108,9 @@ if room_us > turn_us and not state.cut then
   state.owed = {us = owed, until_us = math.min(start_us, NOW_US + 1e6) + CLAIM_US}
 end
 
-local turn, turns = A.turn or SHARED.turn, turns_key(state.prefix, A.rank, state.model)
+local turn = A.turn or SHARED.turn
 local horizon_us = HORIZON_US[A.rank] + math.min(A.waited_us / 100, SENIORITY_US)
-if turn and start_us - NOW_US > horizon_us and turn.at <= (tonumber(redis.call('ZSCORE', turns, '')) or 0) then
+if turn and start_us - NOW_US > horizon_us and turn.at <= (tonumber(redis.call('ZSCORE', turn.key, '')) or 0) then
   horizon_us = horizon_us + DUE_US
 end
 if start_us - NOW_US > horizon_us then
@@ -138,7 +138,7 @@ if owed > 0 and not borrows then
 end
 history_add(state, start_us, 'tokens', expected.tpm)
 -- A call that goes out of turn says nothing of how far the lane has come.
-if turn and not (A.overtakes or A.only_borrows) then redis.call('ZADD', turns, 'GT', turn.at, '') end
+if turn and not (A.overtakes or A.only_borrows) then redis.call('ZADD', turn.key, 'GT', turn.at, '') end
 local offset = state.booked or 0
 state.booked = offset + expected.tpm
 
@@ -157,7 +157,7 @@ end
 slot = {
   start_us = start_us, probe = probe, day_end_us = state.day_end_us, expected = expected, counted = counted,
   stated = not A.cautious and A.tokens or nil, offset = offset, kind = A.kind, requests = A.requests,
-  turn = turn and {rank = A.rank, customer = A.customer, tokens = A.tokens, share = turn.share},
+  turn = turn and {key = turn.key, customer = A.customer, tokens = A.tokens, share = turn.share},
 }
 redis.call('SET', P .. 'pacer-slot:' .. A.id, cmsgpack.pack(slot), 'PX', A.ttl_ms)
 pacer_save(state)

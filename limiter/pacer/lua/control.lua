@@ -1,18 +1,20 @@
 -- An operator's change, for the whole fleet. With no change it only offers the caller's file.
 -- Keys:      see lib/pacer_state.lua
 -- Arguments: quota, file, operator (whose own file does not count),
---            and any of: override {tpm, rpm, rpd, spend}, reset, pause (a reason), resume
+--            and any of: override {tpm, rpm, rpd, spend}, reset, reset_spend, pause (a reason), resume
 -- Reply:     {follows_file}: whether the fleet's quota is the one in the caller's file
--- Uses: pacer_state
+-- Uses: pacer_meter
 local state = pacer_load(A.quota, true)
 if not A.operator or not state.file then pacer_offer(state, A.file) end
 if A.reset then state.override = {} end
+if A.reset_spend then state.override.spend = nil end
 for name, value in pairs(A.override or {}) do
   state.override[name], state.override_us = value, NOW_US
 end
 if A.reset or A.override then
   state.learned, state.cut = {}, nil
   -- A timestamp far ahead was priced at the old quota; the guard still holds the window to the new one.
+  if pacer_limit(state, 'spend') then meter_open(state, 'spend') end
   for _, meter in pairs(state.meters) do meter.next_us = math.min(meter.next_us, NOW_US + 1e6) end
 end
 if A.pause then state.paused = A.pause end

@@ -5,7 +5,7 @@
 --            and if the task had been refused before: refusal (see lib/pacer_cut.lua)
 -- Reply:     {}
 -- Takes if given: settled
--- Uses: pacer_slot, pacer_cut, pacer_kind, pacer_delay, turns
+-- Uses: pacer_slot, pacer_cut, pacer_kind, pacer_delay
 local REFUSAL_COUNTS_US = 300e6
 local slot = slot_read(A.id)
 if not slot then return end
@@ -31,13 +31,19 @@ if A.tokens then
   delay_learn(state, A.output, math.max(NOW_US - slot.start_us - A.late_us, 0), A.tokens)
   if slot.kind then kind_answered(state, slot) end
   if slot.turn and A.tokens ~= slot.turn.tokens then
-    local turn, key = slot.turn, turns_key(state.prefix, slot.turn.rank, state.model)
-    redis.call('ZADD', key, 'XX', 'INCR', (A.tokens - turn.tokens) / turn.share, 'c' .. turn.customer)
+    local turn = slot.turn
+    redis.call('ZADD', turn.key, 'XX', 'INCR', (A.tokens - turn.tokens) / turn.share, 'c' .. turn.customer)
   end
   -- It got through this time, so what refused it before fell at random.
   if A.refusal and NOW_US - A.refusal.at_us < REFUSAL_COUNTS_US then
-    if A.refusal.at_us > (state.cut_at_us or 0) and not is_near_proved_limit(state) then cut_rate(state, A.refusal) end
-    cut_prove(state)
+    local refuser = A.refusal.quota and pacer_load(A.refusal.quota) or state
+    if refuser.file then
+      if A.refusal.at_us > (refuser.cut_at_us or 0) and not is_near_proved_limit(refuser) then
+        cut_rate(refuser, A.refusal)
+      end
+      cut_prove(refuser)
+      if refuser ~= state then pacer_save(refuser) end
+    end
   end
   if slot.probe and state.pause and state.pause.probe_us then
     state.pause = nil

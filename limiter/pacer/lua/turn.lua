@@ -1,7 +1,7 @@
 -- Give a call its place among its lane's customers. A repeat only puts that customer one call further back.
 -- Keys:      see turns.lua
 -- Arguments: quota, rank, customer, tokens (weighted)
--- Reply:     {at (its virtual time), share}
+-- Reply:     {at (its virtual time), share, key}
 -- Takes if given: account
 -- Gives: turn
 -- Uses: apart, turns
@@ -13,5 +13,5 @@ local at, length = turns_next(key, A.customer), math.max(A.tokens, 1) / share
 if redis.call('ZADD', key, at + length, 'c' .. A.customer) == 1 and NOW_US % 16 == 0 then
   redis.call('ZREMRANGEBYSCORE', key, '-inf', '(' .. (redis.call('ZSCORE', key, '') or 0))
 end
-SHARED.turn = {at = at, share = share, length = length}
-return {at = at, share = share}
+SHARED.turn = {at = at, share = share, length = length, key = key}
+return {at = at, share = share, key = key}

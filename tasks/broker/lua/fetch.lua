@@ -2,8 +2,9 @@
 -- groups take turns, and flows go by virtual time. If the reply is lost, the leases lapse and the messages return.
 -- Keys:      see lib/queue.lua; pacer-parked (read); pacer-turns (see turns.lua);
 --            queue-isolator (the worker that runs suspects alone)
--- Arguments: worker, batch (unique), lease_us, queues and models {name: true}, stock (Celery's own lists), endpoint,
---            is_only_endpoint (so it also takes tasks that name none), and the fields of Room in capacity.py
+-- Arguments: worker, batch (unique), lease_us, queues {name: true}, models {name: the quotas that could serve it},
+--            stock (Celery's own lists), endpoint, is_only_endpoint (so it also takes tasks that name none),
+--            and the fields of Room in capacity.py
 -- Reply:     {messages = [[lease, message], ...]}
 -- Uses: queue, apart, turns
 local MAX_BYTES = 8e6
@@ -11,7 +12,7 @@ local MAX_BYTES = 8e6
 local USUAL_RATE = 0.15
 local FRESH_US = 2e6
 local CROWD = 16
-local messages, bytes, prefix = {}, 0, prefix_for('endpoint', A.endpoint)
+local messages, bytes = {}, 0
 
 local function has_slot(slots)
   return #messages < math.min(slots, A.slots) and bytes < MAX_BYTES
@@ -28,7 +29,7 @@ local function take(flow)
   return #message
 end
 
--- Here `lane` is one group's part of a lane: {rank, group, model, room, heads}. A head is a flow near the front of
+-- Here `lane` is one group's part of a lane: {rank, group, turns, room, heads}. A head is a flow near the front of
 -- its set: {flow, class, at (its score), room, taken}.
 local function add_heads(lane, class, scored)
   for i = 1, #scored, 2 do
@@ -50,7 +51,7 @@ end
 local function place_new_flows(lane)
   local new = redis.call('ZCOUNT', lane.base, '-inf', '(0')
   if new == 0 or new <= CROWD and lane.room > 0 then return end
-  local turns = turns_key(prefix, lane.rank, lane.model)
+  local turns = lane.turns
   local now = tonumber(redis.call('ZSCORE', turns, '')) or 0
   for _, flow in ipairs(redis.call('ZRANGEBYSCORE', lane.base, '-inf', '(0', 'LIMIT', 0, 500)) do
     local at = turns_next(turns, customer_of(flow))
@@ -65,11 +66,12 @@ local function place_new_flows(lane)
   end
 end
 
-local function open_lane(rank, group, model)
+local function open_lane(rank, group, quota)
   local base = P .. 'queue-flows:' .. rank .. group
   local sets = redis.call('EXISTS', base, base .. CLASSES.large, base .. CLASSES.suspect, base .. CLASSES.alone)
   if sets == 0 then return end
-  local lane = {rank = rank, group = group, model = model, base = base, heads = {}, has = {}}
+  local lane = {rank = rank, group = group, base = base, heads = {}, has = {}}
+  lane.turns = turns_key(prefix_for('endpoint', quota[2]), rank, quota[1])
   lane.room = A.group_room[rank .. group] or A.group_limit
   place_new_flows(lane)
   for class, suffix in pairs(CLASSES) do
@@ -99,7 +101,7 @@ local function serve(lane, head)
     return
   end
   if head.at < 0 then
-    head.at = turns_next(turns_key(prefix, lane.rank, lane.model), customer_of(head.flow))
+    head.at = turns_next(lane.turns, customer_of(head.flow))
   end
   -- A guess, until the worker has sized the call and runs rescore.lua.
   head.rate = head.rate or tonumber(redis.call('HGET', P .. 'queue-rates', head.flow)) or USUAL_RATE
@@ -169,6 +171,13 @@ local function isolate(lanes)
   end
 end
 
+local function any_sends(quotas)
+  for _, quota in ipairs(quotas) do
+    local parked_until = redis.call('ZSCORE', prefix_for('endpoint', quota[2]) .. 'pacer-parked', quota[1])
+    if tonumber(parked_until or 0) <= NOW_US then return true end
+  end
+end
+
 queue_restore_due('queue-delayed')
 
 local by_rank, lanes = {[0] = {}, {}, {}}, {}
@@ -176,9 +185,9 @@ for _, group in ipairs(redis.call('ZRANGE', P .. 'queue-groups', 0, 999)) do
   local queue, model, endpoint = group:match('^([^\n]*)\n([^\t]*)\t?(.*)')
   local is_our_endpoint = endpoint == A.endpoint or endpoint == '' and A.is_only_endpoint
   local is_ours = A.queues[queue] and A.models[model] and is_our_endpoint
-  if is_ours and tonumber(redis.call('ZSCORE', prefix .. 'pacer-parked', model) or 0) <= NOW_US then
+  if is_ours and any_sends(A.models[model]) then
     for rank = 0, 2 do
-      local lane = open_lane(rank, group, model)
+      local lane = open_lane(rank, group, A.models[model][1])
       lanes[#lanes + 1], by_rank[rank][#by_rank[rank] + 1] = lane, lane
     end
   end

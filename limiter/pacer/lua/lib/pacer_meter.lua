@@ -21,7 +21,7 @@ local function meter_kept_us(state, name)
 end
 
 local function meter_key(state, name)
-  return state.prefix .. 'pacer-window:' .. name .. ':' .. state.model
+  return state.prefix .. 'pacer-window:' .. name .. ':' .. (name == 'spend' and '' or state.model)
 end
 
 -- Calls visit(bucket, amount) for each filled bucket in order, until it returns true.
@@ -49,8 +49,13 @@ local function meter_open(state, name)
   local span_us, key = meter_span_us(state, name), meter_key(state, name)
   local step_us = math.ceil(span_us / BUCKETS)
   local tail = math.floor((NOW_US - meter_kept_us(state, name)) / step_us)
-  local meter = state.meters[name] or {next_us = 0, next_ns = 0, sum = 0, head = 0, tail = 0, step_us = step_us}
-  state.meters[name] = meter
+  local meter = state.meters[name]
+  if name == 'spend' and not (meter and meter.is_shared) then
+    local packed = redis.call('GET', state.prefix .. 'pacer-spend')
+    meter = packed and cmsgpack.unpack(packed)
+  end
+  meter = meter or {next_us = 0, next_ns = 0, sum = 0, head = 0, tail = 0, step_us = step_us}
+  state.meters[name], meter.is_shared = meter, name == 'spend' or nil
   if meter.head < tail or meter.step_us ~= step_us then
     -- When the window's length changes, what it held counts as sent now.
     local carried = meter.head * meter.step_us > NOW_US - meter.step_us * BUCKETS and meter.sum or 0

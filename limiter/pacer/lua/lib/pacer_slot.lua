@@ -1,7 +1,7 @@
 -- A slot is one booked call. Its record makes booking and correcting safe to repeat.
 -- Keys: pacer-slot:<id>  MessagePack {start_us, probe, expected = {meter: amount}, counted = {meter: amount},
 --       day_end_us, stated (its input, if it came with no cautious size), kind,
---       offset (the tokens booked before it), turn = {rank, customer, tokens, share}}
+--       offset (the tokens booked before it), turn = {key, customer, tokens, share}}
 -- Uses: pacer_meter
 
 -- Under this name a quota's means keep the relative error of the inputs that callers state.

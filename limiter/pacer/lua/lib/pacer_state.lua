@@ -1,5 +1,6 @@
 -- One quota's shared state, and the limits in force. A quota is named by {model, endpoint}.
 -- Keys: pacer:<model>  the state, as one MessagePack value
+--       pacer-spend    the spend meter, which all of an endpoint's models share
 --       pacer-parked   sorted set of models by the time until which they send nothing; the broker skips them
 --       Each endpoint has its own of these and of the meters' keys (see apart.lua).
 -- Uses: apart
@@ -22,6 +23,9 @@ local function pacer_load(quota, is_writing)
 end
 
 local function pacer_save(state)
+  local spend = state.meters.spend
+  if spend and spend.is_shared then redis.call('SET', state.prefix .. 'pacer-spend', cmsgpack.pack(spend)) end
+  state.meters.spend = nil
   redis.call('SET', state.prefix .. 'pacer:' .. state.model, cmsgpack.pack(state))
 end
 

@@ -1,0 +1,1 @@
+"""Choosing a call's endpoint, model and tier. A route is one model at one endpoint."""

@@ -1,0 +1,200 @@
+"""One call's way among its routes and tiers: where each try goes, and when a waiting one should go elsewhere."""
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from tokenpace.config.endpoint import Endpoint
+from tokenpace.gemini.attempt import Attempt, Conclusion, Guide, Site
+from tokenpace.gemini.caller import ComeBackLater, GoElsewhere
+from tokenpace.gemini.decision import Tries
+from tokenpace.gemini.options import CallOptions
+from tokenpace.gemini.reply import Reply
+from tokenpace.gemini.request import WireRequest
+from tokenpace.gemini.routing.deadline import Deadline, on_flex
+from tokenpace.gemini.routing.routes import Need, Route, Router
+from tokenpace.gemini.routing.services import Services
+from tokenpace.gemini.routing.ties import note_signatures, valid_routes
+from tokenpace.gemini.sizing import request_features
+from tokenpace.limiter.admission import Admission
+from tokenpace.limiter.admission.waiting import Waiting
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pacer.booking import lane_rank
+
+# A waiting call looks at its other routes this often, and leaves a route on which even the first in line waits so long.
+_LOOK_EVERY_S, _LONG_WAIT_S = 0.25, 2.0
+# This much of `max_wait` is kept for getting a call to a fallback model.
+_LAST_MOMENT_S = 0.4
+_AT_ONCE_S, _PARKED_SNOOZE_S = 0.01, 1.0
+
+
+@dataclass(eq=False, repr=False)
+class Itinerary:
+    """`wire` gives the request for an endpoint and a model, and `make` the try at it."""
+
+    services: Services
+    model: str
+    options: CallOptions
+    wire: Callable[[Endpoint, str], WireRequest]
+    make: Callable[[Site, WireRequest], Attempt]
+    # When `max_wait` passes, by `time.monotonic`.
+    wait_until: float = math.inf
+    deadline: Deadline | None = None
+    # The names of the only endpoints that may answer beside the first, and of the only route.
+    endpoints: Collection[str] | None = None
+    route: str | None = None
+    _allowed: Sequence[Route] = field(init=False, default=())
+
+    def has_choices(self) -> bool:
+        return self.deadline is not None or len(self.services.router(self.model).routes) > 1
+
+    def attempt(self, tries: Tries) -> Attempt:
+        """The next try. Sizing it may ask the provider for a count, or raise `CountLater`."""
+        router = self.services.router(self.model)
+        if not self.has_choices():
+            [route] = router.routes
+            return self.make(route.site, self.wire(route.endpoint, route.model))
+        first, request = self._first_that_takes_it(self._listed(router))
+        valid = valid_routes(first.site.gates.store, request, router.routes)
+        self._allowed = [route for route in self._listed(router) if route in valid] or [first]
+        tokens = first.site.gates.inputs.estimate(first.model, request_features(request, self.options.language)).tokens
+        need = Need(self.options.input_tokens or tokens, lane_rank(self.options.lane))
+        router.look()
+        while True:
+            with router.lock:
+                leg = _Leg(self, router, self.choose(router, need, tries), need, tries)
+            try:
+                return leg.attempt(request if leg.route is first else None)
+            except InvalidRequest:
+                # One backend lacks some fields of the other.
+                if leg.route is first:
+                    raise
+                self._allowed = [route for route in self._allowed if route is not leg.route] or [first]
+
+    def choose(self, router: Router, need: Need, tries: Tries) -> Route:
+        patience_s = max(self.wait_until - time.monotonic() - _LAST_MOMENT_S, _AT_ONCE_S)
+        return router.choose(self._allowed, need, tries.failed_on, patience_s)
+
+    def _listed(self, router: Router) -> list[Route]:
+        routes = router.routes if self.options.fallback else router.own
+        if self.endpoints is not None:
+            named = {self.services.settings.gemini.name, *self.endpoints}
+            routes = [route for route in routes if route.endpoint.name in named]
+        if not any(route in router.own for route in routes):
+            raise InvalidRequest(f"model {self.model!r} is at none of the endpoints that its sender's settings name")
+        return [route for route in routes if route.name == self.route] or routes
+
+    def _first_that_takes_it(self, routes: Sequence[Route]) -> tuple[Route, WireRequest]:
+        first, *others = [route for route in routes if route.model == routes[0].model]
+        try:
+            return first, self.wire(first.endpoint, first.model)
+        except InvalidRequest:
+            if others := [route for route in others if route.endpoint.backend != first.endpoint.backend]:
+                return others[0], self.wire(others[0].endpoint, first.model)
+            raise
+
+
+class _Leg(Guide):
+    """One try on the route that was chosen for it. It is made under the router's lock, and joins that route's queue."""
+
+    def __init__(self, itinerary: Itinerary, router: Router, route: Route, need: Need, tries: Tries) -> None:
+        self._itinerary, self._router, self.route, self._need, self._tries = itinerary, router, route, need, tries
+        self.turns_of = router.own[0].quota
+        self._duration_s, self._is_flex = route.duration_s(need.tokens), False
+        route.taken()
+        route.count(need, self._duration_s, 1)
+        # It also runs if the try is dropped before it reaches the gates.
+        self._leave_queue = weakref.finalize(self, route.count, need, self._duration_s, -1)
+
+    def attempt(self, request: WireRequest | None) -> Attempt:
+        request = request or self._itinerary.wire(self.route.endpoint, self.route.model)
+        if self._itinerary.deadline and request.terms.service_tier != "standard":
+            raise InvalidRequest("deadline chooses the service tier, so leave out service_tier")
+        self._is_flex = not (self._tries.is_flex_refused or request.is_embedding) and self._slack_s() > 0
+        attempt = self._itinerary.make(
+            self.route.site, on_flex(request, self.route.endpoint) if self._is_flex else request
+        )
+        attempt.guide, self.is_patient = self, self._is_flex
+        return attempt
+
+    def watch(self, admitting: Waiting[Admission]) -> Waiting[Admission]:
+        looked_at = time.monotonic()
+        try:
+            with closing(admitting):
+                while True:
+                    try:
+                        pause = next(admitting)
+                    except StopIteration as end:
+                        admission: Admission = end.value
+                        return admission
+                    yield pause
+                    if time.monotonic() - looked_at > _LOOK_EVERY_S:
+                        looked_at = time.monotonic()
+                        self._reconsider()
+        except ComeBackLater as later:
+            self._reconsider(anew=not (later.delay_s or later.snooze_s))
+            if self._is_flex and later.snooze_s:
+                later.snooze_s = max(min(later.snooze_s, self._slack_s()), _AT_ONCE_S)
+            elif self.route.outlook.stopped and not (later.delay_s or later.snooze_s):
+                # Other calls of the model may have a route, so the broker will not hold this one back by itself.
+                later.snooze_s = _PARKED_SNOOZE_S
+            raise
+        finally:
+            with self._router.lock:
+                self._leave_queue()
+
+    def leaving(self, request: WireRequest) -> WireRequest:
+        """A flex call can queue at the provider, so it is cut while there is still time for a standard one."""
+        if not self._is_flex:
+            return request
+        return replace(request, timeout_s=min(request.timeout_s or math.inf, max(self._slack_s(), _LOOK_EVERY_S)))
+
+    def review(self, reply: Reply, conclusion: Conclusion) -> Conclusion:
+        route, router, decision, failure = self.route, self._router, conclusion.decision, reply.failure
+        if decision is None or failure is None:
+            route.answered()
+            is_bulk = self._itinerary.options.lane == "bulk"
+            note_signatures(route.site.gates.store, reply, route, router.routes[0], is_bulk=is_bulk)
+            return conclusion
+        if decision.failure.kind in ("stream_broken", "reader_left"):
+            return conclusion
+        if self._is_flex:
+            if decision.retry_in_s is None:
+                # Flex may not be offered here. If the request itself is at fault, the standard tier will say so.
+                decision = decision._replace(tries=self._tries._replace(is_flex_refused=True), retry_in_s=_AT_ONCE_S)
+            retry_in_s = max(min(decision.retry_in_s or 0, self._slack_s()), _AT_ONCE_S)
+            return conclusion._replace(decision=decision._replace(retry_in_s=retry_in_s))
+        is_missing = failure.status == 404 or failure.kind == "zero_quota"
+        if not is_missing and (failure.pushback is None or decision.retry_in_s is None):
+            return conclusion
+        if failure.kind == "zero_quota" or not (pushback := decision.failure.pushback) or pushback.blame != "kind":
+            route.failed(failure.kind, is_certain=is_missing or failure.kind == "unreachable")
+        tries = decision.tries._replace(failed_on=sorted({*self._tries.failed_on, route.name}))
+        if self._itinerary.choose(router, self._need, tries).name not in tries.failed_on:
+            decision = decision._replace(retry_in_s=_AT_ONCE_S)
+        return conclusion._replace(decision=decision._replace(tries=tries))
+
+    def _slack_s(self) -> float:
+        deadline = self._itinerary.deadline
+        return -math.inf if deadline is None else deadline.slack_s(self._duration_s)
+
+    def _reconsider(self, *, anew: bool = False) -> None:
+        """Raises `GoElsewhere` if this try had better not be made."""
+        if self._is_flex and self._slack_s() <= 0:
+            raise GoElsewhere
+        self._router.look(anew=anew)
+        here, other = self.route, self._itinerary.choose(self._router, self._need, self._tries)
+        is_stuck = here.outlook.stopped or here.wait_s(self._need, is_first=True) > _LONG_WAIT_S
+        is_late = self._itinerary.wait_until - time.monotonic() < _LAST_MOMENT_S + _LOOK_EVERY_S
+        if (
+            other is not here
+            and other.is_open
+            and (
+                here.outlook.stopped
+                or ((is_stuck or (is_late and here in self._router.own)) and other.has_room(self._need))
+            )
+        ):
+            raise GoElsewhere

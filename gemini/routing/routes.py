@@ -1,0 +1,128 @@
+"""A model's routes as one process sees them, and which of them a call should take."""
+
+import threading
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tokenpace.gemini.attempt import Site, route_name
+from tokenpace.limiter.pacer import LANES, Outlook, quota_of
+
+# The pacer books this far ahead for each lane (see book.lua). A call that waits longer is in a queue.
+_AT_ONCE_S = (0.6, 0.4, 0.2)
+# A short burst stays on the endpoint that is preferred.
+_SHORT_WAIT_S, _SHORT_QUEUE = 1.0, 8
+# Up to this share of the quota, an interactive call borrows from the pace (see pacer_borrow.lua).
+_BORROWS = 0.02
+_FRESH_S = 0.1
+_SILENCE_S, _FIRST_SHUN_S, _LONGEST_SHUN_S = 0.5, 1.0, 15.0
+# These stop a quota that is full, or that somebody wants stopped. They do not say that the model is down.
+_NOT_DOWN = {"operator", "minute_quota", "busy", "spend_rate"}
+
+
+class Need(NamedTuple):
+    tokens: int
+    rank: int
+
+
+class Route:
+    outlook: Outlook
+
+    def __init__(self, site: Site, model: str) -> None:
+        self.site, self.model, self.endpoint = site, model, site.settings.gemini
+        self.name, self.quota = route_name(model, site.settings), quota_of(site.settings, model)
+        # For each lane, the calls that chose this route and have yet to start: how many, and the quota's time for them.
+        self._queued, self._queued_s = [0] * len(LANES), [0.0] * len(LANES)
+        self._failures, self._failed_for = 0, ""
+        self._answered_at = self._shunned_until = 0.0
+        self._shun_s = _FIRST_SHUN_S
+
+    @property
+    def is_open(self) -> bool:
+        return self.outlook.stopped is None and time.monotonic() >= self._shunned_until
+
+    @property
+    def is_down(self) -> bool:
+        return not self.is_open and (self.outlook.stopped or self._failed_for) not in _NOT_DOWN
+
+    def duration_s(self, tokens: float) -> float:
+        outlook = self.outlook
+        return outlook.window_s / outlook.factor * max(tokens / outlook.tpm, 1 / outlook.rpm if outlook.rpm else 0)
+
+    def wait_s(self, need: Need, *, is_first: bool = False) -> float:
+        """About how long a call would wait. `is_first` leaves out this process's other calls."""
+        outlook = self.outlook
+        borrows = need.rank == 0 and need.tokens <= _BORROWS * outlook.tpm and outlook.stopped is None
+        for_room_s = self.duration_s(need.tokens - outlook.room) if need.tokens > outlook.room else 0
+        ahead_s = 0 if is_first else sum(self._queued_s[: need.rank + 1])
+        return max(0 if borrows else outlook.wait_s, for_room_s) + ahead_s
+
+    def has_room(self, need: Need) -> bool:
+        is_short = sum(self._queued[: need.rank + 1]) < _SHORT_QUEUE
+        return self.wait_s(need) <= (_SHORT_WAIT_S if is_short else _AT_ONCE_S[need.rank])
+
+    def count(self, need: Need, seconds: float, change: int) -> None:
+        self._queued[need.rank] += change
+        self._queued_s[need.rank] = self._queued_s[need.rank] + change * seconds if self._queued[need.rank] else 0.0
+
+    def taken(self) -> None:
+        """The first call after a shun tries the route out, and the others keep away until it has its answer."""
+        if self._shunned_until:
+            self._shunned_until = time.monotonic() + self._shun_s
+
+    def answered(self) -> None:
+        self._failures, self._answered_at, self._shunned_until, self._shun_s = 0, time.monotonic(), 0.0, _FIRST_SHUN_S
+
+    def failed(self, kind: str, *, is_certain: bool) -> None:
+        """One failure may be the call's own fault. Two with no answer between or lately are the route's."""
+        now, self._failures, self._failed_for = time.monotonic(), self._failures + 1, kind
+        if is_certain or (self._failures > 1 and now - self._answered_at > _SILENCE_S):
+            if self._shunned_until:
+                self._shun_s = min(1.5 * self._shun_s, _LONGEST_SHUN_S)
+            self._shunned_until = now + self._shun_s
+
+
+class Router:
+    """`own` are the asked model's routes, and `fallbacks` those of its fallback models, in order of preference."""
+
+    def __init__(self, own: list[Route], fallbacks: list[Route], lock: threading.RLock) -> None:
+        self.own, self.routes, self.lock = own, own + fallbacks, lock
+        self._looked_at = -float("inf")
+
+    def look(self, *, anew: bool = False) -> None:
+        """Read the quotas from Redis, unless that was only just done."""
+        if anew or time.monotonic() - self._looked_at > _FRESH_S:
+            steps = [route.site.gates.pacer.outlook_step(route.quota) for route in self.routes]
+            replies = self.own[0].site.gates.store.chain(*steps)
+            for route, step in zip(self.routes, steps, strict=True):
+                route.outlook = replies[step]
+            self._looked_at = time.monotonic()
+
+    def choose(self, allowed: Sequence[Route], need: Need, failed: Collection[str], patience_s: float) -> Route:
+        """`failed` names the routes on which this call has failed. Past `patience_s`, another model will do."""
+        own = [route for route in allowed if route in self.own]
+        best = _best(own or allowed, need, failed)
+        if own and not all(route.is_down for route in own) and best.wait_s(need) <= patience_s:
+            return best
+        is_urgent = any(not route.is_down for route in own)
+        for model in dict.fromkeys(route.model for route in allowed if route not in own):
+            other = _best([route for route in allowed if route.model == model], need, failed)
+            if other.is_open and need.tokens <= other.outlook.tpm and (other.has_room(need) or not is_urgent):
+                return other
+        return best
+
+
+def _best(routes: Sequence[Route], need: Need, failed: Collection[str]) -> Route:
+    """The first that has room, else the one with the shortest wait, among the routes that are most likely to serve."""
+
+    def doubts(route: Route) -> tuple[bool, ...]:
+        return (
+            need.tokens > route.outlook.tpm,
+            route.outlook.stopped is not None,
+            not route.is_open,
+            route.name in failed,
+        )
+
+    fewest = min(map(doubts, routes))
+    likely = [route for route in routes if doubts(route) == fewest]
+    return next((route for route in likely if route.has_room(need)), min(likely, key=lambda route: route.wait_s(need)))
