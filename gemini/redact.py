@@ -7,12 +7,12 @@ from typing import Any
 _LONGEST = 500
 # Shorter runs that a message shares with the request are ordinary words.
 _RUN = 16
-_HIDDEN = "[hidden]"
+HIDDEN = "[hidden]"
 
 
 def redact(message: str, request: Any, secrets: Iterable[str]) -> str:
     for secret in secrets:
-        message = message.replace(secret, _HIDDEN)
+        message = message.replace(secret, HIDDEN)
     message = message[:_LONGEST]
     texts = list(_texts(request))
     joined = "\0".join(texts)
@@ -21,7 +21,21 @@ def redact(message: str, request: Any, secrets: Iterable[str]) -> str:
         spans += [match.span() for match in re.finditer(rf"(?<!\w){re.escape(text)}(?!\w)", message)]
     spans += [(at, at + _RUN) for at in range(len(message) - _RUN + 1) if message[at : at + _RUN] in joined]
     hidden = {at for start, end in spans for at in range(start, end)}
-    return re.sub("\0+", _HIDDEN, "".join("\0" if at in hidden else char for at, char in enumerate(message)))
+    return re.sub("\0+", HIDDEN, "".join("\0" if at in hidden else char for at, char in enumerate(message)))
+
+
+def is_name(key: object) -> bool:
+    """Whether a key could be the name of a field or a header. Any other is the user's text."""
+    return re.fullmatch(r"[\w$-]{1,48}", str(key), re.ASCII) is not None
+
+
+def keys_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from map(str, value)
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from keys_in(item)
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -31,6 +45,9 @@ def _texts(value: Any) -> Iterator[str]:
         if isinstance(value.get("data"), str) and value.keys() & {"mime_type", "mimeType"}:
             # A message quotes only the start of inline media, and the whole would be copied to be searched.
             value = value | {"data": value["data"][: 4 * _LONGEST]}
+        yield from (str(key) for key in value if not is_name(key))
+        # A function's arguments and its response are the user's own data, keys and all.
+        yield from keys_in([value.get("args"), value.get("response")])
         yield from _texts([item for key, item in value.items() if key not in ("role", "mime_type", "mimeType")])
     elif isinstance(value, list | tuple):
         for item in value:

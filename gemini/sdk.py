@@ -6,6 +6,8 @@ The SDK's public methods convert, send and parse in one go. Here they are three 
 and counted as it will be sent, and so that a reply which the SDK cannot parse is still paid for and delivered.
 """
 
+import difflib
+import functools
 import os
 import ssl
 from dataclasses import replace
@@ -13,12 +15,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from google.genai import _api_client, _common, _transformers, models, types
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_camel
 
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.blobs import Blobs, lift, restore
-from tokenpace.gemini.redact import redact
+from tokenpace.gemini.redact import HIDDEN, is_name, keys_in, redact
 from tokenpace.gemini.request import EMPTY_TURN, GENERATE, VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
 from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.errors import InvalidRequest
@@ -64,7 +66,7 @@ def to_wire(endpoint: Endpoint, model: str, contents: Any, config: Json | None) 
     except InvalidRequest:
         raise
     except (ValueError, AttributeError, TypeError, KeyError, RecursionError) as error:
-        raise _invalid(where, error, [contents, config]) from None
+        raise _invalid(where, error, contents, config) from None
     return replace(request, may_continue=may_continue)
 
 
@@ -88,7 +90,7 @@ def embedding_to_wire(endpoint: Endpoint, model: str, inputs: list[Any], config:
     except InvalidRequest:
         raise
     except (ValueError, AttributeError, TypeError, KeyError) as error:
-        raise _invalid(where, error, [inputs, config]) from None
+        raise _invalid(where, error, inputs, config) from None
     if len(posted[0].inputs) != len(inputs):
         raise InvalidRequest(f"each input of model {model!r} must be one text")
     return posted[0]
@@ -221,12 +223,28 @@ def _check(request: WireRequest, *, is_unchecked: bool) -> None:
             raise InvalidRequest("config.http_options.extra_body gives a field a value of the wrong type") from None
 
 
-def _invalid(where: str, error: Exception, arguments: object) -> InvalidRequest:
+def _invalid(where: str, error: Exception, contents: object, config: Json | None) -> InvalidRequest:
     if isinstance(error, AttributeError):
         # The SDK's enums call str methods on whatever they are given.
         return InvalidRequest(f"{where}: a field that names a choice, such as service_tier, must be text")
+    # A key can be the user's text, as in {"a question": "its answer"}. A misspelt setting is not, and must be named.
+    private = set(keys_in([contents, read(config, "systemInstruction")])) - _field_names()
+    private |= {key for key in keys_in(config) if not is_name(key)}
     if not isinstance(error, ValidationError):
-        return InvalidRequest(f"{where}: {redact(str(error), arguments, ())}")
+        return InvalidRequest(f"{where}: {redact(str(error), [contents, config, *private], ())}")
+
+    def shown(part: object) -> str:
+        if part not in private:
+            return str(part)
+        close = difflib.get_close_matches(str(part)[:40], _field_names(), 1, cutoff=0.8)
+        return f"[a key like {close[0]}]" if close else HIDDEN
+
     # Pydantic's own message quotes the input.
-    problems = [f"{'.'.join(map(str, (where, *e['loc'])))[:120]}: {e['msg']}" for e in error.errors()[:3]]
+    problems = [f"{'.'.join(map(shown, (where, *e['loc'])))[:120]}: {e['msg']}" for e in error.errors()[:3]]
     return InvalidRequest("; ".join(problems))
+
+
+@functools.cache
+def _field_names() -> frozenset[str]:
+    kinds = [kind for kind in vars(types).values() if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    return frozenset(spelling for kind in kinds for name in kind.model_fields for spelling in (name, to_camel(name)))
