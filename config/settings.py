@@ -145,6 +145,10 @@ class Settings(Policy):
         table = self.models[model]
         return [self._label] * table.on_gemini + list(table.endpoints)
 
+    def route_name(self, model: str) -> str:
+        """Of the model at the endpoint that is `gemini` here."""
+        return f"{model}@{self._label}"
+
     def endpoint(self, label: str) -> Endpoint:
         return self.gemini if label == self._label else self.endpoints[label]
 

@@ -6,7 +6,6 @@ import secrets
 import time
 from typing import Any, NamedTuple
 
-from tokenpace.config import Settings
 from tokenpace.gemini.answer import answer_of
 from tokenpace.gemini.continuation import Hops, hops_to_continue, whole_charges, whole_reply
 from tokenpace.gemini.counting import CountLater, InputSize, Sizer
@@ -277,7 +276,7 @@ class Attempt:
         request, size = self._request, self.size
         whole, charges = whole_reply(self.earlier, reply), whole_charges(self.earlier, charges)
         if hops := hops_to_continue(request, whole, charges, reply.prompt_tokens or size.tokens, outcome.used):
-            return Conclusion(outcome, hops=hops._replace(route=route_name(self.model, self.settings)))
+            return Conclusion(outcome, hops=hops._replace(route=self.settings.route_name(self.model)))
         return Conclusion(outcome, self._result(whole, charges))
 
     def _result(self, reply: Reply, charges: Json) -> Json:
@@ -310,7 +309,3 @@ class Attempt:
     def _view(self) -> PacerView:
         control = PacerControl(self.gates.store, self.settings)
         return retry_while_away(lambda: control.view(self._request.model, kinds=0))
-
-
-def route_name(model: str, settings: Settings) -> str:
-    return f"{model}@{settings.label}"

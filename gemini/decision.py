@@ -7,8 +7,10 @@ import random
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from tokenpace.gemini.errors import ProviderError
 from tokenpace.gemini.kinds import CallKind
 from tokenpace.gemini.refusals import Failure
+from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import EarlierRefusal, QuotaId
 
 # A model that began an answered call this recently, plus twice its latency, is taken to be working.
@@ -72,6 +74,12 @@ class Decision(NamedTuple):
     def backoff_s(self) -> float:
         """Calls that failed together should not all come back together."""
         return (self.retry_in_s or 0) * random.uniform(0.5, 1)
+
+    def error(self) -> InvalidRequest | ProviderError:
+        """For a call that fails for good."""
+        failure = self.failure
+        error = InvalidRequest if failure.then == "invalid" else ProviderError
+        return error(failure.message, kind=failure.kind, status=failure.status, attempts=self.tries.attempts)
 
 
 def decide(failure: Failure, tries: Tries, known: Circumstances) -> Decision:

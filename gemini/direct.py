@@ -16,6 +16,7 @@ from tokenpace.gemini.routing.services import Services
 from tokenpace.limiter.admission import Admission, Caller, Gates, Outcome
 from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_thread
 from tokenpace.limiter.errors import overloaded
+from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.scripts import Step
 
 logger = logging.getLogger(__name__)
@@ -36,9 +37,18 @@ class DirectCall:
         self.caller = DirectCaller(services.settings.give_up_after, model, wait_until)
         self.tries = Tries()
         self._backoff_s = 0.0
+        self._failures, self._began_at = Failures(services.gates.store), time.monotonic()
+        self._customer: str | None = None
 
     def admitting(self, wake: Wake) -> Waiting[Admission]:
         """Raises `BudgetExceeded`, `InvalidRequest` or `Overloaded`. Its first step is a slow one."""
+        try:
+            return (yield from self._admitting(wake))
+        except Exception as error:
+            self._note_failure(error)
+            raise
+
+    def _admitting(self, wake: Wake) -> Waiting[Admission]:
         if self._backoff_s:
             if self._backoff_s > self.caller.left_s:
                 raise overloaded(self._model, "refused", self._backoff_s)
@@ -46,7 +56,7 @@ class DirectCall:
         while True:
             try:
                 itinerary = self._plan()
-                itinerary.wait_until = self.caller.wait_until
+                itinerary.wait_until, self._customer = self.caller.wait_until, itinerary.options.customer
                 self.attempt = itinerary.attempt(self.tries)
                 self.caller.is_patient = self.attempt.guide.is_patient
                 yield Pause(0)
@@ -60,7 +70,10 @@ class DirectCall:
             yield Pause(max(min(_ASK_AGAIN_S, self.caller.left_s), 0), then_slow=True)
 
     def goes_on(self, conclusion: Conclusion) -> bool:
-        if (decision := conclusion.decision) is None or decision.retry_in_s is None:
+        if (decision := conclusion.decision) is None:
+            return False
+        if decision.retry_in_s is None:
+            self._note_failure(decision.error())
             return False
         # With no other process to take the call, one that is to blame must not try again at once.
         self.tries, self._backoff_s = decision.tries, decision.backoff_s() or _ASK_AGAIN_S
@@ -74,6 +87,9 @@ class DirectCall:
             finish(self.attempt.gates, admission, conclusion.outcome, self.caller)
             if not self.goes_on(conclusion):
                 return conclusion
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failures.note(error, self._model, self._customer, began_at=self._began_at)
 
 
 def send(attempt: Attempt, admission: Admission, tries: Tries, sink: Sink | None) -> Conclusion:

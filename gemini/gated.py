@@ -6,13 +6,12 @@ from functools import partial
 
 from tokenpace.gemini.attempt import Attempt, Conclusion
 from tokenpace.gemini.direct import DirectCall, finish
-from tokenpace.gemini.errors import ProviderError
 from tokenpace.gemini.reply import Received, Reply
 from tokenpace.gemini.request import Json
 from tokenpace.gemini.routing.itinerary import Itinerary
 from tokenpace.limiter.admission import Admission, Outcome
 from tokenpace.limiter.admission.waiting import wait_in_coroutine, wait_in_thread
-from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
+from tokenpace.limiter.errors import RedisUnavailable
 
 
 class RawAttempt(Attempt):
@@ -81,9 +80,7 @@ class GatedRequest:
         if reply.error is not None:
             # Code that was written for the SDK expects its errors.
             raise reply.error
-        failure = decision.failure
-        error = InvalidRequest if failure.then == "invalid" else ProviderError
-        raise error(failure.message, kind=failure.kind, status=failure.status, attempts=decision.tries.attempts)
+        raise decision.error()
 
     def _abandon(self, admission: Admission, reply: Reply) -> None:
         self._finish(admission, self._call.attempt.abandoned(reply))

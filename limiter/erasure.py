@@ -10,6 +10,7 @@ import redis
 from tokenpace.config import ConfigError, Settings
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.estimators import HoldEstimator
+from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.erasure import BookEraser
 from tokenpace.limiter.store import Store
@@ -52,6 +53,8 @@ def erase(store: Store, settings: Settings, customer: str, *, keep_usage: bool, 
     counts += BookEraser(store, settings, customer, dry_run=dry_run).erase(keep_usage=keep_usage)
     counts["estimates"] = HoldEstimator(store, settings).erase(customer, dry_run=dry_run)
     if not dry_run:
+        # After the books, whose mark of the erasure keeps calls that are under way from being listed.
+        Failures(store).erase(customer)
         for key, _ in store.kept_apart("pacer-turns"):
             with store.reachable():
                 store.redis.zrem(key, f"c{customer}")

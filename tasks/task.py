@@ -12,10 +12,12 @@ from tokenpace.gemini.caller import ComeBackLater
 from tokenpace.gemini.options import configured_name
 from tokenpace.gemini.routing.deadline import Deadline
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.failures import Failures
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments, as_json_data
 from tokenpace.tasks.broker import Delivery, Inbox, headers
 from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.record import TaskRecord
+from tokenpace.tasks.broker.whereabouts import SHOWN
 from tokenpace.tasks.callers import Unwanted
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 from tokenpace.tasks.result import InferResult
@@ -28,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 TASK_NAME, EMBED_NAME = "tokenpace.infer", "tokenpace.embed"
 ARGUMENTS: dict[str, type[InferArguments]] = {TASK_NAME: InferArguments, EMBED_NAME: EmbedArguments}
-_SHOWN = ("usage", "finish_reason", "cost_usd", "waited_s")
 
 
 class InferTask(Task):  # type: ignore[misc]
@@ -39,10 +40,10 @@ class InferTask(Task):  # type: ignore[misc]
     def execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Call Gemini through the ledger and the pacer. docs/api.md has the arguments, the result and the errors."""
         settings, inbox = self.app.settings, self.app.inbox
-        delivery = inbox and inbox.find((self.request.get("properties") or {}).get("delivery_tag"))
-        if delivery and delivery.arguments:
+        delivery = self._delivery()
+        if delivery and delivery.arguments and delivery.flow:
             # A task that named no model keeps the one under which it was queued.
-            args, kwargs = delivery.arguments[0], delivery.arguments[1] | {"model": delivery.flow.model}
+            args, kwargs = tuple(delivery.arguments[0]), delivery.arguments[1] | {"model": delivery.flow.model}
         arguments = ARGUMENTS[self.name].build(*as_json_data(args, kwargs, settings), settings)
         if not delivery:
             return self._run_directly(arguments)
@@ -62,9 +63,24 @@ class InferTask(Task):  # type: ignore[misc]
         except self.throws as error:
             self._log_end(arguments, type(error).__name__)
             raise
-        delivery.summary = repr({name: result[name] for name in _SHOWN if name in result})
+        delivery.summary = repr({name: result[name] for name in SHOWN if name in result})
         self._log_end(arguments, delivery.summary)
         return result
+
+    def on_failure(self, error: Exception, task_id: str, _args: Any, kwargs: dict[str, Any], _info: Any) -> None:
+        """Celery calls this however the task failed, and whether or not its result is kept."""
+        delivery = self._delivery()
+        # A direct call has been counted by `DirectCall`, and a task that ran out of time in the queue by `Waits`.
+        if delivery is None or (isinstance(error, Overloaded) and self.app.waits.has_ended(task_id)):
+            return
+        model, customer = delivery.flow.model if delivery.flow else kwargs.get("model"), kwargs.get("customer")
+        Failures(self.app.limiter.store).note(
+            error,
+            model if isinstance(model, str) and model in self.app.settings.models else "",
+            customer[:256] if isinstance(customer, str) else None,
+            began_at=delivery.taken_at,
+            task_id=task_id,
+        )
 
     def signature(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         """A signature may travel inside another task's message, or through the user's own app, before it is sent."""
@@ -82,6 +98,10 @@ class InferTask(Task):  # type: ignore[misc]
 
     def AsyncResult(self, task_id: str, **options: Any) -> InferResult:
         return InferResult(task_id, app=self.app, **options)
+
+    def _delivery(self) -> Delivery | None:
+        inbox: Inbox | None = self.app.inbox
+        return inbox.find((self.request.get("properties") or {}).get("delivery_tag")) if inbox else None
 
     def _log_end(self, arguments: InferArguments, end: str) -> None:
         """Celery's own line has only the task's id."""

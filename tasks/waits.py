@@ -2,11 +2,14 @@
 
 import json
 import math
+import time
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from tokenpace.config import Settings
-from tokenpace.limiter.errors import OPEN_PAUSE_S, Overloaded, overloaded
+from tokenpace.limiter.errors import OPEN_PAUSE_S, Overloaded, RedisUnavailable, overloaded
+from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.scripts import Script, Step
 from tokenpace.limiter.store import Store
@@ -32,6 +35,7 @@ class Waits:
             "fingerprint": fingerprint,
             "model": call.model,
             "mark": customer_mark(self._settings, call.customer) if call.customer else "",
+            "customer": call.customer,
             "wait_us": round(min(delay_s + wait_s, WAITING_KEPT_S) * 1e6),
             "is_sender": is_sender,
         }
@@ -39,12 +43,21 @@ class Waits:
 
     def end_overdue(self, task: str | None = None) -> None:
         """Each worker does this every second, and a caller who waits for a result does it for that task."""
-        error_for = cache(self.error)
+        error_for, began_at = cache(self.error), time.monotonic()
         for due in self._store.run(Step(_OVERDUE, {"task": task}, dict))["tasks"]:
             error = error_for(due["model"])
             outcome = json.dumps({"overloaded": True, "message": str(error), "fields": error.fields})
             if self._store.run(Step(_GIVE_UP, {**due, "outcome": outcome, "ttl_s": WAITING_KEPT_S}, dict)):
                 self._backend.fail_queued(due["task"], due["fingerprint"], due["mark"], error)
+                Failures(self._store).note(
+                    error, due["model"], due.get("customer"), began_at=began_at, task_id=due["task"]
+                )
+
+    def has_ended(self, task: str) -> bool:
+        """Whether `end_overdue` ended the task."""
+        with suppress(RedisUnavailable), self._store.reachable():
+            return bool(self._store.redis.hexists(self._store.key("call", task), "overdue"))
+        return False
 
     def error(self, model: str) -> Overloaded:
         if model not in self._settings.models:

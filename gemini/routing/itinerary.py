@@ -22,6 +22,7 @@ from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.admission import Admission
 from tokenpace.limiter.admission.waiting import Waiting
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.pacer.booking import lane_rank
 
 # A waiting call looks at its other routes this often, and leaves a route on which even the first in line waits so long.
@@ -172,6 +173,10 @@ class _Leg(Guide):
             return conclusion
         if failure.kind == "zero_quota" or not (pushback := decision.failure.pushback) or pushback.blame != "kind":
             route.failed(failure.kind, is_certain=is_missing or failure.kind == "unreachable")
+        if is_missing:
+            # Nothing else would show it: the pacer is not slowed, and the call may yet be answered elsewhere.
+            cause = "not_found" if failure.status == 404 else failure.kind
+            Failures(route.site.gates.store).note_route_fault(route.name, cause)
         tries = decision.tries._replace(failed_on=sorted({*self._tries.failed_on, route.name}))
         if self._itinerary.choose(router, self._need, tries).name not in tries.failed_on:
             decision = decision._replace(retry_in_s=_AT_ONCE_S)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tokenpace.gemini.attempt import Site, route_name
+from tokenpace.gemini.attempt import Site
 from tokenpace.limiter.pacer import LANES, Outlook, quota_of
 
 # The pacer books this far ahead for each lane (see book.lua). A call that waits longer is in a queue.
@@ -30,7 +30,7 @@ class Route:
 
     def __init__(self, site: Site, model: str) -> None:
         self.site, self.model, self.endpoint = site, model, site.settings.gemini
-        self.name, self.quota = route_name(model, site.settings), quota_of(site.settings, model)
+        self.name, self.quota = site.settings.route_name(model), quota_of(site.settings, model)
         # For each lane, the calls that chose this route and have yet to start: how many, and the quota's time for them.
         self._queued, self._queued_s = [0] * len(LANES), [0.0] * len(LANES)
         self._failures, self._failed_for = 0, ""

@@ -3,6 +3,7 @@
 import heapq
 import json
 import re
+import unicodedata
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from tokenpace.limiter.store import Store
 _ACCOUNT, _BALANCES, _SPEND, _SWEEP, _SET_LIMIT, _SET_CAP, _GRANT = (
     Script(__file__, name) for name in ("account", "balances", "spend", "sweep", "set_limit", "set_cap", "grant")
 )
+_ENROL = Script(__file__, "enrol")
 _MOST_GRANTS = 100
 _READ_BATCH = 200
 
@@ -56,8 +58,8 @@ class Customers:
         key = self._key(customer)
         first = self._settings.default_plan if plan is None else self._known_plan(plan)
         with self._store.reachable():
-            if first is not None:
-                self._store.redis.hsetnx(key, "plan", first)
+            if first is not None and self._store.redis.hsetnx(key, "plan", first):
+                self._enrol(customer)
             current: str | None = self._store.redis.hget(key, "plan")
         if current not in self._settings.plans and (current or self._settings.plans):
             raise account_error(self._settings, {"customer": customer, "plan": current, "problem": "plan"})
@@ -67,6 +69,7 @@ class Customers:
         """Move the customer to `plan`. What they have used, their own limits, grants and cap go with them."""
         with self._store.reachable():
             self._store.redis.hset(self._key(customer), "plan", self._known_plan(plan))
+        self._enrol(customer)
         # A longer period can raise what counts as used, and reading puts the ranking right.
         self.balances(customer)
 
@@ -114,6 +117,7 @@ class Customers:
     ) -> None:
         """Cap what the customer's calls may cost in a period. None removes the cap."""
         self._set_cap(checks.validate_customer(checks.name("customer", customer)), usd, reset, warn_at)
+        self._enrol(customer)
 
     def set_deployment_cap(self, usd: float | None, *, reset: str = "monthly:1", warn_at: Sequence[float] = ()) -> None:
         """Cap what all calls may cost, in place of the file's `cap`. None goes back to the file's."""
@@ -127,15 +131,7 @@ class Customers:
 
     def balances(self, customer: str, *, member: str | None = None) -> list[Balance]:
         """Each entitlement of the customer's plan, or each one that they have used if there are no plans."""
-        with self._store.reachable():
-            plan = self._store.redis.hget(self._key(customer), "plan") or self._settings.default_plan
-            fields = self._store.redis.hkeys(self._key(customer))
-        if plan in self._settings.plans:
-            names = list(self._settings.plans[plan].entitlements)
-        else:
-            names = sorted(field.removeprefix("meter:") for field in fields if field.startswith("meter:"))
-            names = names or ["default"]
-        return [self.balance(customer, name, member=member) for name in names]
+        return [self.balance(customer, name, member=member) for name in self._entitlements(customer)]
 
     def members(self, customer: str, limit: int = 20) -> list[Balance]:
         """The customer's members who have used the most in their current period. It reads them all."""
@@ -150,13 +146,10 @@ class Customers:
 
     def spend(self, customer: str | None = None) -> Spend:
         """What the customer's calls have cost, or with no customer what all calls have."""
-        purse = self._purse(None if customer is None else checks.validate_customer(customer))
-        cap_usd = purse["cap"] / checks.NANO if "cap" in purse else None
-        resets_at = starts_at(purse["to"], self._settings.timezone)
-        return Spend(purse["used"] / checks.NANO, purse["held"] / checks.NANO, cap_usd, resets_at)
+        return self._spend(self._purse(None if customer is None else checks.validate_customer(customer)))
 
     def top_customers(self, limit: int, search: str = "") -> list[Balance]:
-        """The largest users in their current periods, among customers whose id contains `search` in any case."""
+        """The largest users in their current periods, among ids that contain `search`. An exact match is first."""
         found: dict[str, Balance] = {}
         count = limit
         # A rank is too high after a reset, and reading corrects it. So read until the leaders are all fresh.
@@ -164,7 +157,10 @@ class Customers:
             rows = self._read([each.split("\t") for each in stale])
             found.update(zip(stale, map(self._balance, rows), strict=True))
             count = limit if set(self._ranked(limit, search)) <= found.keys() else 4 * count
-        return sorted(found.values(), key=lambda each: (-each.used, -each.held, each.customer))[:limit]
+        order = sorted(
+            found.values(), key=lambda each: (each.customer != search, -each.used, -each.held, each.customer)
+        )
+        return order[:limit]
 
     def sweep(self) -> int:
         """Expire one batch of overdue holds, and say how many."""
@@ -191,18 +187,38 @@ class Customers:
     def _purse(self, customer: str | None) -> LuaTable:
         return self._after_expiry(_SPEND, customer=customer)
 
-    def _ranked(self, count: int, search: str) -> list[str]:
+    def _spend(self, purse: LuaTable) -> Spend:
+        cap_usd = purse["cap"] / checks.NANO if "cap" in purse else None
+        resets_at = starts_at(purse["to"], self._settings.timezone)
+        return Spend(purse["used"] / checks.NANO, purse["held"] / checks.NANO, cap_usd, resets_at)
+
+    def _entitlements(self, customer: str) -> list[str]:
+        with self._store.reachable():
+            plan = self._store.redis.hget(self._key(customer), "plan") or self._settings.default_plan
+            fields = self._store.redis.hkeys(self._key(customer))
+        if plan in self._settings.plans:
+            return list(self._settings.plans[plan].entitlements)
+        return sorted(field.removeprefix("meter:") for field in fields if field.startswith("meter:")) or ["default"]
+
+    def _enrol(self, customer: str) -> None:
+        self._store.run(Step(_ENROL, {"customer": customer, "entitlements": self._entitlements(customer)}, ignore))
+
+    def _ranked(self, count: int | None, search: str) -> list[str]:
         key = self._store.key("ranking")
         with self._store.reachable():
             if not search:
-                return list(self._store.redis.zrevrange(key, 0, count - 1))
-            # Redis's patterns work on bytes, so they narrow the scan by the ASCII in `search` and Python does the rest.
-            pattern = re.sub(
-                r"([a-z0-9])|[^a-z0-9]+", lambda m: f"[{m[1]}{m[1].upper()}]" if m[1] else "*", search.lower()[:256]
-            )
+                return list(self._store.redis.zrevrange(key, 0, (count or 0) - 1))
+            # Redis's patterns work on bytes, and any letter may have an accent, so only digits can narrow the scan.
+            pattern = re.sub(r"[^0-9]+", "*", search[:256])
             scores = dict(self._store.redis.zscan_iter(key, match=f"*{pattern}*\t*", count=2000))
-        matches = [each for each in scores if search.lower() in each.partition("\t")[0].lower()]
-        return sorted(matches, key=lambda each: (scores[each], each), reverse=True)[:count]
+        wanted = folded(search)
+
+        def closeness(each: str) -> tuple[bool, bool, float, str]:
+            customer = each.partition("\t")[0]
+            return customer == search, folded(customer) == wanted, scores[each], each
+
+        matches = [each for each in scores if wanted in folded(each.partition("\t")[0])]
+        return sorted(matches, key=closeness, reverse=True)[:count]
 
     def _balance(self, row: LuaTable) -> Balance:
         row["resets_at"] = starts_at(row["to"], self._settings.timezone)
@@ -228,3 +244,11 @@ class Customers:
         if checks.name("plan", plan) not in self._settings.plans:
             raise InvalidRequest(f"unknown plan {plan!r}; {suggest(plan, list(self._settings.plans))}")
         return plan
+
+
+def folded(text: str) -> str:
+    """Without case or accents. Turkish has an i with no dot, whose capital is the plain I."""
+    if text.isascii():
+        return text.lower()
+    letters = unicodedata.normalize("NFD", text.casefold().replace("ı", "i"))
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))

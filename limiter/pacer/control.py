@@ -10,7 +10,7 @@ from tokenpace.limiter.pacer.quota import check_model, file_limits, quota_of
 from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store
 
-_CONTROL, _VIEW, _HISTORY = (Script(__file__, name) for name in ("control", "view", "history"))
+_CONTROL, _VIEW, _HISTORY, _WINDOWS = (Script(__file__, name) for name in ("control", "view", "history", "windows"))
 
 # This matches history_add in lua/lib/pacer_meter.lua.
 HISTORY_STEP_S = 10
@@ -64,6 +64,19 @@ class HistoryPoint:
     refused: int
     cost_usd: float
     unpriced: int
+
+
+@dataclass(frozen=True)
+class GuardWindows:
+    """What the guards have counted in about the last window, as (when, amount), oldest first.
+
+    It is finer than the history, but has the calls in flight at their cautious size.
+    """
+
+    tokens: tuple[tuple[float, int], ...] = ()
+    calls: tuple[tuple[float, int], ...] = ()
+    # When the limits in force last changed.
+    changed_at: float = 0.0
 
 
 class PacerControl:
@@ -129,6 +142,16 @@ class PacerControl:
             )
             for step in range((now - span_s) // HISTORY_STEP_S + 1, now // HISTORY_STEP_S + 1)
         ]
+
+    def windows(self, model: str) -> GuardWindows:
+        reply = self._store.run(Step(_WINDOWS, self._named(model), dict))
+
+        def counted(name: str) -> tuple[tuple[float, int], ...]:
+            meter = reply.get(name, {"buckets": []})
+            pairs = zip(meter["buckets"][::2], meter["buckets"][1::2], strict=True)
+            return tuple(sorted((int(bucket) * meter["step_us"] / 1e6, int(amount)) for bucket, amount in pairs))
+
+        return GuardWindows(counted("tpm"), counted("rpm"), reply["changed_us"] / 1e6)
 
     def _everywhere(self, model: str) -> list["PacerControl"]:
         labels = self._settings.endpoints_of(check_model(self._settings, model))

@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenpace.config import Settings
@@ -42,6 +42,7 @@ class Delivery:
     begun: bool = False
     # Its lease has ended: another worker took it over, or its customer was erased.
     is_lost: bool = False
+    taken_at: float = field(default_factory=time.monotonic)
     called_at: float | None = None
     # Of an `infer` task. They are kept from Celery, which would hold two more copies.
     arguments: tuple[list[Any], dict[str, Any]] | None = None

@@ -6,7 +6,7 @@
 -- Uses: pacer_meter
 local state = pacer_load(A.quota, true)
 if not A.operator or not state.file then pacer_offer(state, A.file) end
-if A.reset then state.override = {} end
+if A.reset then state.override, state.override_us = {}, NOW_US end
 if A.reset_spend then state.override.spend = nil end
 for name, value in pairs(A.override or {}) do
   state.override[name], state.override_us = value, NOW_US

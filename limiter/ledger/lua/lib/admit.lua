@@ -117,10 +117,12 @@ end
 
 -- At most one event a minute for each limit, or a client that retries in a loop would push billing events out.
 local function announce_refusal(account, books, gate, needed, model)
-  if NOW_US - (gate.book.refused_us or 0) < REFUSAL_EVENT_GAP_US then return end
-  gate.book.refused_us = NOW_US
+  local is_announced = NOW_US - (gate.book.refused_us or 0) < REFUSAL_EVENT_GAP_US
+  if is_announced and gate.book.refused then return end
+  gate.book.refused, gate.book.refused_us = needed, is_announced and gate.book.refused_us or NOW_US
   if books.new then Ledger.rank(account, 0) end
   Ledger.save(books)
+  if is_announced then return end
   if gate.money then
     Ledger.emit('cap-limit', account, 'reason', gate.reason, 'needed_nano', needed, 'limit_nano', gate.limit,
       'used_nano', gate.used, 'held_nano', gate.held, 'model', model or '')
@@ -184,6 +186,7 @@ function Ledger.admit(account, ask)
     return reply
   end
   if not ask.dry then enter_period(account, books, from, to) end
+  for _, passed in ipairs(gates) do passed.book.refused = nil end
   return nil, {
     customer = account.customer, entitlement = account.entitlement, amount = amount, nano = nano or 0,
     largest = largest, largest_nano = largest_nano, day = Ledger.today(), at_us = NOW_US, model = ask.model,

@@ -4,7 +4,8 @@
 --   meter: a tally, with held = {day -> amount}, open (holds), and optionally override, grants, drawn (a tally of what
 --          grants paid for), from and to (the last period seen), refused_us, warned (see warnings.lua)
 --          Both a meter and a purse may have unheld = {day -> what the open calls could use beyond their holds}
---          and biggest = {day, size}, the largest possible size of one open call.
+--          and biggest = {day, size}, the largest possible size of one open call; and refused, what the last call
+--          needed, if there was no room for it.
 --   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us, units (held; the fleet's)
 -- Keys: members:<customer>  hash: "<member>\t<entitlement>" -> a meter, which has no grants
 -- Uses: policy, calendar

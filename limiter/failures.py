@@ -1,0 +1,122 @@
+"""Calls that failed for good: how many for each model and cause, and the latest of them."""
+
+import secrets
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+from tokenpace.config import TokenpaceError
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded, RedisUnavailable
+from tokenpace.limiter.scripts import Script, Step, ignore
+from tokenpace.limiter.store import Store
+
+_NOTE, _COUNTS, _LATEST, _ERASE, _ROUTE_FAULT = (
+    Script(__file__, name)
+    for name in ("note_failure", "failure_counts", "latest_failures", "erase_failures", "route_fault")
+)
+# For each model and cause, so that a flood of one cause cannot push out another.
+KEPT = 100
+_LONGEST_MESSAGE = 600
+_BUDGET_CAUSES = {"limit": "budget", "cap": "spend_cap", "deployment_cap": "deployment_cap"}
+
+
+class FailedCall(NamedTuple):
+    at: float
+    model: str
+    cause: str
+    message: str
+    customer: str | None = None
+    # None for a call that was made with no worker.
+    task_id: str | None = None
+
+
+class FailureCount(NamedTuple):
+    """Of the ten seconds from `at`."""
+
+    at: int
+    model: str
+    cause: str
+    calls: int
+
+
+class RouteFault(NamedTuple):
+    """What calls met on one route before they went to another."""
+
+    at: float
+    cause: str
+
+
+def cause_of(error: BaseException) -> str:
+    """One of a few fixed words, fit for a metric's label."""
+    if not isinstance(error, TokenpaceError):
+        return "internal"
+    if isinstance(error, BudgetExceeded):
+        reason = str(error.fields.get("reason"))
+        return _BUDGET_CAUSES.get(reason, reason)
+    if isinstance(error, Overloaded):
+        return "max_wait"
+    if error.fields.get("status") == 404:
+        return "not_found"
+    return str(error.fields.get("kind") or ("invalid" if isinstance(error, InvalidRequest) else "internal"))
+
+
+def message_of(error: BaseException) -> str:
+    """Only tokenpace's own messages are known to quote no prompt."""
+    return str(error)[:_LONGEST_MESSAGE] if isinstance(error, TokenpaceError) else type(error).__name__
+
+
+class Failures:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def note(
+        self, error: BaseException, model: str, customer: str | None, *, began_at: float, task_id: str | None = None
+    ) -> None:
+        """`began_at` is by `time.monotonic`. If Redis is away the note is lost, as the caller must have its error."""
+        if isinstance(error, RedisUnavailable):
+            return
+        args = {
+            "id": secrets.token_hex(8),
+            "failure": {
+                "model": model,
+                "cause": cause_of(error),
+                "message": message_of(error),
+                "customer": customer,
+                "task_id": task_id,
+            },
+            "age_us": round((time.monotonic() - began_at) * 1e6),
+            "kept": KEPT,
+        }
+        with suppress(RedisUnavailable):
+            self._store.run(Step(_NOTE, args, ignore))
+
+    def counts(self, span_s: int = 3600) -> list[FailureCount]:
+        reply = self._store.run(Step(_COUNTS, {"span_us": span_s * 10**6}, dict))
+        return [FailureCount(*row) for row in reply["counts"]]
+
+    def latest(self, each: int) -> list[FailedCall]:
+        """Up to `each` for every model and cause, newest first."""
+        reply = self._store.run(Step(_LATEST, {"each": each}, dict))
+        return sorted((FailedCall(**entry) for entry in reply["failures"]), key=lambda call: -call.at)
+
+    def note_route_fault(self, route: str, cause: str) -> None:
+        with suppress(RedisUnavailable):
+            self._store.run(Step(_ROUTE_FAULT, {"route": route, "cause": cause}, ignore))
+
+    def route_fault(self, route: str) -> RouteFault | None:
+        reply = self._store.run(Step(_ROUTE_FAULT, {"route": route}, dict))
+        return RouteFault(**reply) if reply else None
+
+    def erase(self, customer: str) -> None:
+        """The counts name nobody, and stay."""
+        self._store.run(Step(_ERASE, {"customer": customer}, ignore))
+
+
+def by_cause(counts: list[FailureCount], since: float = 0) -> dict[str, int]:
+    """The commonest first."""
+    totals: Counter[str] = Counter()
+    for count in counts:
+        if count.at >= since:
+            totals[count.cause] += count.calls
+    return dict(totals.most_common())

@@ -1,0 +1,156 @@
+"""Customers as an operator looks for them: by name, or by how near they are to being refused."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.ledger.customers import Customers
+from tokenpace.limiter.ledger.results import Balance, Spend
+from tokenpace.limiter.scripts import LuaTable, Script, Step
+
+_STANDINGS = Script(__file__, "standings")
+_BATCH = 200
+NEAR_SHARE = 0.9
+
+# A customer and one of their entitlements.
+MeterId = tuple[str, str]
+Level = Literal["out", "near", "ok"]
+
+
+class Grant(NamedTuple):
+    left: int
+    expires_at: float | None
+
+
+class Gauge(NamedTuple):
+    """How much of a limit or a cap is gone. It is `out` once it is used up, or too little is left for the calls."""
+
+    share: float
+    level: Level
+
+
+class Standing(NamedTuple):
+    balance: Balance
+    # The part of `balance.used` that grants paid for, and the grants that are left.
+    drawn: int
+    grants: list[Grant]
+    spend: Spend
+    # None where there is no limit, or no cap.
+    of_limit: Gauge | None
+    of_cap: Gauge | None
+
+    @property
+    def meter(self) -> MeterId:
+        return self.balance.customer, self.balance.entitlement
+
+    @property
+    def gauge(self) -> Gauge | None:
+        """Whichever is nearer to refusing a call."""
+        return max(filter(None, (self.of_limit, self.of_cap)), key=_urgency, default=None)
+
+    @property
+    def level(self) -> Level:
+        return self.gauge.level if self.gauge else "ok"
+
+    @property
+    def urgency(self) -> tuple[bool, float]:
+        return _urgency(self.gauge or Gauge(0, "ok"))
+
+    def to_dict(self) -> dict[str, Any]:
+        stopped_by = "cap" if self.gauge is self.of_cap else "limit"
+        return self.balance._asdict() | {
+            "drawn": self.drawn,
+            "spend": self.spend._asdict(),
+            "level": self.level,
+            "bound_by": stopped_by if self.gauge else None,
+        }
+
+
+class Standings(Customers):
+    def read(self, meters: Sequence[MeterId]) -> list[Standing]:
+        """Leaves out an entitlement that the customer's plan no longer has, unless it was used."""
+        found = []
+        for first in range(0, len(meters), _BATCH):
+            batch = meters[first : first + _BATCH]
+            for row, more in zip(self._read(batch), self._more(batch)["rows"], strict=True):
+                if row["used"] or row.get("problem") != "entitlement":
+                    found.append(self._standing(self._balance(row), more))
+        return found
+
+    def of(self, customer: str) -> list[Standing]:
+        """Empty for a customer whom the ledger does not know."""
+        return self.read(self._own_meters(customer))
+
+    def deployment_cap(self) -> Gauge | None:
+        return _cap_gauge(self._more([])["fleet"])
+
+    def count(self) -> int:
+        with self._store.reachable():
+            return int(self._store.redis.zcard(self._store.key("ranking")))
+
+    def largest(self, count: int) -> list[MeterId]:
+        return [(each.customer, each.entitlement) for each in self.top_customers(count)]
+
+    def matching(self, search: str) -> list[MeterId]:
+        """The exact id first, then ids that differ from it only in case or accents, then the largest users."""
+        found = [_meter(each) for each in self._ranked(None, search)]
+        return list(dict.fromkeys([*self._own_meters(search), *found]))
+
+    def scan(self, cursor: int) -> tuple[int, list[MeterId]]:
+        """A part of all the meters, and the cursor of the next. That is 0 at the start, and after the last."""
+        with self._store.reachable():
+            cursor, page = self._store.redis.zscan(self._store.key("ranking"), cursor, count=1000)
+        return cursor, [_meter(each) for each, _ in page]
+
+    def unlisted(self, meters: list[MeterId]) -> list[MeterId]:
+        """Those that `scan` no longer gives."""
+        with self._store.reachable():
+            names = ["\t".join(meter) for meter in meters]
+            ranks = self._store.redis.zmscore(self._store.key("ranking"), names) if names else []
+        return [meter for meter, rank in zip(meters, ranks, strict=True) if rank is None]
+
+    def _own_meters(self, customer: str) -> list[MeterId]:
+        try:
+            key = self._key(customer)
+        except InvalidRequest:
+            # No customer can have such an id, though the ledger's own accounts do.
+            return [meter for each in self._ranked(None, customer) if (meter := _meter(each))[0] == customer]
+        with self._store.reachable():
+            is_known = self._store.redis.exists(key)
+        return [(customer, name) for name in self._entitlements(customer)] if is_known else []
+
+    def _more(self, meters: Sequence[MeterId]) -> LuaTable:
+        return self._store.run(Step(_STANDINGS, {"policy": self._policy, "meters": meters}, dict))
+
+    def _standing(self, balance: Balance, more: LuaTable) -> Standing:
+        grants = [
+            Grant(each["left"], each["until_us"] / 1e6 if "until_us" in each else None) for each in more["grants"]
+        ]
+        of_limit = None
+        if balance.limit is not None:
+            room = max(balance.limit - balance.used + more["drawn"], 0) + balance.granted
+            of_limit = _gauge(balance.used, room, more.get("refused", 0))
+            if balance.mode != "hard":
+                # It refuses nothing.
+                of_limit = of_limit._replace(level="ok")
+        return Standing(balance, more["drawn"], grants, self._spend(more["purse"]), of_limit, _cap_gauge(more["purse"]))
+
+
+def _gauge(used: int, room: int, refused: int) -> Gauge:
+    share = used / (used + room) if room else 1.0
+    return Gauge(share, "out" if room < max(refused, 1) else "near" if share >= NEAR_SHARE else "ok")
+
+
+def _cap_gauge(purse: LuaTable) -> Gauge | None:
+    if "cap" not in purse:
+        return None
+    return _gauge(purse["used"], max(purse["cap"] - purse["used"], 0), purse.get("refused", 0))
+
+
+def _urgency(gauge: Gauge) -> tuple[bool, float]:
+    return gauge.level == "out", gauge.share + (gauge.level == "near")
+
+
+def _meter(ranked: str) -> MeterId:
+    customer, _, entitlement = ranked.partition("\t")
+    return customer, entitlement
