@@ -28,10 +28,11 @@ def flower(
     from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.tasks import app
     from tokenpace.workers.dashboard import flower_internals
+    from tokenpace.workers.dashboard.flower_options import configure
 
     named = {"port": port, "address": address, "url-prefix": url_prefix, "basic-auth": basic_auth}
     arguments = [f"--{name}={value}" for name, value in named.items() if value is not None]
-    flower_internals.configure([*arguments, *(flower_options or ())], behind_loopback=behind_loopback)
+    configure([*arguments, *(flower_options or ())], behind_loopback=behind_loopback)
     with redis_for(app.settings):
         flower_internals.serve(app, announce=lambda url: typer.echo(f"Quota page: {url}"))
     # A normal exit waits for Flower's threads, which take minutes to give up on a frozen Redis.

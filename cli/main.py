@@ -15,7 +15,7 @@ from tokenpace.cli.init import init
 from tokenpace.cli.run.command import run
 from tokenpace.cli.run.join import join
 from tokenpace.cli.standin import standin
-from tokenpace.cli.status import status
+from tokenpace.cli.status import status, task
 from tokenpace.cli.up import up
 from tokenpace.cli.worker import worker
 from tokenpace.config import TokenpaceError, load_settings
@@ -56,6 +56,7 @@ app.command(context_settings={"ignore_unknown_options": True})(flower)
 app.command()(run)
 app.command()(join)
 app.command()(status)
+app.command()(task)
 app.command()(operate.quota)
 app.command()(operate.pause)
 app.command()(operate.resume)

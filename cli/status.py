@@ -1,9 +1,10 @@
-"""`tokenpace status`: the quota page, in a terminal."""
+"""`tokenpace status` and `tokenpace task`: the quota page and a task's page, in a terminal."""
 
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -20,27 +21,60 @@ _ROWS = 10
 _COLOURS = {"good": "green", "quiet": "default", "warn": "yellow", "bad": "red"}
 
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OfDemo = Annotated[bool, typer.Option("--demo", help="Look at the running `tokenpace demo`.")]
+
+
 def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --watch, one line each time.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh every two seconds until Ctrl-C.")] = False,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every two seconds; as JSON, a line each.")] = False,
+    demo: OfDemo = False,
 ) -> None:
-    """Show quotas, backlog, holds, estimator health, and what each wait is for."""
+    """Show quotas, backlog, failures, holds, estimator health, and what each wait is for."""
     from rich.console import Console
 
+    with _monitor(demo) as monitor:
+        if watch:
+            with suppress(KeyboardInterrupt):
+                _watch(monitor, as_json)
+            return
+        monitor.directory.survey_all()
+        if as_json:
+            typer.echo(json.dumps(monitor.snapshot().to_dict(), indent=2))
+        else:
+            Console().print(render(monitor.snapshot()))
+
+
+def task(task_id: Annotated[str, typer.Argument(metavar="ID")], as_json: AsJson = False, demo: OfDemo = False) -> None:
+    """Show where one task is, and why. It exits with 1 if Redis has no trace of it."""
+    from rich.console import Console
+
+    with _monitor(demo) as monitor:
+        report = monitor.task(task_id)
+    if as_json:
+        typer.echo(json.dumps(asdict(report), indent=2))
+    else:
+        facts = [_text(f"{label + ':':<10}{value}") for label, value in report.facts.items()]
+        for line in (_text(report.state, f"bold {_COLOURS[report.tone]}"), _text(report.reason), *facts):
+            Console().print(line, soft_wrap=True)
+    raise typer.Exit(0 if report.is_known else 1)
+
+
+@contextmanager
+def _monitor(of_demo: bool) -> Iterator["Monitor"]:
+    from tokenpace.cli.demo.attach import running_demo
+    from tokenpace.cli.demo.command import leave_users_environment
     from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.config import load_settings
     from tokenpace.workers.dashboard.monitor import Monitor
 
-    settings = load_settings()
-    with redis_for(settings):
-        monitor = Monitor(settings)
-        if watch:
-            with suppress(KeyboardInterrupt):
-                _watch(monitor, as_json)
-        elif as_json:
-            typer.echo(json.dumps(monitor.snapshot().to_dict(), indent=2))
-        else:
-            Console().print(render(monitor.snapshot()))
+    if of_demo:
+        leave_users_environment()
+        # It does not join the demo's Redis, which must end with the demo.
+        yield Monitor(running_demo())
+        return
+    with redis_for(settings := load_settings()):
+        yield Monitor(settings)
 
 
 def _watch(monitor: "Monitor", as_json: bool) -> None:
@@ -72,20 +106,38 @@ def _readings(monitor: "Monitor") -> Iterator["Snapshot | str"]:
 def render(snapshot: "Snapshot") -> "RenderableType":
     from rich.console import Group
 
-    from tokenpace.workers.dashboard import figures
+    from tokenpace.workers.dashboard import figures, tables
 
     parts = [_text(notice, "yellow") for notice in figures.notices(snapshot)]
     parts.append(_grid(figures.fleet(snapshot)))
     for model in snapshot.models:
         sentence = _text(model.limit.sentence, _COLOURS[figures.tone(model)])
         parts += ["", _text(model.name, "bold"), sentence, _grid(figures.traffic(model) + figures.estimates(model))]
-    if snapshot.customers:
-        rows = [figures.customer_row(balance) for balance in snapshot.customers[:_ROWS]]
-        parts += ["", _text("Largest customers", "bold"), _table(figures.CUSTOMER_COLUMNS, rows)]
-    if snapshot.unknown_outcomes:
-        rows = [figures.unknown_row(call, snapshot.at) for call in snapshot.unknown_outcomes[:_ROWS]]
-        title = "Outcome unknown: the latest calls that were sent, never answered, and charged at an estimate"
-        parts += ["", _text(title, "bold"), _table(figures.UNKNOWN_COLUMNS, rows)]
+        if sharing := figures.sharing(model):
+            parts.append(_text(sharing, "dim"))
+        if len(model.endpoints) > 1:
+            parts.append(_table(tables.ENDPOINT_COLUMNS, [tables.endpoint_row(each) for each in model.endpoints]))
+    lists = {
+        "Failed: the latest calls that failed for good": (
+            tables.FAILURE_COLUMNS,
+            [tables.failure_row(call, snapshot.at) for call in snapshot.failed_calls[:_ROWS]],
+        ),
+        "Out of budget or near it": (
+            tables.CUSTOMER_COLUMNS,
+            [tables.customer_row(each) for each in snapshot.low_customers[: 2 * _ROWS]],
+        ),
+        "Largest customers": (
+            tables.CUSTOMER_COLUMNS,
+            [tables.customer_row(each) for each in snapshot.customers[:_ROWS]],
+        ),
+        "Outcome unknown: the latest calls that were sent, never answered, and charged at an estimate": (
+            tables.UNKNOWN_COLUMNS,
+            [tables.unknown_row(call, snapshot.at) for call in snapshot.unknown_outcomes[:_ROWS]],
+        ),
+    }
+    for title, (columns, rows) in lists.items():
+        if rows:
+            parts += ["", _text(title, "bold"), _table(columns, rows)]
     return Group(*parts)
 
 
@@ -101,14 +153,27 @@ def _grid(figures: Sequence["Figure"]) -> "RenderableType":
 
     grid = Table.grid(Column(min_width=15), Column(justify="right", min_width=12), Column(), padding=(0, 2))
     for figure in figures:
-        grid.add_row(_text(figure.label), _text(figure.value, "bold"), _text(figure.note, "dim"))
+        grid.add_row(
+            _text(figure.label),
+            _text(figure.value, f"bold {_COLOURS[figure.tone or 'quiet']}"),
+            _text(figure.note, "dim"),
+        )
     return grid
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> "RenderableType":
+    """A terminal is narrow, so empty columns go, and a message has a line of its own below its row."""
+    from rich.console import Group
+    from rich.padding import Padding
     from rich.table import Table
 
-    table = Table(*columns, box=None, pad_edge=False, header_style="dim")
+    from tokenpace.workers.dashboard.tables import NONE
+
+    if columns[-1] == "Message":
+        lines = [(_text("  ".join(cell for cell in row[:-1] if cell != NONE)), _text(row[-1], "dim")) for row in rows]
+        return Group(*(part for head, message in lines for part in (head, Padding(message, (0, 0, 0, 4)))))
+    kept = [index for index in range(len(columns)) if any(row[index] != NONE for row in rows)]
+    table = Table(*(columns[index] for index in kept), box=None, pad_edge=False, padding=(0, 1), header_style="dim")
     for row in rows:
-        table.add_row(*map(_text, row))
+        table.add_row(*(_text(row[index]) for index in kept))
     return table

@@ -17,14 +17,14 @@ def demo(
 ) -> None:
     """Run the whole system on a local stand-in for Gemini, with no key and no set-up."""
     stop = StopSignal()
-    _leave_users_environment()
+    leave_users_environment()
 
     from tokenpace.cli.demo.session import run_demo
 
     run_demo(math.inf if keep_running or not seconds else seconds, stop)
 
 
-def _leave_users_environment() -> None:
+def leave_users_environment() -> None:
     """No variable may lead the demo to the user's Redis, key or proxy."""
     for name in list(os.environ):
         if name.upper().startswith(_USERS_OWN) or name.upper().endswith("_PROXY"):

@@ -10,9 +10,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.live import Live
 
+from tokenpace.cli.demo.attach import FOLDER_PREFIX, parent_folder
 from tokenpace.cli.demo.view import LOG_SIZE, LogReader, budgets, live_view, summary_text, text_row
 from tokenpace.cli.demo.workload import MODEL, TPM, Workload, demo_settings
-from tokenpace.cli.stack.embedded_redis import MAX_SOCKET_BYTES, redis_for
+from tokenpace.cli.stack.embedded_redis import redis_for
 from tokenpace.cli.stack.processes import (
     Process,
     check_running,
@@ -21,6 +22,7 @@ from tokenpace.cli.stack.processes import (
     flower_command,
     is_listening,
     page_address,
+    write_settings,
 )
 from tokenpace.cli.stack.signals import StopSignal
 from tokenpace.cli.worker import have_joined
@@ -43,6 +45,7 @@ def run_demo(seconds: float, stop: StopSignal) -> None:
         )
         app = App(demo_settings(standin.url))
         stack.enter_context(redis_for(app.settings))
+        write_settings(app.settings, folder)
         port = claim_port(0)
         children = {f"Worker {n + 1}": ["worker"] for n in range(_WORKERS)} | {"Flower": flower_command(port)}
         processes = {name: _start(stack, app.settings, words, folder / name) for name, words in children.items()}
@@ -60,6 +63,7 @@ def run_demo(seconds: float, stop: StopSignal) -> None:
                 return
         console.print(f"Calls in {len(LANGUAGES)} languages go to {MODEL}, at {TPM:,} tokens a minute.")
         console.print(f"The quota page is at {page_address(port)}")
+        console.print("In another terminal, `tokenpace status --demo` shows the same figures.")
         try:
             _drive(console, Workload(app), LogReader(standin), seconds, goes_on)
         except OSError:
@@ -70,10 +74,7 @@ def run_demo(seconds: float, stop: StopSignal) -> None:
 
 def _enter_private_folder(stack: ExitStack) -> Path:
     """It holds the demo's Redis and logs, and hides the files of the user's own folder."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) < MAX_SOCKET_BYTES - 40
-    folder = stack.enter_context(
-        tempfile.TemporaryDirectory(prefix="tokenpace-demo-", dir=None if is_short else "/tmp")
-    )
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=parent_folder()))
     stack.enter_context(chdir(folder))
     os.environ["TOKENPACE_STATE_DIR"] = folder
     return Path(folder)

@@ -50,8 +50,8 @@ def ask_to_stop(process: Process) -> None:
 
 
 def flower_command(port: int) -> list[str]:
-    # Whatever FLOWER_ADDRESS says, since this is where the parent looks for it.
-    return ["flower", "--address", "127.0.0.1", "--port", str(port)]
+    # Whatever Flower's variables say, since this is where the parent looks for it.
+    return ["flower", "--address=127.0.0.1", f"--port={port}", "--unix-socket="]
 
 
 def check_running(process: Process, name: str, log: Path | None) -> None:
@@ -75,7 +75,11 @@ def is_listening(port: int) -> bool:
 
 
 def page_address(port: int) -> str:
-    return f"http://127.0.0.1:{port}/tokenpace"
+    """Flower's variables and its file can add a prefix or TLS, so they are read as the child reads them."""
+    from tokenpace.workers.dashboard import flower_options
+
+    flower_options.configure([*flower_command(port)[1:], "--logging=none"], behind_loopback=False)
+    return flower_options.page_url(port)
 
 
 def write_settings(settings: Settings, folder: Path) -> Path:

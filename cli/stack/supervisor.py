@@ -65,6 +65,7 @@ class Service:
 
 def supervise(settings: Settings, worker_count: int, port: int) -> None:
     stop, port = StopSignal(can_force=True), claim_port(port)
+    address = page_address(port)
     with redis_for(settings), ExitStack() as stack:
         services = [stack.enter_context(closing(Service("A worker", settings, "worker"))) for _ in range(worker_count)]
         pids, flows = [worker.process.pid for worker in services], Flows(Store(settings), settings)
@@ -72,7 +73,7 @@ def supervise(settings: Settings, worker_count: int, port: int) -> None:
         if _wait_until(lambda: have_joined(flows.census(), pids), services, stop):
             services.append(stack.enter_context(closing(Service("Flower", settings, *flower_command(port)))))
         if _wait_until(lambda: is_listening(port), services, stop):
-            _say(f"Ready. The quota page is at {page_address(port)}")
+            _say(f"Ready. The quota page is at {address}")
         _keep_alive(settings, services, stop)
         try:
             _say("Stopping once the calls in flight have finished. Ctrl-C again abandons them.")

@@ -1,5 +1,6 @@
 """Who may reach Flower, which can stop workers and spend money."""
 
+from contextlib import suppress
 from ipaddress import ip_address
 
 from tokenpace.config import ConfigError
@@ -8,6 +9,13 @@ from tokenpace.config import ConfigError
 def check_logins(logins: list[str]) -> None:
     if not all(all(login.partition(":")) and login.isascii() for login in logins):
         raise ConfigError("--basic-auth and FLOWER_BASIC_AUTH take USER:PASSWORD in ASCII, with commas between several")
+
+
+def is_nobodys_name(host: str) -> bool:
+    """Whoever owns a domain can point it at loopback, and their page then passes for one of Flower's own."""
+    with suppress(ValueError):
+        return bool(ip_address(host.strip("[]")))
+    return host == "localhost" or host.endswith(".localhost")
 
 
 def require_loopback(address: str) -> None:

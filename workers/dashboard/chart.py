@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from tokenpace.limiter.pacer.control import HISTORY_STEP_S
-from tokenpace.workers.dashboard.diagnosis import span_steps
+from tokenpace.workers.dashboard.load import span_steps
 from tokenpace.workers.dashboard.snapshot import ModelStatus
 from tokenpace.workers.dashboard.wording import short
 
-# Minutes shown, and between ticks. The chart takes the shortest span that leaves out none of the hour's calls.
-_SPANS = {3: 1, 10: 2, 30: 5, 60: 10}
+# Minutes shown, and between ticks: a phone has room for four.
+# The chart takes the shortest span that leaves out none of the hour's calls.
+_SPANS = {3: 1, 10: 5, 30: 10, 60: 20}
 
 
 class Chart(NamedTuple):
@@ -34,6 +35,8 @@ def draw(model: ModelStatus) -> Chart:
         for end in range(steps, len(history))
         if now - history[end].at <= minutes * 60
     }
+    # The last point is the figure beside the chart, which does not lag while a run of calls is young.
+    rates[now] = model.usage.tokens_per_minute
     top = 1.12 * max(quota, *rates.values())
 
     def x(at: float) -> float:

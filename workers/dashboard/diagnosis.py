@@ -8,30 +8,22 @@ from functools import cached_property
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
 from tokenpace.limiter.pacer.control import HISTORY_STEP_S
 from tokenpace.tasks.broker import Census
-from tokenpace.workers.dashboard.snapshot import Bottleneck, Tasks
-from tokenpace.workers.dashboard.wording import count, duration, money, names, overshoot_advice, per
+from tokenpace.workers.dashboard.causes import Refusal, who_refused
+from tokenpace.workers.dashboard.load import MINUTE_STEPS
+from tokenpace.workers.dashboard.pauses import paused, slowed
+from tokenpace.workers.dashboard.snapshot import Bottleneck, Reason, Tasks
+from tokenpace.workers.dashboard.wording import count, money, names, overshoot_advice, per
 
-_MINUTE_STEPS = 60 // HISTORY_STEP_S
 # Besides the threads that call, a worker keeps some waiting for their turn.
 _THREAD_HEADROOM = 1.25
 # A full worker keeps up to a fifth of its threads for others, and at any instant a few more are between tasks.
 _BUSY_SHARE = 0.75
 # Uneven calls wait for the pacer now and then even when most of the quota goes unused.
 _UNDERUSED_SHARE = 0.75
+# Below this share, a quota is not called the limit.
+FULL_SHARE = 0.85
 # A worker's report is a second old, so a task queued for less than this says nothing about the workers.
 _PICK_UP_S = 3.0
-_SLOWDOWNS = {"minute_quota": "a 429", "busy": "a 429", "overload": "an overload", "timeout": "timeouts"}
-_PAUSES = {
-    "balance": "the prepaid balance is empty",
-    "credentials": "the provider rejects the credentials",
-    "access": "the provider denies access",
-    "spend_cap": "the project's monthly spending cap is reached",
-}
-
-
-def span_steps(window_s: float) -> int:
-    """Rates are averaged over the quota's own window, as far as it lies between one step and a minute."""
-    return min(math.ceil(window_s / HISTORY_STEP_S), _MINUTE_STEPS)
 
 
 @dataclass(frozen=True)
@@ -41,10 +33,15 @@ class Diagnosis:
     view: PacerView
     history: list[HistoryPoint]
     census: Census
-    refused_customers: list[str]
+    quota_used: float
+    refusals: Sequence[Refusal]
     # The longest that one of the queues with this model's tasks has gone without a worker taking any.
     unserved_s: float
     bounded_customers: Sequence[str] = ()
+    # What ends the calls unanswered, if most of them are.
+    ended_by: Bottleneck | None = None
+    # Where the quota is, if the model has several endpoints.
+    open_endpoints: Sequence[str] = ()
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -61,8 +58,8 @@ class Diagnosis:
 
     @cached_property
     def limit(self) -> Bottleneck:
-        found = self._pause() or self._no_worker() or self._threads() or self._slowed() or self._quota()
-        return found or self._budget() or self._rest()
+        found = self._pause() or self.ended_by or self._no_worker() or self._threads() or self._slowed()
+        return found or self._quota() or self._budget() or self._rest()
 
     @property
     def threads_to_fill(self) -> int | None:
@@ -83,7 +80,7 @@ class Diagnosis:
         if not backlog:
             return 0.0
         # Behind a budget, the model's rate says nothing about the customer's.
-        is_stalled = reason in ("paused", "no_worker", "budget_wait", "budget_refused")
+        is_stalled = reason in ("paused", "failing", "no_worker", "budget_wait", "budget_refused")
         if is_stalled or (view.rpd and backlog > view.rpd - view.calls_today):
             return None
         if reason in ("token_quota", "request_quota", "spend_rate", "slowed") and (view.bound_by or view.paused_for):
@@ -95,25 +92,9 @@ class Diagnosis:
         return backlog / rate + (view.resumes_in_s or 0) if rate else None
 
     def _pause(self) -> Bottleneck | None:
-        view = self.view
-        if view.paused_for is None:
-            return None
-        wait = duration(math.ceil(view.resumes_in_s or 0))
-        if view.paused_for == "operator":
-            return Bottleneck("paused", f"Paused until an operator resumes it: {view.pause_detail}")
-        if view.paused_for == "daily":
-            return Bottleneck(
-                "daily_quota", f"The daily quota is used up; calls resume in {wait}, at midnight Pacific."
-            )
-        if not view.resumes_in_s and self.tasks.queued and not self.census.workers:
-            return None
-        trial = f"next trial call in {wait}" if view.resumes_in_s else "the next call will show if that is still so"
-        if view.paused_for == "spend_rate":
-            return Bottleneck("spend_rate", f"The provider's limit on the spend rate is reached; {trial}.")
-        if cause := _SLOWDOWNS.get(view.paused_for):
-            return Bottleneck("slowed", f"Slowed after {cause}: the provider asked for a wait, which ends in {wait}.")
-        cause = _PAUSES.get(view.paused_for) or view.pause_detail or view.paused_for
-        return Bottleneck("paused", f"Paused: {cause.rstrip('.')}; {trial}.")
+        # With no worker there will be no trial call.
+        is_untried = self.view.resumes_in_s == 0 and self.tasks.queued and not self.census.workers
+        return None if is_untried else paused(self.model, self.view)
 
     def _no_worker(self) -> Bottleneck | None:
         workers = self.census.workers
@@ -149,14 +130,16 @@ class Diagnosis:
         # Calls that the provider turns away wait for their retry outside the queue, and never reach the pacer's limit.
         if self.view.factor >= 1 or not (self._is_paced or self.census.delayed):
             return None
-        cause = _SLOWDOWNS.get(self.view.slowed_by or "", "errors at the provider")
         outlook = "it climbs back by itself" if self._is_paced else "calls that failed are tried again"
-        return Bottleneck("slowed", f"Slowed to {self.view.factor:.0%} of the quota after {cause}; {outlook}.")
+        return Bottleneck("slowed", f"{slowed(self.view)}; {outlook}.")
 
     def _quota(self) -> Bottleneck | None:
         view = self.view
-        if not self._is_paced or self._is_underused:
+        if not self._is_paced or (self._is_underused if view.bound_by == "spend" else self.quota_used < FULL_SHARE):
             return None
+        if self.open_endpoints and view.bound_by != "spend":
+            reason: Reason = "request_quota" if view.bound_by == "rpm" else "token_quota"
+            return Bottleneck(reason, f"The quota is the limit: it is full at {names(self.open_endpoints)}.")
         window = per(view.window_s)
         if view.bound_by == "rpm":
             return Bottleneck("request_quota", f"The request quota is the limit: {view.rpm or 0:,} calls {window}.")
@@ -174,15 +157,18 @@ class Diagnosis:
                 "budget_wait", "A budget is the limit: calls wait for their customer's other holds to end."
             )
         # Refusals end tasks at once, so they do not explain a backlog of calls that get through.
-        if not self.refused_customers or (self.tasks.backlog and self.tasks.calling):
+        if not self.refusals or (self.tasks.backlog and self.tasks.calling):
             return None
-        who = names(self.refused_customers)
-        if self.tasks.backlog:
-            return Bottleneck("budget_refused", f"A budget is the limit: calls for {who} are being refused.")
-        return Bottleneck("budget_refused", f"The queue is empty, and a budget has just refused calls for {who}.")
+        start = "A budget is the limit:" if self.tasks.backlog else "The queue is empty, and"
+        return Bottleneck("budget_refused", f"{start} {who_refused(self.refusals)}.")
 
     def _rest(self) -> Bottleneck:
         tasks = self.tasks
+        if self._is_paced and not (self._is_underused and self._is_behind):
+            used = f"{self.quota_used:.0%} of the quota is used"
+            return Bottleneck(
+                "arriving", f"Calls wait their turn, though only {used}: they are large, or came at once."
+            )
         if not tasks.queued:
             state = "every call has started" if tasks.calling and not tasks.waiting else "the quota has room for more"
             return Bottleneck("empty", f"The queue is empty: {state}.")
@@ -229,7 +215,7 @@ class Diagnosis:
 
     @property
     def _last_minute(self) -> list[HistoryPoint]:
-        return self.history[-1 - _MINUTE_STEPS : -1]
+        return self.history[-1 - MINUTE_STEPS : -1]
 
     @property
     def _own_threads(self) -> int:
@@ -254,7 +240,7 @@ class Diagnosis:
         current = self.history[-1]
         spans = [(self._last_minute, 60.0), (self.history[-2:-1], HISTORY_STEP_S)]
         spans.append(([current], max(self.now - current.at, HISTORY_STEP_S / 2)))
-        steady = all(point.tokens for point in self.history[-2 - _MINUTE_STEPS : -1])
+        steady = all(point.tokens for point in self.history[-2 - MINUTE_STEPS : -1])
         return steady and all(self._load(points, span_s) < _UNDERUSED_SHARE for points, span_s in spans)
 
     def _load(self, points: Sequence[HistoryPoint], span_s: float) -> float:

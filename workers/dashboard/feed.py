@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.ledger import Balance
 from tokenpace.workers.dashboard.monitor import TIMEOUT_S, Monitor
 from tokenpace.workers.dashboard.snapshot import Snapshot
 
@@ -33,11 +32,8 @@ class Feed:
             self._latest = asyncio.create_task(_read(self._snapshots, self._monitor.snapshot))
         return await asyncio.shield(self._latest)
 
-    async def customers(self, search: str) -> list[Balance]:
-        return await _read(self._lookups, lambda: self._monitor.customers(search))
-
-    async def queue_lengths(self, queues: list[str]) -> dict[str, int]:
-        return await _read(self._lookups, lambda: self._monitor.queue_lengths(queues))
+    async def look_up(self, read: Callable[[Monitor], T]) -> T:
+        return await _read(self._lookups, lambda: read(self._monitor))
 
 
 async def _read(threads: ThreadPoolExecutor, read: Callable[[], T]) -> T:

@@ -2,16 +2,13 @@
 
 from typing import NamedTuple
 
-from tokenpace.limiter.ledger import Balance, UnknownOutcome
+from tokenpace.workers.dashboard import causes
 from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot
 from tokenpace.workers.dashboard.wording import UNKNOWN, count, duration, money, names, overshoot_advice, short
 
-CUSTOMER_COLUMNS = ("Customer", "Plan", "Entitlement", "Used", "Held", "Limit", "Left")
-UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
-
 _TONES = {
     **dict.fromkeys(("token_quota", "request_quota"), "good"),
-    **dict.fromkeys(("paused", "daily_quota", "no_worker"), "bad"),
+    **dict.fromkeys(("paused", "daily_quota", "no_worker", "failing"), "bad"),
     **dict.fromkeys(("arriving", "empty"), "quiet"),
 }
 _QUOTA_SOURCES = {"file": "", "operator": ", set by an operator", "provider": ", as named in a 429"}
@@ -23,10 +20,11 @@ class Figure(NamedTuple):
     label: str
     value: str
     note: str
+    tone: str | None = None
 
 
 def tone(model: ModelStatus) -> str:
-    return _TONES.get(model.limit.reason, "warn")
+    return "bad" if model.limit.stops_all else _TONES.get(model.limit.reason, "warn")
 
 
 def notices(snapshot: Snapshot) -> list[str]:
@@ -41,8 +39,8 @@ def notices(snapshot: Snapshot) -> list[str]:
         for name, tasks in snapshot.unconfigured.items()
     ]
     found += [
-        _stranded(snapshot, endpoint, tasks)
-        for endpoint, tasks in snapshot.stranded.items()
+        stranded_notice(snapshot, endpoint)
+        for endpoint in snapshot.stranded
         # With no worker at all, each model's own sentence says so.
         if endpoint != snapshot.endpoint or snapshot.other_workers
     ]
@@ -56,10 +54,16 @@ def notices(snapshot: Snapshot) -> list[str]:
         for model in snapshot.models
         for each in model.pacer.kinds
     ]
+    found += [
+        f"{model.name} at “{each.name}”: {each.state}"
+        for model in snapshot.models
+        for each in model.endpoints
+        if not each.is_open and len(model.endpoints) > 1
+    ]
     if snapshot.bounded_customers:
         found.append(overshoot_advice(snapshot.bounded_customers))
     if snapshot.refused_customers:
-        found.append(f"A budget refused calls for {names(snapshot.refused_customers)} in the last minute.")
+        found.append(f"In the last minute, {snapshot.refusal_summary}.")
     return found
 
 
@@ -69,8 +73,18 @@ def fleet(snapshot: Snapshot) -> list[Figure]:
     found = [
         Figure("Workers", f"{snapshot.workers:,}", f"{snapshot.threads_busy:,} of {snapshot.threads:,} threads busy"),
         Figure("Open holds", f"{snapshot.holds.holds:,}", f"{snapshot.holds.held:,} units held"),
-        Figure("Total spend", money(snapshot.spend_usd), period + ", priced calls only" * snapshot.has_unpriced),
+        Figure(
+            "Total spend",
+            money(snapshot.spend_usd),
+            period + ", which is reached" * snapshot.is_cap_reached + ", priced calls only" * snapshot.has_unpriced,
+            "bad" if snapshot.is_cap_reached else None,
+        ),
     ]
+    if snapshot.customers_out or snapshot.customers_near:
+        note = f"customers, and {snapshot.customers_near:,} near it"
+        found.append(Figure("Out of budget", f"{snapshot.customers_out:,}", note, "warn"))
+    if snapshot.untakeable:
+        found.append(Figure("Stuck", f"{snapshot.untakeable:,}", "tasks that no running worker can take", "bad"))
     if snapshot.delayed:
         found.append(Figure("Delayed", f"{snapshot.delayed:,}", "waiting out a countdown or a retry"))
     if snapshot.unsorted:
@@ -92,9 +106,19 @@ def traffic(model: ModelStatus) -> list[Figure]:
         Figure("Waiting", f"{tasks.waiting + tasks.blocked:,}", waiting),
         Figure("In flight", f"{tasks.calling:,}", "calls" if latency_s is None else f"{latency_s:.1f} s a call"),
         Figure("Answered", f"{usage.calls:,}", f"{usage.tokens:,} tokens in the last hour"),
+        _failed(model),
         Figure("429s", f"{usage.refused:,}", "in the last hour"),
         Figure("Spend", money(usage.cost_usd), _spend_note(model)),
     ]
+
+
+def sharing(model: ModelStatus) -> str:
+    """Empty unless the model shares its quota."""
+    if not model.shares_quota_with:
+        return ""
+    return (
+        f"It shares a quota with {names(model.shares_quota_with)}; the quota's use, answers and spend are of them all."
+    )
 
 
 def estimates(model: ModelStatus) -> list[Figure]:
@@ -110,22 +134,8 @@ def estimates(model: ModelStatus) -> list[Figure]:
     return [error, line, Figure("Hold coverage", coverage, f"aiming at {holds['quantile']:.0%}")]
 
 
-def customer_row(balance: Balance) -> tuple[str, ...]:
-    limit = "none" if balance.limit is None else f"{balance.limit:,}"
-    if balance.limit is not None and balance.mode != "hard":
-        limit += f" ({balance.mode})"
-    left = "–" if balance.left is None else f"{balance.left:,}"
-    who = (balance.customer, balance.plan or "–", balance.entitlement or "–")
-    return (*who, f"{balance.used:,}", f"{balance.held:,}", limit, left)
-
-
-def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:
-    when = f"{duration(max(now - call.at, 0))} ago"
-    return (when, call.customer, call.model or "–", call.task_id or "–", f"{call.amount:,}")
-
-
-def _stranded(snapshot: Snapshot, endpoint: str, tasks: int) -> str:
-    held = f"The broker holds {count(tasks, 'task')}"
+def stranded_notice(snapshot: Snapshot, endpoint: str) -> str:
+    held = f"The broker holds {count(snapshot.stranded[endpoint], 'task')}"
     if not endpoint:
         return (
             f"{held} that name no endpoint, and the workers have more than one. Stop the workers that should not "
@@ -138,12 +148,22 @@ def _stranded(snapshot: Snapshot, endpoint: str, tasks: int) -> str:
 
 
 def _quota_used(model: ModelStatus) -> Figure:
-    """Of the token quota or the request quota, whichever is fuller."""
     usage, pacer = model.usage, model.pacer
-    share, note = usage.tokens_per_minute / model.quota_per_minute, f"{short(usage.tokens_per_minute)} tokens/min"
-    if pacer.rpm and usage.calls_per_minute / (most := pacer.rpm * 60 / pacer.window_s) > share:
-        share, note = usage.calls_per_minute / most, f"{short(usage.calls_per_minute)} calls/min; {note}"
-    return Figure("Quota used", f"{share:.0%}", note)
+    note = f"{short(usage.tokens_per_minute)} tokens/min"
+    if pacer.rpm and usage.calls_per_minute / pacer.rpm > usage.tokens_per_minute / pacer.tpm:
+        note = f"{short(usage.calls_per_minute)} calls/min; {note}"
+    if usage.is_overfull:
+        note = "filled before the quota was lowered"
+    if len(model.endpoints) > 1 and not all(each.is_open for each in model.endpoints):
+        note += ", of the open endpoints' quota"
+    return Figure("Quota used", f"{usage.quota_used:.0%}", note)
+
+
+def _failed(model: ModelStatus) -> Figure:
+    by_cause = ", ".join(f"{calls:,} {cause}" for cause, calls in model.failures.items())
+    note = "in the last hour" + (by_cause and f": {by_cause}")
+    is_now = bool(causes.faults(model.recent_failures))
+    return Figure("Failed", f"{sum(model.failures.values()):,}", note, "bad" if is_now else None)
 
 
 def _drain(model: ModelStatus) -> str:

@@ -1,6 +1,11 @@
-"""Everything that relies on Flower's internals. It has no plugin interface, so `pyproject.toml` bounds its version."""
+"""Running Flower with tokenpace's pages in it.
+
+The files named `flower*` hold all that relies on Flower's internals. It has no plugin interface, so `pyproject.toml`
+bounds its version.
+"""
 
 import logging
+import re
 import signal
 import threading
 from collections.abc import Callable
@@ -9,35 +14,25 @@ from pathlib import Path
 from typing import Any
 
 from flower import command, urls
-from flower.api.tasks import BaseTaskHandler, GetQueueLengths
+from flower.api import BaseApiHandler
+from flower.api.tasks import BaseTaskHandler
 from flower.app import Flower
 from flower.events import EventsState
-from flower.views import BaseHandler
-from flower.views.monitor import Metrics
 from flower.views.tasks import TASK_COLUMNS
-from tornado import template, web
-from tornado.options import Error as OptionError
+from tornado import ioloop, template, web
 from tornado.options import options
 
 from tokenpace.config import ConfigError
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks import App
-from tokenpace.workers.dashboard import access, chart, figures, metrics, task_list
+from tokenpace.workers.dashboard import flower_controls, flower_pages, task_list
 from tokenpace.workers.dashboard.feed import Feed
-from tokenpace.workers.dashboard.monitor import ROWS, Monitor
+from tokenpace.workers.dashboard.flower_options import page_url
+from tokenpace.workers.dashboard.monitor import Monitor
 
 _HERE = Path(__file__).parent
-_DEFAULTS = {
-    "max_tasks": 10_000,
-    "max_workers": 1000,
-    "purge_offline_workers": 3600,
-    # Workers always send events, and asking them to would pile up threads while Redis is away.
-    "enable_events": False,
-    "task_runtime_metric_buckets": [0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 60.0, 120.0, 300.0, 600.0, 1800.0],
-    "tasks_columns": "uuid,name,state,kwargs,result,received,runtime,worker",
-    "format_task": task_list.readable,
-}
 _MOST_PENDING_EVENTS = 10_000
+_MEND_EVERY_MS = 2000
 
 _TAB = """<li class="nav-item"><a class="nav-link{% if active_tab == 'tokenpace' %} active{% end %}"
   href="{{ reverse_url('tokenpace') }}">Quota</a></li>"""
@@ -47,38 +42,27 @@ _FILTERS = "".join(
 )
 _BROKER_NOTE = """<p class="page-description">Counts leave out tasks that are in workers or waiting out a countdown.
   <a href="{{ reverse_url('tokenpace') }}">Quota</a> has those, and each model's backlog.</p>"""
-# For each of Flower's templates: a piece of it, and what goes in its place.
+# For each of Flower's templates: a pattern, and what goes in its place. The buttons that go would have no effect.
 _EDITS = {
     "navbar.html": {"</ul>": f"{_TAB}</ul>"},
     "tasks.html": {">Started</button>": f">Started</button>{_FILTERS}"},
-    "task.html": {'task.state == "RECEIVED"': 'task.state in ("RECEIVED", "WAITING", "QUEUED")'},
-    "broker.html": {"No queue data is available.": "{{ problem }}", "</section>": f"</section>{_BROKER_NOTE}"},
+    "task.html": {
+        r'{% if task.state == "STARTED" %}.*?"RETRY" %}': "{% if report and report.may_be_revoked %}",
+        # Flower's script puts this in a URL as it is.
+        r'(?<=class="d-none">){{ task.uuid }}': "{{ url_escape(task.uuid, plus=False) }}",
+        "</header>": '</header>{% include "tokenpace-task.html" %}',
+        r'<div class="detail-row detail-row-code.*?(?={% for name in task._fields)': (
+            r"{% if task.name %}\g<0>{% end %}"
+        ),
+    },
+    "worker.html": {
+        r'<li>\s*<button id="worker-pool-restart".*?</li>': "",
+        r'<section class="worker-panel worker-controls-panel".*?</section>': "",
+        r'<li [^>]*><a [^>]*id="worker-tab-limits".*?</li>': "",
+        r'<div [^>]*id="tab-limits".*?<!-- end limits tab -->': "",
+    },
+    "broker.html": {r"No queue data is available\.": "{{ problem }}", "</section>": f"</section>{_BROKER_NOTE}"},
 }
-
-
-def configure(arguments: list[str], *, behind_loopback: bool) -> None:
-    """Take options as Flower does: its variables, then its file, then `arguments`. Refuse an unsafe outcome."""
-    for name, value in {**_DEFAULTS, "address": "0.0.0.0" if behind_loopback else "127.0.0.1"}.items():
-        setattr(options, name, value)
-    for argument in arguments:
-        # The value is not repeated, as it may be a password.
-        if not argument.startswith("-"):
-            raise ConfigError("Flower's own options take their value after an equals sign, as in --max-tasks=50000")
-        if not (argument.startswith("--") and command.is_flower_option(argument)):
-            raise ConfigError(f"Flower has no option {argument.partition('=')[0]}; write its options as --NAME=VALUE")
-    try:
-        command.apply_env_options()
-        command.apply_options("tokenpace flower", arguments)
-    except (OptionError, OSError, ValueError, TypeError, AttributeError) as error:
-        raise ConfigError(f"Flower cannot use its options or FLOWER_* variables: {error}") from None
-    # An empty variable, as a compose file passes on, means no login.
-    options.basic_auth = [login for login in options.basic_auth or () if login]
-    options.url_prefix = (options.url_prefix or "").strip("/")
-    access.check_logins(options.basic_auth)
-    if min(options.max_tasks, options.max_workers) < 1:
-        raise ConfigError("--max-tasks and --max-workers must be at least 1, or Flower's memory has no bound")
-    if not (options.basic_auth or options.auth or behind_loopback):
-        access.require_loopback(options.address)
 
 
 def serve(app: App, announce: Callable[[str], None]) -> None:
@@ -89,7 +73,10 @@ def serve(app: App, announce: Callable[[str], None]) -> None:
     app.set_current()
     app.set_default()
     _extend()
-    flower = Flower(capp=app, options=options, feed=Feed(Monitor(app.settings)), **urls.settings)
+    monitor = Monitor(app.settings)
+    flower = Flower(capp=app, options=options, feed=Feed(monitor), **urls.settings)
+    mender = task_list.Mender(monitor.store, app.settings)
+    ioloop.PeriodicCallback(lambda: _mend_list(flower, mender), _MEND_EVERY_MS).start()
     flower.broker_uri = app.conf["broker_url"]
     _bound_memory(flower)
     try:
@@ -97,29 +84,23 @@ def serve(app: App, announce: Callable[[str], None]) -> None:
     except OSError as error:
         place = options.unix_socket or f"{options.address}:{options.port}"
         raise ConfigError(f"Flower cannot listen on {place}: {error.strerror}; check --port and --address") from None
-    announce(_page_url(port) if port else f"{options.unix_socket}, at {flower.reverse_url('tokenpace')}")
+    announce(page_url(port) if port else f"{options.unix_socket}, at {flower.reverse_url('tokenpace')}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         flower.start()
     flower.stop()
 
 
-def _page_url(port: int) -> str:
-    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.address, options.address)
-    path = "/".join(filter(None, [options.url_prefix, "tokenpace"]))
-    return f"{'https' if options.certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}/{path}"
-
-
 def _extend() -> None:
+    static = {"path": _HERE / "static"}
     ours = [
-        web.url(r"/tokenpace", _Page, name="tokenpace"),
-        web.url(r"/tokenpace/live", _Live, name="tokenpace-live"),
-        web.url(r"/tokenpace/static/(.*)", web.StaticFileHandler, {"path": _HERE / "static"}, name="tokenpace-static"),
-        web.url(r"/broker", _Broker, name="broker"),
-        web.url(r"/api/queues/length", _QueueLengths),
-        web.url(r"/metrics", _Metrics),
+        web.url(r"/tokenpace/static/(.*)", web.StaticFileHandler, static, name="tokenpace-static"),
+        *flower_pages.routes(),
+        *flower_controls.routes(),
     ]
-    urls.handlers[:] = ours + [route for route in urls.handlers if getattr(route, "name", None) != "broker"]
+    replaced = {route.name for route in ours if route.name}
+    urls.handlers[:] = ours + [route for route in urls.handlers if getattr(route, "name", None) not in replaced]
+    BaseApiHandler.prepare = flower_controls.prepare_api
     urls.settings["template_loader"] = _templates()
     TASK_COLUMNS.update(kwargs="Model and customer", result="Tokens and cost")
     EventsState.Task = task_list.ListedTask
@@ -132,9 +113,9 @@ def _templates() -> template.DictLoader:
     sources = {path.name: path.read_text(encoding="utf-8") for folder in folders for path in folder.glob("*.html")}
     for name, edits in _EDITS.items():
         for old, new in edits.items():
-            if old not in sources[name]:
+            sources[name], found = re.subn(old, new, sources[name], count=1, flags=re.DOTALL)
+            if not found:
                 logging.getLogger(__name__).warning("This Flower's %s differs from the one that tokenpace knows", name)
-            sources[name] = sources[name].replace(old, new, 1)
     return template.DictLoader(sources)
 
 
@@ -156,68 +137,25 @@ def _bound_memory(flower: Flower) -> None:
     flower.events.on_event = on_event
 
 
-class _Page(BaseHandler):  # type: ignore[misc]
-    @web.authenticated
-    def get(self) -> None:
-        self.render("tokenpace.html")
-
-
-class _Live(BaseHandler):  # type: ignore[misc]
-    """The parts of the page that change."""
-
-    @web.authenticated
-    async def get(self) -> None:
-        feed: Feed = self.settings["feed"]
-        # The template escapes it.
-        search = self.get_argument("search", "", escape=False)
-        self.set_header("Cache-Control", "no-store")
-        try:
-            snapshot = await feed.snapshot()
-            customers = await feed.customers(search) if search else snapshot.customers
-        except RedisUnavailable as error:
-            self.set_status(503)
-            self.write({"problem": str(error)})
-            return
-        values = {"snapshot": snapshot, "customers": customers, "search": search, "rows": ROWS}
-        self.write(
-            {
-                part: self.render_string(f"tokenpace-{part}.html", figures=figures, draw=chart.draw, **values).decode()
-                for part in ("models", "customers", "unknown")
-            }
-        )
-
-
-class _Metrics(Metrics):  # type: ignore[misc]
-    async def get(self) -> None:
-        snapshot = None
-        with suppress(RedisUnavailable):
-            snapshot = await self.settings["feed"].snapshot()
-        await super().get()
-        self.write(metrics.exposition(snapshot))
-        self.set_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-
-
-async def _queues(handler: BaseHandler) -> list[dict[str, Any]]:
-    """Flower would count one stock list, over a connection of its own that has no password."""
-    names = sorted({handler.capp.conf.task_default_queue, *handler.get_active_queue_names()})
-    lengths = await handler.settings["feed"].queue_lengths(names)
-    return [{"name": name, "messages": length, "messages_ready": length} for name, length in lengths.items()]
-
-
-class _Broker(BaseHandler):  # type: ignore[misc]
-    @web.authenticated
-    async def get(self) -> None:
-        try:
-            queues, problem = await _queues(self), ""
-        except RedisUnavailable as error:
-            queues, problem = [], str(error)
-        self.render("broker.html", broker_url=self.application.broker_uri, queues=queues, problem=problem)
-
-
-class _QueueLengths(GetQueueLengths):  # type: ignore[misc]
-    @web.authenticated
-    async def get(self) -> None:
-        try:
-            self.write({"active_queues": await _queues(self)})
-        except RedisUnavailable as error:
-            raise web.HTTPError(503, "%s", error) from None
+async def _mend_list(flower: Flower, mender: task_list.Mender) -> None:
+    """Redis is read in a thread. Flower's state belongs to the event loop."""
+    state = flower.events.state
+    # Looking a task up in `state.tasks` would count as using it, and keep it from being dropped.
+    listed = state.tasks.data
+    with suppress(RedisUnavailable):
+        seen = await flower.io_loop.run_in_executor(None, mender.sightings)
+        doubts = {name: task.timestamp for name, task in listed.items() if task_list.is_doubtful(task)}
+        missed = [name for name in seen if name not in listed or listed[name].name is None]
+        names = [*doubts, *(name for name in missed if name not in doubts)]
+        found = await flower.io_loop.run_in_executor(None, mender.finder.glance, names)
+        mender.move_on()
+        for name, whereabouts in zip(names, found, strict=True):
+            task = listed.get(name)
+            # An event that came meanwhile may be newer than what was read.
+            if name in doubts and (task is None or task.timestamp != doubts[name]):
+                continue
+            if fields := task_list.corrections(task, whereabouts, seen.get(name)):
+                evicted = state._eviction_candidate(name)
+                task, _ = state.get_or_create_task(name)
+                vars(task).update(fields)
+                state._index_task(task, evicted)

@@ -7,20 +7,27 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenpace.workers.dashboard.snapshot import ModelStatus, Reason, Snapshot
+from tokenpace.workers.dashboard.causes import faults
+from tokenpace.workers.dashboard.snapshot import EndpointStatus, ModelStatus, Reason, Snapshot
 
 _FLEET: dict[str, tuple[str, Callable[[Snapshot], float | None]]] = {
     "workers": ("Live workers", lambda s: s.workers),
     "workers_wanted": ("Workers that there is both work and quota for; scale on this", lambda s: s.workers_wanted),
     "workers_out": ("Workers that took themselves out, since their calls fail", lambda s: len(s.workers_out)),
+    "workers_lacking": ("Workers that leave tasks to others for lack of a plan", lambda s: len(s.workers_lacking)),
     "threads": ("Threads of live workers", lambda s: s.threads),
     "threads_busy": ("Threads that have a task", lambda s: s.threads_busy),
     "tasks_unsorted": ("Queued tasks that are under no model yet", lambda s: s.unsorted),
     "tasks_delayed": ("Tasks waiting out a countdown or a retry", lambda s: s.delayed),
+    "tasks_stuck": ("Queued tasks that no running worker can take", lambda s: s.untakeable),
     "holds_open": ("Open holds", lambda s: s.holds.holds),
     "held_units": ("What the open holds add up to", lambda s: s.holds.held),
     "period_spend_usd": ("Known costs in the cap's period, or this month", lambda s: s.spend_usd),
     "period_cap_usd": ("The deployment's spend cap", lambda s: s.spend.cap_usd),
+    "period_cap_reached": ("1 while the deployment's spend cap refuses calls", lambda s: s.is_cap_reached),
+    "customers_out": ("Customers whose limit or cap has no room for their calls", lambda s: s.customers_out),
+    "customers_near": ("Customers with a tenth or less of a limit or cap left", lambda s: s.customers_near),
+    "bounded_customers": ("Customers whose calls wait for the overshoot bound", lambda s: len(s.bounded_customers)),
     "refused_customers": ("Customers whom a budget refused in the last minute", lambda s: len(s.refused_customers)),
     "last_unknown_outcome_timestamp_seconds": (
         "When a call was last charged at an estimate",
@@ -29,6 +36,14 @@ _FLEET: dict[str, tuple[str, Callable[[Snapshot], float | None]]] = {
     "unread_events_limit": ("Unread events past which a consumer loses some", lambda s: s.unread_events_limit),
 }
 _MODEL: dict[str, tuple[str, Callable[[ModelStatus], float | None]]] = {
+    "quota_used_ratio": (
+        "Share in use of the token or request quota, whichever is fuller",
+        lambda m: m.usage.quota_used,
+    ),
+    "last_minute_faults": (
+        "Calls that failed in about the last minute, other than for a budget or at the caller's wish",
+        lambda m: sum(faults(m.recent_failures).values()),
+    ),
     "tokens_per_minute": ("Quota tokens sent", lambda m: m.usage.tokens_per_minute),
     "calls_per_minute": ("Calls answered", lambda m: m.usage.calls_per_minute),
     "quota_tokens_per_minute": ("The token quota, scaled to a minute", lambda m: m.quota_per_minute),
@@ -55,6 +70,16 @@ _MODEL: dict[str, tuple[str, Callable[[ModelStatus], float | None]]] = {
     "hold_slope": ("The hold line's part for each input token", lambda m: m.hold_estimator["slope"]),
     "hold_coverage_ratio": ("Share of predicted holds that were enough", lambda m: m.hold_estimator["coverage"]),
 }
+_ENDPOINT: dict[str, tuple[str, Callable[[EndpointStatus], float | None]]] = {
+    "open": ("1 unless the model is paused or missing there", lambda e: e.is_open),
+    "quota_used_ratio": ("Share in use of the quota there", lambda e: e.usage.quota_used),
+    "tokens_per_minute": ("Quota tokens sent there", lambda e: e.usage.tokens_per_minute),
+    "quota_tokens_per_minute": ("The token quota there, scaled to a minute", lambda e: e.quota_per_minute),
+    "allowed_tokens_per_minute": ("The rate in force there", lambda e: e.allowed_per_minute),
+    "last_hour_calls": ("Calls answered there in the last hour", lambda e: e.usage.calls),
+    "last_hour_429s": ("429s there in the last hour", lambda e: e.usage.refused),
+    "last_hour_spend_usd": ("Known costs there in the last hour", lambda e: e.usage.cost_usd),
+}
 
 
 def exposition(snapshot: Snapshot | None) -> bytes:
@@ -75,6 +100,11 @@ class _Series(Collector):
             yield _gauge(name, text, [], {(): of_fleet(snapshot)})
         for name, (text, of_model) in _MODEL.items():
             yield _gauge(name, text, ["model"], {(model.name,): of_model(model) for model in snapshot.models})
+        for name, (text, of_route) in _ENDPOINT.items():
+            routes: _Samples = {(m.name, e.name): of_route(e) for m in snapshot.models for e in m.endpoints}
+            yield _gauge(f"endpoint_{name}", text, ["model", "endpoint"], routes)
+        failed: _Samples = {(m.name, cause): calls for m in snapshot.models for cause, calls in m.failures.items()}
+        yield _gauge("last_hour_failures", "Calls that failed for good in the last hour", ["model", "cause"], failed)
         limits: _Samples = {(m.name, why): m.limit.reason == why for m in snapshot.models for why in get_args(Reason)}
         yield _gauge("limited_by", "1 for what limits the model now", ["model", "reason"], limits)
         unread: _Samples = {(name,): events for name, events in snapshot.unread_events.items()}

@@ -1,26 +1,58 @@
 """Reading a snapshot from Redis."""
 
 import math
+from typing import NamedTuple
 
 from tokenpace.config import Settings
 from tokenpace.limiter.estimators import HoldEstimator, InputEstimator
+from tokenpace.limiter.failures import KEPT, FailedCall, FailureCount, Failures, by_cause
 from tokenpace.limiter.ledger import Balance, Ledger
-from tokenpace.limiter.pacer import HistoryPoint, PacerControl
-from tokenpace.limiter.pacer.control import HISTORY_STEP_S
+from tokenpace.limiter.ledger.checks import ERASED, UNLIMITED
+from tokenpace.limiter.ledger.standings import Standing, Standings
+from tokenpace.limiter.pacer import quota_of
 from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.store import Store
 from tokenpace.tasks.broker import Census, Flows
-from tokenpace.workers.dashboard.diagnosis import Diagnosis, span_steps
-from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot, Traffic
+from tokenpace.tasks.broker.whereabouts import TaskFinder
+from tokenpace.workers.dashboard import causes, pauses, task_report
+from tokenpace.workers.dashboard.causes import Refusal
+from tokenpace.workers.dashboard.diagnosis import FULL_SHARE, Diagnosis
+from tokenpace.workers.dashboard.directory import ROWS, Directory
+from tokenpace.workers.dashboard.load import MINUTE_STEPS
+from tokenpace.workers.dashboard.routes import Reading, combined, read_route
+from tokenpace.workers.dashboard.snapshot import Bottleneck, EndpointStatus, ModelStatus, Snapshot, Traffic
 
-ROWS = 20
 TIMEOUT_S = 2.0
+MOST_MEMBERS = 100
 # The ledger announces each budget's refusals once a minute.
 _REFUSALS_SPAN_S = 65
 # Refusals are what limits a fleet only when it settles few calls, and then its stream of events is short.
 _REFUSALS_SCAN = 1000
 # A call that waits for the overshoot bound asks again within this time.
 _OVERSHOOT_SPAN_S = 5
+# Of each model and cause, so that one cause does not fill the list.
+_FAILURES_EACH = 5
+_MOST_LOW = 100
+
+
+class CustomerView(NamedTuple):
+    standings: list[Standing]
+    members: list[Balance]
+    failed_calls: list[FailedCall]
+    at: float
+
+
+class _Shared(NamedTuple):
+    """What is read once for all the models."""
+
+    now: float
+    census: Census
+    served_at: dict[str, float]
+    refusals: list[Refusal]
+    overshoot_waits: list[tuple[str, str]]
+    failure_counts: list[FailureCount]
+    failed_calls: list[FailedCall]
+    capped: Bottleneck | None
 
 
 class Monitor:
@@ -28,24 +60,32 @@ class Monitor:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._store = store = Store(settings, timeout_s=TIMEOUT_S)
-        self._control = PacerControl(store, settings)
-        self._flows = Flows(store, settings)
-        self._ledger = Ledger(store, settings)
+        self.store = store = Store(settings, timeout_s=TIMEOUT_S)
+        self._flows, self._finder, self._failures = Flows(store, settings), TaskFinder(store, settings), Failures(store)
+        self._ledger, self._standings = Ledger(store, settings), Standings(store, settings)
+        self.directory = Directory(self._standings)
         self._inputs, self._holds = InputEstimator(store, settings), HoldEstimator(store, settings)
-        self._pricer = Pricer(settings)
+        self._views = {label: settings.at(label) for label in (settings.label, *settings.endpoints)}
+        self._pricers = {label: Pricer(view) for label, view in self._views.items()}
 
     def snapshot(self) -> Snapshot:
-        now, census = self._store.now(), self._flows.census()
-        refusals, served_at = self._refusals(now), self._flows.served_at()
-        overshoot_waits = self._ledger.overshoot_waits(since=now - _OVERSHOOT_SPAN_S)
-        models = []
-        for name in self._settings.models:
-            refused = [customer for customer, model in refusals if model == name]
-            view, history = self._control.view(name), self._control.history(name)
-            unserved_s = now - served_at.get(name, now)
-            bounded = [customer for customer, model in overshoot_waits if model == name]
-            models.append(self._model(Diagnosis(name, now, view, history, census, refused, unserved_s, bounded)))
+        now, census, spend = self.store.now(), self._flows.census(), self._ledger.spend()
+        cap = self._standings.deployment_cap()
+        shared = _Shared(
+            now,
+            census,
+            self._flows.served_at(),
+            self._refusals(now),
+            self._ledger.overshoot_waits(since=now - _OVERSHOOT_SPAN_S),
+            self._failures.counts(),
+            self._failures.latest(_FAILURES_EACH),
+            causes.deployment_capped(spend) if cap and cap.level == "out" else None,
+        )
+        models = [self._model(name, shared) for name in self._settings.models]
+        refused = list(dict.fromkeys(each.customer for each in shared.refusals))
+        low = self.directory.low(refused)
+        out = {each.balance.customer for each in low if each.level == "out"}
+        unconfigured = {name: tasks for name, tasks in census.queued.items() if name not in self._settings.models}
         return Snapshot(
             at=now,
             models=models,
@@ -55,62 +95,99 @@ class Monitor:
             threads_busy=sum(worker.busy for worker in census.workers),
             unsorted=census.unsorted,
             delayed=census.delayed,
-            unconfigured={name: tasks for name, tasks in census.queued.items() if name not in self._settings.models},
+            unconfigured=unconfigured,
+            unknown_to_workers=sum(
+                tasks for name, tasks in unconfigured.items() if not any(each.knows(name) for each in census.workers)
+            ),
             endpoint=self._settings.gemini.name,
             other_workers=census.other_workers,
             stranded=census.stranded,
             workers_out={each.name: each.fault for each in census.workers if each.is_out and each.fault},
             workers_lacking={each.name: each.unknown for each in census.workers if each.unknown},
             holds=self._ledger.totals(),
-            spend=self._ledger.spend(),
-            customers=self.customers(""),
-            refused_customers=list(dict.fromkeys(customer for customer, _ in refusals)),
-            bounded_customers=list(dict.fromkeys(customer for customer, _ in overshoot_waits)),
+            spend=spend,
+            is_cap_reached=shared.capped is not None,
+            customers=self.directory.page("", only_low=False, number=1).rows,
+            low_customers=low[:_MOST_LOW],
+            customers_out=len(out),
+            customers_near=len({each.balance.customer for each in low} - out),
+            refused_customers=refused,
+            refusal_summary=causes.who_refused(shared.refusals),
+            bounded_customers=list(dict.fromkeys(customer for customer, _ in shared.overshoot_waits)),
+            failed_calls=shared.failed_calls[:ROWS],
             unknown_outcomes=self._ledger.unknown_outcomes(ROWS),
             unread_events=self._ledger.events.unread(),
             unread_events_limit=self._settings.retention.unread_events,
         )
 
-    def customers(self, search: str) -> list[Balance]:
-        return self._ledger.top_customers(ROWS, search)
+    def task(self, task_id: str) -> task_report.TaskReport:
+        found = self._finder.find(task_id)
+        failure = next((call for call in self._failures.latest(KEPT) if call.task_id == task_id), None)
+        return task_report.report(task_id, found, failure, self.snapshot)
+
+    def customer(self, customer: str) -> CustomerView | None:
+        if not (standings := self._standings.of(customer)):
+            return None
+        members = [] if customer in (UNLIMITED, ERASED) else self._ledger.members(customer, MOST_MEMBERS)
+        failed = [call for call in self._failures.latest(KEPT) if call.customer == customer]
+        return CustomerView(standings, members, failed[:ROWS], self.store.now())
 
     def queue_lengths(self, queues: list[str]) -> dict[str, int]:
         counts = {queue: self._flows.census(queue) for queue in queues}
         return {queue: sum(census.queued.values()) + census.unsorted for queue, census in counts.items()}
 
-    def _model(self, diagnosis: Diagnosis) -> ModelStatus:
-        name, view, history = diagnosis.model, diagnosis.view, diagnosis.history
-        quota_per_minute = view.tpm * 60 / view.window_s
+    def _model(self, name: str, shared: _Shared) -> ModelStatus:
+        settings = self._settings
+        routes = {label: read_route(self.store, self._views[label], name) for label in settings.endpoints_of(name)}
+        whole = combined(list(routes.values()))
+        counts = [count for count in shared.failure_counts if count.model == name]
+        failed = [call for call in shared.failed_calls if call.model == name]
+        diagnosis = Diagnosis(
+            name,
+            shared.now,
+            whole.view,
+            whole.history,
+            shared.census,
+            whole.load.share,
+            [each for each in shared.refusals if each.model == name],
+            shared.now - shared.served_at.get(name, shared.now),
+            [customer for customer, model in shared.overshoot_waits if model == name],
+            shared.capped or causes.failing(counts, failed, whole.view, whole.history),
+            [label for label, route in routes.items() if route.is_open and len(routes) > 1],
+        )
+        endpoints = [self._endpoint(name, label, route) for label, route in routes.items()]
+        quota = quota_of(settings, name)
         return ModelStatus(
             name=name,
             limit=diagnosis.limit,
-            pacer=view,
-            quota_per_minute=quota_per_minute,
-            allowed_per_minute=0.0 if view.paused_for else quota_per_minute * view.factor,
-            usage=self._usage(name, history, span_steps(view.window_s)),
+            pacer=whole.view,
+            quota_per_minute=sum(each.quota_per_minute for each in endpoints),
+            allowed_per_minute=sum(each.allowed_per_minute for each in endpoints),
+            usage=_usage(whole, has_price=all(each.usage.cost_usd is not None for each in endpoints)),
+            endpoints=endpoints,
+            shares_quota_with=[each for each in settings.models if each != name and quota_of(settings, each) == quota],
+            failures=by_cause(counts),
+            recent_failures=by_cause(counts, since=whole.history[-1 - MINUTE_STEPS].at),
             tasks=diagnosis.tasks,
             drain_s=diagnosis.drain_s,
             threads_to_fill=diagnosis.threads_to_fill,
-            threads_wanted=diagnosis.threads_wanted(cold=self._settings.worker.concurrency),
+            threads_wanted=diagnosis.threads_wanted(cold=settings.worker.concurrency),
             input_estimator=self._inputs.health(name),
             hold_estimator=self._holds.health(name),
-            history=history,
+            history=whole.history,
         )
 
-    def _usage(self, name: str, history: list[HistoryPoint], steps: int) -> Traffic:
-        recent, span_s = history[-1 - steps : -1], steps * HISTORY_STEP_S
-        cost_usd, unpriced = sum(point.cost_usd for point in history), sum(point.unpriced for point in history)
-        is_known = cost_usd or (not unpriced and self._pricer.tariff(name, 1) is not None)
-        return Traffic(
-            span_s=span_s,
-            tokens_per_minute=sum(point.tokens for point in recent) * 60 / span_s,
-            calls_per_minute=sum(point.calls for point in recent) * 60 / span_s,
-            tokens=sum(point.tokens for point in history),
-            calls=sum(point.calls for point in history),
-            refused=sum(point.refused for point in history),
-            cost_usd=cost_usd if is_known else None,
-            unpriced=unpriced,
-        )
+    def _endpoint(self, model: str, label: str, route: Reading) -> EndpointStatus:
+        if pause := pauses.paused(model, route.view):
+            state = pause.sentence
+        elif route.fault:
+            state = f"Not serving: {causes.in_words(route.fault)}."
+        elif route.view.factor < 1:
+            state = f"{pauses.slowed(route.view)}."
+        else:
+            state = "Full." if route.load.share >= FULL_SHARE else "Has room."
+        usage = _usage(route, has_price=self._pricers[label].tariff(model, 1) is not None)
+        return EndpointStatus(label, state, route.is_open, route.quota_per_minute, route.allowed_per_minute, usage)
 
     def _workers_wanted(self, models: list[ModelStatus], census: Census) -> int:
         each = max((worker.threads for worker in census.workers), default=self._settings.worker.concurrency)
@@ -120,10 +197,31 @@ class Monitor:
         # Only a worker can sort messages, end a countdown, or bring back a dead worker's tasks.
         return max(wanted, 1 if census.unsorted or census.delayed or census.leased else 0)
 
-    def _refusals(self, now: float) -> list[tuple[str, str]]:
-        """Customer and model, latest first. The model is empty if the caller named none."""
+    def _refusals(self, now: float) -> list[Refusal]:
+        """Latest first. The deployment's cap is left out, as it is no customer's doing."""
         since_ms = round((now - _REFUSALS_SPAN_S) * 1000)
-        with self._store.reachable():
-            events = self._store.redis.xrevrange(self._store.key("events"), "+", since_ms, count=_REFUSALS_SCAN)
-        refusals = (event for _, event in events if event["type"] in ("meter-limit", "cap-limit"))
-        return list(dict.fromkeys((event["customer"], event["model"]) for event in refusals))
+        with self.store.reachable():
+            events = self.store.redis.xrevrange(self.store.key("events"), "+", since_ms, count=_REFUSALS_SCAN)
+        refusals = (
+            Refusal(event["customer"], event["model"], event.get("reason", "limit"))
+            for _, event in events
+            if event["type"] in ("meter-limit", "cap-limit")
+        )
+        return list(dict.fromkeys(each for each in refusals if each.reason != "deployment_cap"))
+
+
+def _usage(reading: Reading, *, has_price: bool) -> Traffic:
+    history, load = reading.history, reading.load
+    cost_usd, unpriced = sum(point.cost_usd for point in history), sum(point.unpriced for point in history)
+    return Traffic(
+        span_s=load.span_s,
+        quota_used=load.share,
+        is_overfull=load.is_overfull,
+        tokens_per_minute=load.tokens_per_minute,
+        calls_per_minute=load.calls_per_minute,
+        tokens=sum(point.tokens for point in history),
+        calls=sum(point.calls for point in history),
+        refused=sum(point.refused for point in history),
+        cost_usd=cost_usd if cost_usd or (has_price and not unpriced) else None,
+        unpriced=unpriced,
+    )

@@ -3,11 +3,13 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from tokenpace.limiter.ledger import Balance, Spend, Totals, UnknownOutcome
+from tokenpace.limiter.failures import FailedCall
+from tokenpace.limiter.ledger import Spend, Totals, UnknownOutcome
+from tokenpace.limiter.ledger.standings import Standing
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
 
 Reason = Literal[
-    "token_quota", "request_quota", "spend_rate", "daily_quota", "slowed", "paused",
+    "token_quota", "request_quota", "spend_rate", "daily_quota", "slowed", "paused", "failing",
     "budget_wait", "budget_refused", "no_worker", "threads", "slow_workers", "arriving", "empty",
 ]  # fmt: skip
 
@@ -18,6 +20,8 @@ class Bottleneck:
 
     reason: Reason
     sentence: str
+    # A budget refuses every call, not only some customers'.
+    stops_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,10 @@ class Tasks:
 class Traffic:
     """Rates are averaged over the last `span_s`; the rest are totals of the last hour."""
 
-    span_s: int
+    span_s: float
+    # From 0 to 1. The window can hold more than the quota only if that has been lowered since.
+    quota_used: float
+    is_overfull: bool
     tokens_per_minute: float
     calls_per_minute: float
     tokens: int
@@ -50,13 +57,33 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class EndpointStatus:
+    """A model at one endpoint."""
+
+    name: str
+    state: str
+    is_open: bool
+    quota_per_minute: float
+    allowed_per_minute: float
+    usage: Traffic
+
+
+@dataclass(frozen=True)
 class ModelStatus:
+    """Its quota and traffic are the sums of its endpoints'."""
+
     name: str
     limit: Bottleneck
     pacer: PacerView
     quota_per_minute: float
     allowed_per_minute: float
     usage: Traffic
+    endpoints: list[EndpointStatus]
+    # The other models that draw on its quota, and whose calls are in `usage` too.
+    shares_quota_with: list[str]
+    # Calls that failed for good, by cause: in the last hour, and in about the last minute.
+    failures: dict[str, int]
+    recent_failures: dict[str, int]
     tasks: Tasks
     drain_s: float | None
     threads_to_fill: int | None
@@ -78,6 +105,8 @@ class Snapshot:
     unsorted: int
     delayed: int
     unconfigured: dict[str, int]
+    # Those of the last that no worker's file has either.
+    unknown_to_workers: int
     # This file's endpoint, which everything above is about, and how many workers each other one has.
     endpoint: str
     other_workers: dict[str, int]
@@ -88,11 +117,18 @@ class Snapshot:
     workers_lacking: dict[str, list[str]]
     holds: Totals
     spend: Spend
-    customers: list[Balance]
+    is_cap_reached: bool
+    customers: list[Standing]
+    # The first of the customers who are out of budget or near it, and how many there are of each.
+    low_customers: list[Standing]
+    customers_out: int
+    customers_near: int
     # Customers whose calls a budget refused in about the last minute, latest first.
     refused_customers: list[str]
+    refusal_summary: str
     # Customers whose calls wait for the overshoot bound.
     bounded_customers: list[str]
+    failed_calls: list[FailedCall]
     unknown_outcomes: list[UnknownOutcome]
     unread_events: dict[str, int]
     unread_events_limit: int
@@ -101,6 +137,13 @@ class Snapshot:
     def spend_usd(self) -> float | None:
         """The period's known costs. Nothing at all may only mean that a model has no price."""
         return None if self.has_unpriced and not self.spend.used_usd else self.spend.used_usd
+
+    @property
+    def untakeable(self) -> int:
+        """Queued tasks that no running worker can take."""
+        unserved = sum(model.tasks.queued for model in self.models if model.limit.reason == "no_worker")
+        elsewhere = sum(tasks for endpoint, tasks in self.stranded.items() if endpoint not in (self.endpoint, ""))
+        return unserved + elsewhere + self.unknown_to_workers
 
     @property
     def has_unpriced(self) -> bool:
@@ -113,6 +156,8 @@ class Snapshot:
             "models": models,
             "holds": self.holds._asdict(),
             "spend": self.spend._asdict() | {"used_usd": self.spend_usd},
-            "customers": [balance._asdict() for balance in self.customers],
+            "customers": [each.to_dict() for each in self.customers],
+            "low_customers": [each.to_dict() for each in self.low_customers],
+            "failed_calls": [call._asdict() for call in self.failed_calls],
             "unknown_outcomes": [call._asdict() for call in self.unknown_outcomes],
         }

@@ -1,15 +1,26 @@
-"""How `infer` tasks read in Flower's list."""
+"""Flower's list of tasks: how `infer` tasks read in it, and how it is put right from Redis."""
 
 import ast
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
 from celery import states
 from celery.events import state as event_state
 
-from tokenpace.tasks.task import ARGUMENTS
-from tokenpace.workers.dashboard.wording import money
+from tokenpace.config import Settings
+from tokenpace.config.models import is_embedding_model
+from tokenpace.limiter.failures import KEPT, Failures
+from tokenpace.limiter.store import Store
+from tokenpace.tasks.broker.whereabouts import TaskFinder, Whereabouts
+from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME
+from tokenpace.workers.dashboard.wording import outcome
 
 _FINAL = [states.SUCCESS, states.FAILURE, states.REVOKED]
+_CELERY_STATES = {"done": states.SUCCESS, "failed": states.FAILURE, "delayed": "QUEUED"}
+# Events are given this long to arrive by themselves.
+_QUIET_S = 3.0
+_CHARGES_READ = 5000
+_LONGEST_ERROR = 200
 
 
 class ListedTask(event_state.Task):  # type: ignore[misc]
@@ -35,9 +46,83 @@ def readable(task: Any) -> Any:
         # A bare lane would read as a customer.
         task.kwargs = " · ".join(f"{value} lane" if name == "lane" else value for name, value in shown.items())
     if task.state == states.SUCCESS and task.result:
-        summary = ast.literal_eval(task.result)
-        counts = [f"{tokens:,} {kind}" for kind, tokens in summary["usage"].items() if tokens and kind != "total"]
-        task.result = " · ".join(
-            [*counts, "cost unknown" if summary["cost_usd"] is None else money(summary["cost_usd"])]
-        )
+        task.result = outcome(ast.literal_eval(task.result))
+    elif task.state == states.FAILURE:
+        task.result = (task.exception or "")[:_LONGEST_ERROR]
     return task
+
+
+def celery_state(state: str) -> str:
+    return str(_CELERY_STATES.get(state, state.upper()))
+
+
+class Sighting(NamedTuple):
+    """A task that the ledger charged, or that failed."""
+
+    model: str
+    at: float
+    error: str | None = None
+
+
+class Mender:
+    """Events are lost whenever Redis or Flower is away. This finds the tasks that they were about."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store, self._failures = store, Failures(store)
+        self.finder = TaskFinder(store, settings)
+        # The id of the last event dealt with and the time of the last failure; and the same for those only read.
+        self._done: tuple[str | None, float] = (None, 0.0)
+        self._read: tuple[str | None, float] = self._done
+
+    def sightings(self) -> dict[str, Sighting]:
+        """Since `move_on`. The first are the latest ones, so that a restart does not empty the list."""
+        key, (last_event, failed_at) = self._store.key("events"), self._done
+        with self._store.reachable():
+            seconds, _ = self._store.redis.time()
+            until_ms = round((seconds - _QUIET_S) * 1000)
+            if last_event is None:
+                events = self._store.redis.xrevrange(key, until_ms, "-", count=_CHARGES_READ // 5)[::-1]
+            else:
+                events = self._store.redis.xrange(key, f"({last_event}", until_ms, count=_CHARGES_READ)
+        failed = [call for call in self._failures.latest(KEPT) if failed_at < call.at < until_ms / 1000]
+        self._read = (events[-1][0] if events else last_event or "0-0", failed[0].at if failed else failed_at)
+        found = {
+            event["task_id"]: Sighting(event.get("model", ""), int(name.partition("-")[0]) / 1000)
+            for name, event in events
+            if event.get("task_id")
+        }
+        return found | {call.task_id: Sighting(call.model, call.at, call.message) for call in failed if call.task_id}
+
+    def move_on(self) -> None:
+        self._done = self._read
+
+
+def is_doubtful(task: Any) -> bool:
+    """Whether its last event should have been followed by another."""
+    return task.state not in _FINAL and time.time() - (task.local_received or 0) > _QUIET_S
+
+
+def corrections(task: Any, found: Whereabouts, sighting: Sighting | None) -> dict[str, Any]:
+    """The fields to set on a listed task. `task` is None if it is not listed."""
+    fields: dict[str, Any] = {}
+    state = celery_state(found.state)
+    if found.error:
+        fields["exception"] = ": ".join(filter(None, found.error[:2]))
+    elif sighting and sighting.error and not (found.summary or found.is_pending or found.flow):
+        state, fields["exception"] = states.FAILURE, sighting.error
+    elif found.state == "done":
+        fields["result"] = repr(found.summary) if found.summary else None
+    elif found.state == "unknown" and found.is_pending:
+        state = "QUEUED"
+    elif found.state == "unknown" and (task is None or task.state not in ("WAITING", "CALLING")):
+        # It was a direct call, or is the user's own task.
+        return {}
+    if sighting and (task is None or task.name is None):
+        # No customer is added, since an erasure could not reach Flower's memory.
+        name = EMBED_NAME if is_embedding_model(sighting.model) else TASK_NAME
+        fields |= {"name": name, "kwargs": repr({"model": sighting.model}), "received": sighting.at}
+    if found.error and found.error[0] == "ResultDropped":
+        state, fields["exception"], fields["result"] = states.SUCCESS, None, None
+    if task is not None and task.state in _FINAL:
+        return {name: value for name, value in fields.items() if name in ("name", "kwargs", "received")}
+    return fields | {"state": state} if fields or task is None or task.state != state else {}

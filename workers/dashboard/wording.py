@@ -1,6 +1,8 @@
 """Numbers as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
 
 UNKNOWN = "unknown"
 
@@ -14,6 +16,14 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * unit_s:
             return f"{seconds / unit_s:,.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def ago(seconds: float) -> str:
+    return f"{duration(max(seconds, 0))} ago"
+
+
+def moment(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def per(window_s: float) -> str:
@@ -38,6 +48,14 @@ def short(number: float) -> str:
 def names(customers: Sequence[str]) -> str:
     shown = ", ".join(f"“{customer}”" for customer in customers[:3])
     return f"{shown} and {len(customers) - 3:,} more" if len(customers) > 3 else shown
+
+
+def outcome(summary: Mapping[str, Any]) -> str:
+    """An answered call's tokens and cost, after what was odd about its end."""
+    reason = summary.get("finish_reason", "STOP")
+    odd = [f"blocked: {summary['blocked']}"] if summary.get("blocked") else [reason] * (reason != "STOP")
+    counts = [f"{tokens:,} {kind}" for kind, tokens in summary["usage"].items() if tokens and kind != "total"]
+    return " · ".join([*odd, *counts, "cost unknown" if summary["cost_usd"] is None else money(summary["cost_usd"])])
 
 
 def overshoot_advice(customers: Sequence[str]) -> str:

@@ -1,14 +1,15 @@
 // Keeps the quota page current. The server draws and escapes every part; this only puts them in place.
 (() => {
   const EVERY_MS = 2000, TYPING_MS = 200, DEADLINE_MS = 20000;
-  const [page, problem, search] = ["page", "problem", "search"].map((name) => document.getElementById(`tp-${name}`));
+  const [page, problem, search, which, customers] =
+    ["page", "problem", "search", "show", "customers"].map((name) => document.getElementById(`tp-${name}`));
   const shown = {};
-  let timer, turn = 0;
+  let timer, turn = 0, pageNumber = 1;
 
   async function read() {
     try {
       const url = new URL(page.dataset.live, location.origin);
-      url.searchParams.set("search", search.value);
+      url.search = new URLSearchParams({search: search.value, show: which.value, page: pageNumber});
       const response = await fetch(url, {signal: AbortSignal.timeout(DEADLINE_MS), redirect: "manual"});
       if (response.ok || response.status === 503) return await response.json();
       return {problem: "Flower refused the update; reload the page to log in again or to see why"};
@@ -44,7 +45,14 @@
     }, delayMs);
   }
 
-  search.addEventListener("input", () => refreshIn(TYPING_MS));
+  function turnTo(number, delayMs) {
+    pageNumber = number;
+    refreshIn(delayMs);
+  }
+
+  search.addEventListener("input", () => turnTo(1, TYPING_MS));
+  which.addEventListener("change", () => turnTo(1, 0));
+  customers.addEventListener("click", ({target}) => target.dataset.page && turnTo(Number(target.dataset.page), 0));
   document.addEventListener("visibilitychange", () => refreshIn(0));
   refreshIn(0);
 })();

@@ -1,0 +1,96 @@
+"""The list of customers: searched, filtered and paged."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tokenpace.limiter.ledger.standings import MeterId, Standing, Standings
+
+ROWS = 20
+# One turn of the survey reads about this many meters, and Redis then has this many times as long for other work.
+_TURN_METERS, _REST = 5000, 20
+
+
+class CustomerPage(NamedTuple):
+    rows: list[Standing]
+    # From 1. There are `total` rows on all the pages.
+    number: int
+    total: int
+
+    @property
+    def last(self) -> int:
+        return max(math.ceil(self.total / ROWS), 1)
+
+
+class Directory:
+    """No list in Redis could say who is near a limit, since a new file or a new day changes that with no write.
+
+    So this surveys every meter, a bounded part at a time, and remembers those that are low.
+    """
+
+    def __init__(self, standings: Standings) -> None:
+        self._standings = standings
+        self._lock = threading.Lock()
+        self._low: dict[MeterId, Standing] = {}
+        self._cursor, self._next_turn_at = 0, 0.0
+
+    def survey_all(self) -> None:
+        with self._lock:
+            self._take_turn()
+            while self._cursor:
+                self._take_turn()
+
+    def low(self, suspects: Iterable[str] = ()) -> list[Standing]:
+        """Those out of budget and then those near it. `suspects` are customers to look at out of their turn."""
+        with self._lock:
+            if time.monotonic() >= self._next_turn_at:
+                self._take_turn()
+            known = {customer for (customer, _), each in self._low.items() if each.level == "out"}
+            for customer in [each for each in suspects if each not in known][:ROWS]:
+                self._note(self._standings.of(customer))
+            self._reread([each.meter for each in self._in_order()[:ROWS]])
+            return self._in_order()
+
+    def page(self, search: str, *, only_low: bool, number: int) -> CustomerPage:
+        if only_low:
+            meters = [each.meter for each in self.low()]
+            if search:
+                low = set(meters)
+                meters = [meter for meter in self._standings.matching(search) if meter in low]
+            total = len(meters)
+        elif search:
+            total = len(meters := self._standings.matching(search))
+        else:
+            total = self._standings.count()
+            meters = self._standings.largest(min(max(number, 1) * ROWS, total))
+        number = min(max(number, 1), CustomerPage([], 1, total).last)
+        with self._lock:
+            return CustomerPage(self._reread(meters[(number - 1) * ROWS : number * ROWS]), number, total)
+
+    def _take_turn(self) -> None:
+        began_at, read = time.monotonic(), 0
+        while True:
+            self._cursor, meters = self._standings.scan(self._cursor)
+            self._reread(meters)
+            if not self._cursor or (read := read + len(meters)) >= _TURN_METERS:
+                break
+        if not self._cursor:
+            # A scan does not meet a customer who was erased.
+            self._reread(self._standings.unlisted(list(self._low)))
+        self._next_turn_at = time.monotonic() + _REST * (time.monotonic() - began_at)
+
+    def _reread(self, meters: list[MeterId]) -> list[Standing]:
+        found = self._standings.read(meters)
+        for meter in meters:
+            self._low.pop(meter, None)
+        self._note(found)
+        return found
+
+    def _note(self, standings: list[Standing]) -> None:
+        self._low |= {each.meter: each for each in standings if each.level != "ok"}
+
+    def _in_order(self) -> list[Standing]:
+        by_name = sorted(self._low.values(), key=lambda each: each.meter)
+        return sorted(by_name, key=lambda each: each.urgency, reverse=True)

@@ -1,0 +1,39 @@
+"""Why a quota sends nothing, or less than it could."""
+
+import math
+import shlex
+
+from tokenpace.limiter.pacer import PacerView
+from tokenpace.workers.dashboard.snapshot import Bottleneck
+from tokenpace.workers.dashboard.wording import duration
+
+_SLOWDOWNS = {"minute_quota": "a 429", "busy": "a 429", "overload": "an overload", "timeout": "timeouts"}
+_PAUSES = {
+    "balance": "the prepaid balance is empty",
+    "credentials": "the provider rejects the credentials",
+    "access": "the provider denies access",
+    "spend_cap": "the project's monthly spending cap is reached",
+}
+
+
+def paused(model: str, view: PacerView) -> Bottleneck | None:
+    if view.paused_for is None:
+        return None
+    wait, resume = duration(math.ceil(view.resumes_in_s or 0)), f"“tokenpace resume {shlex.quote(model)}”"
+    if view.paused_for == "operator":
+        return Bottleneck("paused", f"Paused until an operator runs {resume}: {view.pause_detail}")
+    if view.paused_for == "daily":
+        return Bottleneck("daily_quota", f"The daily quota is used up; calls resume in {wait}, at midnight Pacific.")
+    trial = f"next trial call in {wait}" if view.resumes_in_s else "the next call will show if that is still so"
+    if view.paused_for == "spend_rate":
+        return Bottleneck("spend_rate", f"The provider's limit on the spend rate is reached; {trial}.")
+    if cause := _SLOWDOWNS.get(view.paused_for):
+        return Bottleneck("slowed", f"Slowed after {cause}: the provider asked for a wait, which ends in {wait}.")
+    cause = _PAUSES.get(view.paused_for) or view.pause_detail or view.paused_for
+    hint = f" Once that is mended, {resume} tries at once." if view.resumes_in_s else ""
+    return Bottleneck("paused", f"Paused: {cause.rstrip('.')}; {trial}.{hint}")
+
+
+def slowed(view: PacerView) -> str:
+    cause = _SLOWDOWNS.get(view.slowed_by or "", "errors at the provider")
+    return f"Slowed to {view.factor:.0%} of the quota after {cause}"

@@ -1,0 +1,91 @@
+"""A model at each of its endpoints, and those taken together as one quota."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tokenpace.config import Settings
+from tokenpace.limiter.failures import Failures
+from tokenpace.limiter.pacer import HistoryPoint, PacerControl, PacerView
+from tokenpace.limiter.store import Store
+from tokenpace.workers.dashboard.load import Load, measure
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One quota, or the sum of several."""
+
+    view: PacerView
+    history: list[HistoryPoint]
+    load: Load
+    # Why calls are leaving this route for another, if the pacer does not know.
+    fault: str | None = None
+
+    @property
+    def quota_per_minute(self) -> float:
+        return self.view.tpm * 60 / self.view.window_s
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.view.paused_for or self.fault)
+
+    @property
+    def allowed_per_minute(self) -> float:
+        return self.quota_per_minute * self.view.factor if self.is_open else 0.0
+
+
+def read_route(store: Store, settings: Settings, model: str) -> Reading:
+    """`settings` are one endpoint's view."""
+    control = PacerControl(store, settings)
+    view, history = control.view(model), control.history(model)
+    fault = Failures(store).route_fault(settings.route_name(model))
+    cause = fault.cause if fault and fault.at > (view.last_answer_began_at or 0) else None
+    return Reading(view, history, measure(view, history, control.windows(model)), cause)
+
+
+def combined(routes: Sequence[Reading]) -> Reading:
+    """The quota is that of the routes that are open. With none open, it is the first's, which says why."""
+    if len(routes) == 1:
+        return routes[0]
+    serving = [route for route in routes if route.is_open] or routes[:1]
+    quota = sum(route.quota_per_minute for route in serving)
+    load = Load(
+        share=sum(route.load.share * route.quota_per_minute for route in serving) / quota,
+        span_s=max(route.load.span_s for route in routes),
+        tokens_per_minute=sum(route.load.tokens_per_minute for route in routes),
+        calls_per_minute=sum(route.load.calls_per_minute for route in routes),
+    )
+    view = replace(_summed_view(serving, quota), kinds=tuple(kind for route in routes for kind in route.view.kinds))
+    return Reading(view, _summed_history(routes), load)
+
+
+def _summed_view(routes: Sequence[Reading], quota_per_minute: float) -> PacerView:
+    views = [route.view for route in routes]
+    if len(views) == 1:
+        return views[0]
+    # The means are those of the route that answered last.
+    latest = max(views, key=lambda view: view.last_answer_began_at or 0)
+    return replace(
+        latest,
+        tpm=round(quota_per_minute),
+        rpm=round(sum((view.rpm or 0) * 60 / view.window_s for view in views)) if all(v.rpm for v in views) else None,
+        rpd=sum(view.rpd or 0 for view in views) if all(view.rpd for view in views) else None,
+        spend_per_10m=sum(v.spend_per_10m or 0 for v in views) if all(v.spend_per_10m for v in views) else None,
+        window_s=60.0,
+        source=next((view.source for view in views if view.source != "file"), "file"),
+        factor=min(sum(r.quota_per_minute * r.view.factor for r in routes) / quota_per_minute, 1.0),
+        slowed_by=next((view.slowed_by for view in views if view.slowed_by), None),
+        bound_by=next((view.bound_by for view in views if view.bound_by), None),
+        window_tokens=sum(view.window_tokens for view in views),
+        calls_today=sum(view.calls_today for view in views),
+    )
+
+
+def _summed_history(routes: Sequence[Reading]) -> list[HistoryPoint]:
+    """A step can end between two readings, so points are matched by their time."""
+    by_time = [{point.at: point for point in route.history} for route in routes]
+    summed = []
+    for first in routes[0].history:
+        points = [history[first.at] for history in by_time if first.at in history]
+        figures = ("tokens", "calls", "refused", "cost_usd", "unpriced")
+        summed.append(replace(first, **{name: sum(getattr(point, name) for point in points) for name in figures}))
+    return summed

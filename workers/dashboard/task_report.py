@@ -1,0 +1,116 @@
+"""One task's state, place and reason, for its page and for `tokenpace task`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenpace.limiter.failures import FailedCall
+from tokenpace.limiter.pacer import LANES
+from tokenpace.tasks.broker import Flow
+from tokenpace.tasks.broker.whereabouts import MOST_READ, Phase, Whereabouts
+from tokenpace.workers.dashboard import figures
+from tokenpace.workers.dashboard.snapshot import Snapshot
+from tokenpace.workers.dashboard.wording import count, duration, outcome
+
+_TONES = {"done": "good", "failed": "bad", "unknown": "warn"}
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    id: str
+    state: Phase
+    reason: str
+    model: str | None = None
+    customer: str | None = None
+    lane: str | None = None
+    # From 1, among the `of` tasks of its flow.
+    place: int | None = None
+    of: int | None = None
+    # Of a task that is done: its tokens, cost and finish reason.
+    result: dict[str, Any] = field(default_factory=dict)
+    # Redis has a trace of it.
+    is_known: bool = True
+
+    @property
+    def tone(self) -> str:
+        return "warn" if self.result.get("blocked") else _TONES.get(self.state, "quiet")
+
+    @property
+    def may_be_revoked(self) -> bool:
+        return self.state in ("queued", "delayed", "waiting", "unknown")
+
+    @property
+    def facts(self) -> dict[str, str]:
+        found = {
+            "Place": self.place and f"{self.place:,} of {self.of:,} in its flow, which takes turns with the others",
+            "Model": self.model,
+            "Endpoint": self.result.get("endpoint"),
+            "Customer": self.customer,
+            "Lane": self.lane,
+            "Result": self.result and outcome(self.result),
+        }
+        return {label: str(value) for label, value in found.items() if value}
+
+
+def report(task: str, found: Whereabouts, failure: FailedCall | None, snapshot: Callable[[], Snapshot]) -> TaskReport:
+    """`failure` is the task's entry in the list of failures, which is all there is if its result was not kept."""
+    if found.error and found.error[0] == "ResultDropped":
+        return TaskReport(task, "done", "It has ended. Its result was read, and then dropped to save Redis's memory.")
+    is_gone = not (found.summary or found.is_pending) and found.state in ("done", "unknown")
+    if found.error or (failure and is_gone):
+        name, message, _ = found.error or ("", failure.message if failure else "", {})
+        model, customer = (failure.model, failure.customer) if failure else (None, None)
+        return TaskReport(task, "failed", ": ".join(filter(None, (name, message))), model, customer)
+    if found.has_ended:
+        return TaskReport(task, found.state, _ending(found), found.summary.get("model"), result=found.summary)
+    if found.state == "unknown":
+        return TaskReport(task, "unknown", _absence(found), is_known=found.is_pending)
+    flow, place = found.flow, None if found.ahead is None else found.ahead + 1
+    model, customer, lane = (
+        (flow.model, flow.whose.partition("\n")[0] or None, LANES[flow.rank]) if flow else (None, None, None)
+    )
+    return TaskReport(task, found.state, _wait(found, snapshot), model, customer, lane, place, found.length)
+
+
+def _ending(found: Whereabouts) -> str:
+    if found.state == "revoked":
+        return "It was revoked, or it expired, before it was sent."
+    if not found.summary:
+        return "It has ended, and Redis has no answer of tokenpace's for it."
+    if blocked := found.summary.get("blocked"):
+        what = "prompt" if found.summary.get("finish_reason") == "PROMPT_BLOCKED" else "answer"
+        return f"The provider blocked the {what}: {blocked}."
+    reason = found.summary.get("finish_reason", "STOP")
+    return "It was answered." if reason == "STOP" else f"It was answered, and the answer ended with {reason}."
+
+
+def _absence(found: Whereabouts) -> str:
+    if not found.is_certain:
+        return f"It has no result, and is not among the first {MOST_READ:,} queued messages."
+    if found.is_pending:
+        return "Its id is taken, but it has no message: it waits for an earlier task of its chain, or was purged."
+    return "Redis has no such task. The id is wrong, or its result has expired or was not kept."
+
+
+def _wait(found: Whereabouts, snapshot: Callable[[], Snapshot]) -> str:
+    if found.is_orphan:
+        return "Its worker has stopped answering, so it will be queued again."
+    if found.state == "calling":
+        return "Its request is with the provider."
+    if found.state == "delayed":
+        return f"It waits out a countdown or a retry, and is queued again in {duration(found.due_in_s or 0)}."
+    if found.flow is None:
+        return "It waits for a worker to sort it."
+    start = "A worker has it, and waits for its turn." if found.state == "waiting" else ""
+    if found.ahead:
+        start = f"It is behind {count(found.ahead, 'task')}."
+    return f"{start} {_hold_up(found.flow, snapshot())}".strip()
+
+
+def _hold_up(flow: Flow, snapshot: Snapshot) -> str:
+    if flow.endpoint != snapshot.endpoint and flow.endpoint in snapshot.stranded:
+        return figures.stranded_notice(snapshot, flow.endpoint)
+    if flow.endpoint not in (snapshot.endpoint, ""):
+        return f"It is for the workers of another endpoint, {flow.endpoint}."
+    limits = {model.name: model.limit.sentence for model in snapshot.models}
+    return limits.get(flow.model, f"This configuration has no [models] table for “{flow.model}”.")
