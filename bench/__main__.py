@@ -26,6 +26,7 @@ def commands(
         "pacer": [],
         "isolation": [*two, *words],
         "chaos": [],
+        "soak": [],
         "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }
 

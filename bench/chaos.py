@@ -1,8 +1,9 @@
-"""20,000 tasks through killed workers, Redis restarts and provider faults, and then an audit.
+"""20,000 tasks through killed workers, Redis restarts and failovers, and provider faults, and then an audit.
 
 The seed fixes the faults' order and rates. Two workers run, with `recover_after` and `call_timeout` shortened so that
 the run takes minutes. Every few seconds a worker is killed or stopped warm and replaced, Redis is restarted (after TERM
 or KILL) or drops its connections, or the provider refuses everything for a moment; other faults strike single calls.
+Redis has a replica and a Sentinel, and one more strike kills the primary for good, so that the replica takes over.
 A third worker, whose proxy is down, comes and goes. One task in 200 always meets a 429, and one in 400 has a 5 MB
 photo.
 Tasks are queued throughout. A fifth go to a model whose quota is full, and two customers have room for few holds.
@@ -21,7 +22,7 @@ from typing import Any
 
 from bench.fleet import MODEL, Fleet, fresh_fleet
 from bench.report import publish, table
-from bench.servers import RedisServer, wait_for
+from bench.servers import ReplicatedRedis, wait_for
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.standin import answer_for, prompt_hash
 from tokenpace.tasks.broker.backend import stored_error
@@ -46,7 +47,7 @@ SETTINGS = {
 }
 
 
-def strike(kind: str, fleet: Fleet, redis: RedisServer, rng: random.Random) -> None:
+def strike(kind: str, fleet: Fleet, redis: ReplicatedRedis, rng: random.Random) -> None:
     if kind in ("worker killed", "worker stopped"):
         worker = rng.choice([worker for worker in fleet.workers if worker.poll() is None])
         worker.kill() if kind == "worker killed" else worker.terminate()
@@ -63,6 +64,8 @@ def strike(kind: str, fleet: Fleet, redis: RedisServer, rng: random.Random) -> N
         redis.stop(kill=kind == "Redis killed")
         time.sleep(rng.uniform(0.5, 4))
         redis.start()
+    elif kind == "failover":
+        redis.fail_over()
     elif kind == "connections dropped":
         redis.client.client_kill_filter(_type="normal", skipme=True)
     else:
@@ -97,7 +100,7 @@ def is_settled_beside_traffic(fleet: Fleet) -> bool:
     return is_settled
 
 
-def audit(fleet: Fleet, redis: RedisServer, tasks: dict[str, tuple[str, str]], kills: int) -> list[list[object]]:
+def audit(fleet: Fleet, redis: ReplicatedRedis, tasks: dict[str, tuple[str, str]], kills: int) -> list[list[object]]:
     arrivals, charges = defaultdict(list), defaultdict(list)
     for call in fleet.standin.log():
         if call.verb != "count":
@@ -163,8 +166,8 @@ def main() -> None:
     args = parser.parse_args()
     rng, strikes = random.Random(args.seed), Counter[str]()
     kinds = ["worker killed", "worker stopped", "bad worker", "Redis killed", "Redis stopped"]
-    kinds += ["connections dropped", "provider down"]
-    with fresh_fleet({"latency_s": 0.2}, **SETTINGS) as (fleet, redis), ThreadPoolExecutor(1) as pool:
+    kinds += ["failover", "connections dropped", "provider down"]
+    with fresh_fleet({"latency_s": 0.2}, ReplicatedRedis, **SETTINGS) as (fleet, redis), ThreadPoolExecutor(1) as pool:
         fleet.limiter.events.consumer("audit")
         arm_call_faults(fleet, args.seed)
         tasks = {

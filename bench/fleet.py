@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -81,11 +81,13 @@ class Fleet:
 
 
 @contextmanager
-def fresh_fleet(standin: dict[str, Any], **settings: Any) -> Iterator[tuple[Fleet, RedisServer]]:
+def fresh_fleet(
+    standin: dict[str, Any], make_redis: Callable[[Path], Any] = RedisServer, **settings: Any
+) -> Iterator[tuple[Fleet, Any]]:
     """A cold system with no workers yet: its own Redis, with an append-only file, and its own stand-in."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        RedisServer(Path(folder)) as redis,
+        make_redis(Path(folder)) as redis,
         StandIn.launch(**standin) as server,
         Fleet(Path(folder), redis.url, server, **settings) as fleet,
     ):

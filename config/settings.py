@@ -1,21 +1,21 @@
 """Typed settings, as `tokenpace.toml` spells them."""
 
 import difflib
-import re
 import time
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import parse_qsl, quote
+from urllib.parse import quote
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.config.errors import ConfigError
 from tokenpace.config.estimates import EstimateSettings
-from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, split_url, suggest
+from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, suggest
 from tokenpace.config.paths import embedded_socket
 from tokenpace.config.policy import Policy
+from tokenpace.config.redis_url import parse_redis_url
 
 
 class Prices(Section):
@@ -79,6 +79,8 @@ class Settings(Policy):
     call_timeout: Seconds = 1200.0
     # Long, since the sender of a backlog may come for its first results only when the last is in.
     result_ttl: Annotated[Seconds, Field(ge=1)] = 14 * 86400.0
+    # For results that have been read. It is lowered to a quarter of Redis's limit.
+    result_memory_mb: Count = 256
     max_attempts: Count = 5
     # How long a task, or a kind of call, may be refused while others get through.
     give_up_after: Seconds = 900.0
@@ -94,14 +96,8 @@ class Settings(Policy):
     @field_validator("redis_url")
     @classmethod
     def _redis_scheme(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = split_url(url, "redis", "rediss", "unix")
-        if parts.scheme != "unix" and not re.fullmatch(r"/?\d*", parts.path):
-            raise ValueError("may end only in a database number, as in redis://localhost:6379/0")
-        for name, value in parse_qsl(parts.query):
-            if not (name.startswith("ssl_") or name == "password" or (name == "db" and value.isdecimal())):
-                raise ValueError("takes only db, password and ssl_* options after the ?")
+        if url is not None:
+            parse_redis_url(url)
         return url
 
     @field_validator("prefix")

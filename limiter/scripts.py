@@ -3,7 +3,8 @@
 An operation is one file, `lua/<name>.lua`, beside the module that uses it. The file is the body of a function:
 
 - `A` is its table of arguments (None arrives as nil), and it returns a table. One with `stop = true` ends the chain.
-- `P` is the key prefix, and `NOW_US` is Redis's clock in microseconds.
+- `P` is the key prefix. `NOW_US` is the fleet's steady clock in microseconds, for every wait and deadline. `WALL_US` is
+  Redis's own clock, for dates. They are equal until Redis's clock steps.
 - `-- Uses: a, b` puts `lua/lib/a.lua` and `lua/lib/b.lua` in scope: those beside the operation, else the limiter's own.
 - Operations pass values along a chain in `SHARED`. Each declares the names that it sets (`-- Gives: a`), that an
   earlier one must have given (`-- Needs: a`), and that it can do without (`-- Takes if given: a`).

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import msgpack
 import redis
@@ -17,16 +16,19 @@ from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
 from tokenpace.config import ConfigError, Settings
+from tokenpace.config.redis_url import parse_redis_url
+from tokenpace.limiter.clock import FleetClock, ticks_us
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.notices import Notices
+from tokenpace.limiter.redis_connections import blocking_pool
 from tokenpace.limiter.scripts import Replies, Step, link
 
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
 
-# Replies that mean "not now": a replica, a full memory or disk, another client's long script, or a missing right.
-_NOT_NOW = re.compile(r"READONLY|read only replica|maxmemory|MISCONF|BUSY |MASTERDOWN|NOREPLICAS|no permissions")
+# Workers read the clock at least every second.
+_WORKERS_HEARD_S = 1.5
 
 
 class Store:
@@ -35,10 +37,10 @@ class Store:
         self.prefix = f"{settings.prefix}:v{FORMAT_VERSION}:"
         self._settings = settings
         self._clock = clock
+        self.clock = FleetClock()
         self._notices = Notices()
-        # This pool notices a fork by itself.
-        pool = redis.BlockingConnectionPool.from_url(
-            settings.redis_address,
+        pool = blocking_pool(
+            settings,
             max_connections=32,
             timeout=4 * timeout_s,
             socket_timeout=timeout_s,
@@ -46,7 +48,6 @@ class Store:
             # Every script is safe to repeat, so a connection that dropped is worth one more try.
             retry=Retry(ConstantBackoff(0.02), 1, supported_errors=(redis.ConnectionError,)),
             decode_responses=True,
-            protocol=2,
         )
         self.redis: Any = redis.Redis(connection_pool=pool)
 
@@ -60,10 +61,30 @@ class Store:
     def chain(self, *steps: Step[Any]) -> Replies:
         """Run the steps as one script, up to the first that says stop."""
         source, digest = link(tuple(step.script for step in steps))
-        now_us = None if self._clock is None else round(self._clock() * 1e6)
-        frame = [self.prefix, [step.args for step in steps], [step.is_optional for step in steps], now_us]
+        answer = self._evaluate(source, digest, steps, is_again=False)
+        if answer is None:
+            if self.clock.testimony(ticks_us()) is None:
+                time.sleep(_WORKERS_HEARD_S)
+            answer = self._evaluate(source, digest, steps, is_again=True)
+        replies = {}
+        for step, reply in zip(steps, answer or (), strict=False):
+            if "step_error" in reply:
+                self._notices.warn(f"Went on without the step {step.script.path.stem!r}: {reply['step_error']}")
+            else:
+                # Lua cannot tell an empty map from an empty list.
+                replies[step] = step.parse(reply or {})
+        return Replies(replies)
+
+    def _evaluate(self, source: str, digest: str, steps: tuple[Step[Any], ...], *, is_again: bool) -> list[Any] | None:
+        """The steps' replies. None if nothing ran, because Redis's clock may have stepped."""
+        asked_us, now_us = ticks_us(), None if self._clock is None else round(self._clock() * 1e6)
+        frame = [self.prefix, [step.args for step in steps], [step.is_optional for step in steps]]
         # Redis's MessagePack predates the binary type.
-        packed = msgpack.packb(frame, use_bin_type=False, unicode_errors="backslashreplace")
+        packed = msgpack.packb(
+            [*frame, self.clock.testimony(asked_us), is_again, now_us],
+            use_bin_type=False,
+            unicode_errors="backslashreplace",
+        )
         try:
             try:
                 raw = self.redis.execute_command("EVALSHA", digest, 0, packed, NEVER_DECODE=True)
@@ -72,14 +93,10 @@ class Store:
         except redis.RedisError:
             with self.reachable():
                 raise
-        replies = {}
-        for step, reply in zip(steps, msgpack.unpackb(raw), strict=False):
-            if "step_error" in reply:
-                self._notices.warn(f"Went on without the step {step.script.path.stem!r}: {reply['step_error']}")
-            else:
-                # Lua cannot tell an empty map from an empty list.
-                replies[step] = step.parse(reply or {})
-        return Replies(replies)
+        if not (answer := msgpack.unpackb(raw)):
+            return None
+        self.clock.hear(asked_us, *answer[1:])
+        return list(answer[0])
 
     def hash_pages(self, key: str, pattern: str = "*") -> Iterator[dict[bytes, bytes]]:
         """A hash whose values are not text, a part at a time. A field can come twice."""
@@ -126,7 +143,7 @@ class Store:
         except redis.RedisError as error:
             if re.search(r"Unknown Redis command|DB index", str(error)):
                 raise ConfigError(f"redis_url must name a database of Redis 6.2 or later: {error}") from None
-            if not isinstance(error, redis.ConnectionError | redis.TimeoutError) and not _NOT_NOW.search(str(error)):
+            if not isinstance(error, redis.ConnectionError | redis.TimeoutError):
                 raise
             raise unavailable(self._settings, error) from None
 
@@ -143,8 +160,7 @@ def unavailable(settings: Settings, cause: Exception) -> RedisUnavailable:
     """The error for an outage. It names the server without its password."""
     if settings.redis_url is None:
         return RedisUnavailable(f"The embedded Redis is not available; start `tokenpace up` or set redis_url ({cause})")
-    url = urlsplit(settings.redis_url)
-    return RedisUnavailable(f"Redis at {url.netloc.rpartition('@')[2] or url.path} is not available: {cause}")
+    return RedisUnavailable(f"Redis at {parse_redis_url(settings.redis_url).shown} is not available: {cause}")
 
 
 def retry_while_away(operation: Callable[[], T], *, gives_up: Callable[[], bool] = lambda: False) -> T:

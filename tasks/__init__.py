@@ -2,6 +2,7 @@
 
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.application import App
+from tokenpace.tasks.broker.memory import RedisFull, ResultDropped
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 
 app = App()
@@ -13,7 +14,9 @@ __all__ = [
     "InvalidRequest",
     "Overloaded",
     "ProviderError",
+    "RedisFull",
     "RedisUnavailable",
+    "ResultDropped",
     "app",
     "embed",
     "infer",

@@ -11,6 +11,7 @@ from kombu import Exchange, Queue, pools
 from kombu.exceptions import OperationalError
 
 from tokenpace.config import Settings, load_settings
+from tokenpace.config.redis_url import parse_redis_url
 from tokenpace.gemini.health import Health
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
@@ -24,6 +25,7 @@ from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.inbox import policy_version
 from tokenpace.tasks.broker.links import mark_links
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
+from tokenpace.tasks.broker.timing import stamp_times
 from tokenpace.tasks.broker.transport import SHOWN_KEYWORDS
 from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
 from tokenpace.tasks.streaming import InferResult, Readers
@@ -72,6 +74,11 @@ class App(OwnRedisApp):
     def readers(self) -> Readers:
         return Readers(self.limiter.store)
 
+    @cached_property
+    def AsyncResult(self) -> Any:
+        """So that a result which is asked for by its id counts as read too."""
+        return self.subclass_with_self(InferResult)
+
     @property
     def services(self) -> "Services":
         with self._services_lock:
@@ -96,6 +103,8 @@ class App(OwnRedisApp):
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         if name in ARGUMENTS:
             args, kwargs = self._prepare(name, args, dict(kwargs or {}), options)
+        if name in self.tasks:
+            stamp_times(self.limiter.store, options)
         # Celery copies the start of the arguments into events and logs, and a later task's are often an answer.
         options |= {"argsrepr": "(hidden)", "kwargsrepr": self.describe(kwargs or {})}
         try:
@@ -170,8 +179,10 @@ class App(OwnRedisApp):
 
     def _celery_settings(self) -> dict[str, Any]:
         settings = self.settings
-        url = urlsplit(settings.redis_address)
-        place = f"{url.netloc.rpartition('@')[2]}{url.path}"
+        address = parse_redis_url(settings.redis_address)
+        url = urlsplit(address.url)
+        # Celery cannot read a list of hosts.
+        place = url.path if url.scheme == "unix" else address.shown.partition(",")[0] + url.path
         return {
             # For display only: the connections take their address from the settings.
             "broker_url": f"redis+socket://{place}" if url.scheme == "unix" else f"redis://{place}",

@@ -15,7 +15,7 @@ import redis
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store
-from tokenpace.tasks.broker.backend import CheckedResult
+from tokenpace.tasks.broker.results import CheckedResult
 from tokenpace.tasks.vectors import read_vectors
 
 _PUSH = Script(__file__, "push_chunks")
@@ -148,6 +148,7 @@ class InferResult(CheckedResult):
         result = super().get(*args, **options)
         if isinstance(result, dict) and result.get("embeddings", ()) is None:
             result["embeddings"] = read_vectors(self.app.limiter.store, self.id, result["count"])
+            self.note_read()
         return result
 
     def stream(self, timeout: float | None = None) -> Generator[str, None, None]:

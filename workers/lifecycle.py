@@ -11,7 +11,10 @@ from celery import bootsteps, signals
 from celery.concurrency.thread import TaskPool
 
 from tokenpace.config import ConfigError
+from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.estimators import Refitter
+from tokenpace.limiter.server_check import check_server
+from tokenpace.limiter.store import Store, retry_while_away
 from tokenpace.tasks import App
 from tokenpace.workers import memory
 from tokenpace.workers.upkeep import Upkeep
@@ -26,6 +29,7 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         if not issubclass(worker.pool_cls, TaskPool):
             raise ConfigError("tokenpace workers need the threads pool; leave out --pool")
         app.settings.require_models()
+        _await_fit_server(app.limiter.store)
         # A line for every request would double the log.
         logging.getLogger("httpx2").setLevel(logging.WARNING)
         _raise_file_limit()
@@ -63,6 +67,14 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         for thread in self._threads:
             if thread.is_alive():
                 thread.join()
+
+
+def _await_fit_server(store: Store) -> None:
+    try:
+        check_server(store)
+    except RedisUnavailable as error:
+        logger.warning("%s. Waiting for it.", error)
+        retry_while_away(lambda: check_server(store))
 
 
 def _raise_file_limit() -> None:

@@ -9,6 +9,7 @@ from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.tasks.broker import Inbox
+from tokenpace.tasks.broker.memory import TIGHT, WORKERS_WAIT, drop_read_results, redis_memory
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Upkeep:
         now = time.monotonic()
         if self._is_away or now - self._heard_at > grace_s:
             self._in_touch_since = now
+        self._mind_memory()
         recovered = self._inbox.heartbeat(self._name, recover=now - self._in_touch_since > grace_s)
         if recovered:
             logger.warning("Brought back %d tasks whose worker stopped answering", recovered)
@@ -62,6 +64,21 @@ class Upkeep:
             self._chores_at = now
             self._limiter.ledger.sweep()
             self._offer_quotas()
+
+    def _mind_memory(self) -> None:
+        """It comes before the heartbeat, which a Redis that is quite full refuses."""
+        store = self._limiter.store
+        used_bytes, limit_bytes = drop_read_results(store, self._limiter.settings)
+        if used_bytes > limit_bytes * TIGHT:
+            self._limiter.ledger.shed(limit_bytes)
+        is_full = used_bytes > limit_bytes * WORKERS_WAIT and redis_memory(store).is_holding_workers
+        if is_full != self._inbox.is_redis_full:
+            logger.warning(
+                "Unread results fill Redis, so no task is taken. Read or forget() them, or raise maxmemory."
+                if is_full
+                else "Redis has room again"
+            )
+        self._inbox.is_redis_full = is_full
 
     def _offer_quotas(self) -> None:
         overruled = {model for model in self._limiter.settings.models if not self._control.offer_file(model)}

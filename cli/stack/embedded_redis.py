@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tokenpace.cli.stack.keeper import KEEPER, SERVER, USERS, ask, can_lock, try_lock
 from tokenpace.config import ConfigError, Settings, TokenpaceError
+from tokenpace.config.machine import memory_bytes
 from tokenpace.config.paths import embedded_socket
 
 logger = logging.getLogger(__name__)
@@ -52,10 +53,11 @@ def ensure_keeper() -> bool:
             # A shared lock is only another command having a look.
             if not can_lock(address.parent / KEEPER, fcntl.LOCK_SH):
                 return False
-        program = _server_program()
+        # Half, since rewriting the append-only file can double the use.
+        arguments = [_server_program(), str(address), str(lock.fileno()), str(memory_bytes() // 2)]
         with address.with_suffix(".log").open("ab") as log:
             keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenpace.cli.stack.keeper", program, str(address), str(lock.fileno())],
+                [sys.executable, "-P", "-m", "tokenpace.cli.stack.keeper", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -45,7 +45,7 @@ def ask(address: Path, command: bytes) -> bytes:
             return b""
 
 
-def _start_server(program: str, address: Path, lock: int) -> subprocess.Popen[bytes]:
+def _start_server(program: str, address: Path, lock: int, memory_bytes: str) -> subprocess.Popen[bytes]:
     options = {
         "port": "0",
         "unixsocket": str(address),
@@ -53,6 +53,7 @@ def _start_server(program: str, address: Path, lock: int) -> subprocess.Popen[by
         "dir": str(address.parent),
         "appendonly": "yes",
         "save": "",
+        "maxmemory": memory_bytes,
         "maxmemory-policy": "noeviction",
         "loglevel": "warning",
     }
@@ -61,7 +62,7 @@ def _start_server(program: str, address: Path, lock: int) -> subprocess.Popen[by
     return subprocess.Popen([program, *words], pass_fds=[lock], umask=0o077)
 
 
-def keep(program: str, address: Path, keeper_lock: int) -> None:
+def keep(program: str, address: Path, keeper_lock: int, memory_bytes: str) -> None:
     folder, unused = address.parent, threading.Event()
     users = os.open(folder / USERS, os.O_RDWR)
     server_lock = os.open(folder / SERVER, os.O_RDWR | os.O_CREAT, 0o600)
@@ -77,7 +78,7 @@ def keep(program: str, address: Path, keeper_lock: int) -> None:
             ask(address, b"SHUTDOWN")
         time.sleep(0.05)
     while not unused.is_set():
-        server = _start_server(program, address, server_lock)
+        server = _start_server(program, address, server_lock, memory_bytes)
         while server.poll() is None and not unused.wait(0.2):
             pass
         server.terminate()
@@ -90,4 +91,4 @@ def keep(program: str, address: Path, keeper_lock: int) -> None:
 
 
 if __name__ == "__main__":
-    keep(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    keep(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

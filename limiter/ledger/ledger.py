@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from tokenpace.config import Settings
+from tokenpace.config.policy import Retention
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.customers import Customers
@@ -20,7 +21,10 @@ from tokenpace.limiter.usage import Usage
 _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
     Script(__file__, name) for name in ("reserve", "check", "allow", "settle", "release", "renew")
 )
+_SHED = Script(__file__, "shed")
 _RENEW_BATCH = 2000
+# This gives events about a tenth of Redis's limit. The marks outlast any call that Redis could have lost.
+_LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 2500, 3600
 # A key of the caller's guards their own retries. Without one, only the store's single retry needs guarding.
 _KEYED_ALLOW_S, _UNKEYED_ALLOW_S = 86400, 120
 
@@ -127,6 +131,13 @@ class Ledger(Customers):
             ids = list(hold_ids[start : start + _RENEW_BATCH])
             self._store.run(Step(_RENEW, {"ids": ids, "ttl_us": self._ttl_us}, ignore))
 
+    def shed(self, limit_bytes: int) -> None:
+        """For a Redis that is short of memory: shorten what is kept only in case. A retention that was set stays."""
+        events = self._settings.retention.events
+        if events == Retention().events:
+            events = min(events, limit_bytes // _LIMIT_BYTES_FOR_AN_EVENT)
+        self._store.run(Step(_SHED, {"policy": self._policy, "events": events, "marks_s": _LEAST_MARKS_S}, ignore))
+
     def totals(self) -> Totals:
         """Open holds, and the amount that they hold, over all customers."""
         purse = self._purse(None)
@@ -141,8 +152,9 @@ class Ledger(Customers):
 
     def overshoot_waits(self, since: float) -> list[tuple[str, str]]:
         """Customer and model of the calls that lately had to wait for the overshoot bound alone, latest first."""
+        since_us = (since + self._store.clock.offset_s) * 1e6
         with self._store.reachable():
-            waits = self._store.redis.zrevrangebyscore(self._store.key("overshoot-waits"), "+inf", since * 1e6, 0, 1000)
+            waits = self._store.redis.zrevrangebyscore(self._store.key("overshoot-waits"), "+inf", since_us, 0, 1000)
         return [(customer, model) for customer, model in (wait.split("\t") for wait in waits)]
 
     def _hold_or_denial(self, reply: LuaTable) -> Hold | Denial:

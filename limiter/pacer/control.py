@@ -112,7 +112,7 @@ class PacerControl:
             totals.update({name: int(total) for name, total in zip(block[::2], block[1::2], strict=True)})
         return [
             HistoryPoint(
-                at=step * HISTORY_STEP_S,
+                at=step * HISTORY_STEP_S - round(self._store.clock.offset_s),
                 tokens=totals[f"{step}:tokens"],
                 calls=totals[f"{step}:calls"],
                 refused=totals[f"{step}:refused"],

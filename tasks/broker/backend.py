@@ -1,68 +1,61 @@
 """Results: Celery's own, under its own keys, so that any Celery app can read them."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 import redis
 from celery import states
-from celery.app.task import Context
-from celery.backends.redis import RedisBackend, ResultConsumer
-from celery.result import AsyncResult
+from celery.backends.redis import RedisBackend
 
 from tokenpace.limiter.forks import reset_after_fork
+from tokenpace.limiter.redis_connections import blocking_pool
 from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.tasks.broker import headers
-from tokenpace.tasks.broker.record import has_left, id_taken, result_key, stream_keys
+from tokenpace.tasks.broker.flows import stock_lists
+from tokenpace.tasks.broker.memory import as_stored, result_dropped
+from tokenpace.tasks.broker.receipts import Receipts
+from tokenpace.tasks.broker.record import has_left, result_key, stream_keys
+from tokenpace.tasks.broker.results import Meta, ResultListener, is_whole
 from tokenpace.tasks.broker.transport import TIMEOUTS
 
-Meta = dict[str, Any]
-
-_STORE = Script(__file__, "store_result")
-
-
-class CheckedResult(AsyncResult):  # type: ignore[misc]
-    """Never gives the answer to another request than the one that was sent."""
-
-    # Known only to the object that sending the task gave.
-    fingerprint: str | None = None
-
-    def revoke(self, *args: Any, **options: Any) -> None:
-        """Celery only tells the workers that are running now."""
-        super().revoke(*args, **options)
-        if not self.ready():
-            request = Context(id=self.id, headers={headers.REQUEST: self.fingerprint})
-            self.backend.mark_as_revoked(self.id, "revoked", request=request)
-
-    def is_foreign(self, meta: Meta) -> bool:
-        return self.fingerprint is not None and meta.get(headers.REQUEST, self.fingerprint) != self.fingerprint
-
-    def _set_cache(self, meta: Meta) -> Meta:
-        if self.is_foreign(meta):
-            meta = {"status": states.FAILURE, "result": id_taken(self.id), "traceback": None, "task_id": self.id}
-        return dict(super()._set_cache(meta))
-
-
-class _ResultListener(ResultConsumer):  # type: ignore[misc]
-    def on_state_change(self, meta: Meta, message: Any) -> None:
-        """A notice that was published for an earlier use of the id may still be unread. What is stored now counts."""
-        waiting = [
-            result for by_id in self._pending_results for result in list(by_id.get(meta.get("task_id"), {}).values())
-        ]
-        if any(isinstance(result, CheckedResult) and result.is_foreign(meta) for result in waiting):
-            meta = self.backend.get_task_meta(meta["task_id"]) | {"task_id": meta["task_id"]}
-        super().on_state_change(meta, message)
+_STORE, _FORGET, _FIND_DROPPED = (Script(__file__, name) for name in ("store_result", "forget", "find_dropped"))
+_BATCH = 500
 
 
 class Backend(RedisBackend):  # type: ignore[misc]
-    ResultConsumer = _ResultListener
+    ResultConsumer = ResultListener
     _pending_results: Any
     _pending_messages: Any
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         reset_after_fork(self._listen_afresh)
+
+    @cached_property
+    def receipts(self) -> Receipts:
+        return Receipts(self.app.limiter.store, self.app.settings)
+
+    def note_read(self, task_id: str, meta: Meta | None) -> None:
+        """The caller has been given this result, so Redis may drop it when it needs the room."""
+        if self.app.inbox is None and meta and is_whole(meta):
+            self.receipts.add(task_id)
+
+    def iter_native(self, *args: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        """How a group's results are read."""
+        for task_id, meta in super().iter_native(*args, **options):
+            self.note_read(task_id, meta if isinstance(meta, dict) else None)
+            yield task_id, meta
+
+    def long_dropped(self, task_ids: list[str]) -> dict[str, Meta]:
+        """An error for each of the tasks whose result was dropped, and of which Redis has nothing left."""
+        stock = stock_lists(self.app.settings.prefix)
+        args = {"tasks": task_ids, "result_prefix": result_key(""), "ttl_s": self.expires, "stock": stock}
+        found = self.app.limiter.store.run(Step(_FIND_DROPPED, args, dict))["tasks"]
+        failure = {"status": states.FAILURE, "result": as_stored(result_dropped()), "traceback": None}
+        return {task_id: failure | {"task_id": task_id} for task_id in found}
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
         """Subscribe to the result. With Redis away, the stock method would retry for 20 s and then advise a restart."""
@@ -91,16 +84,17 @@ class Backend(RedisBackend):  # type: ignore[misc]
 
     def forget_all(self, task_ids: Collection[str]) -> None:
         """Drop the tasks' results and streamed text, and free their ids."""
-        store = self.app.limiter.store
-        keys = [key for task in task_ids for key in (result_key(task), *stream_keys(store, task))]
-        self._unlink([*keys, *(store.key("task-request", task) for task in task_ids)])
+        store, every = self.app.limiter.store, list(task_ids)
+        self.receipts.withdraw(every)
+        for first in range(0, len(every), _BATCH):
+            tasks = every[first : first + _BATCH]
+            keys = [key for task in tasks for key in (result_key(task), *stream_keys(store, task))]
+            keys += [store.key("task-request", task) for task in tasks]
+            store.run(Step(_FORGET, {"tasks": tasks, "result_prefix": result_key(""), "keys": keys}, ignore))
 
     def free_ids(self, task_ids: Collection[str]) -> None:
         """Let ids that have no result be used for other requests."""
-        self._unlink([self.app.limiter.store.key("task-request", task) for task in task_ids])
-
-    def _unlink(self, keys: list[str]) -> None:
-        if keys:
+        if keys := [self.app.limiter.store.key("task-request", task) for task in task_ids]:
             with self.app.limiter.store.reachable():
                 self.app.limiter.store.redis.unlink(*keys)
 
@@ -113,6 +107,8 @@ class Backend(RedisBackend):  # type: ignore[misc]
         """In one script, so that an erasure cannot come between the look at what is stored and the write."""
         meta = self._get_result_meta(result, state, traceback, request) | {"task_id": task_id}
         args = {"task": task_id, "key": result_key(task_id), "result": self.encode(meta), "ttl_s": self.expires}
+        if state == states.FAILURE and stored_error(meta)[2].get("kind") == "reader_left":
+            args["is_unwanted"] = True
         self.app.limiter.store.run(Step(_STORE, args, ignore))
         return result
 
@@ -140,9 +136,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
 
     def _get_pool(self, **_params: Any) -> redis.ConnectionPool:
         # The stock pool raises when it is full.
-        return redis.BlockingConnectionPool.from_url(
-            self.app.settings.redis_address, max_connections=100, timeout=None, **TIMEOUTS
-        )
+        return blocking_pool(self.app.settings, max_connections=100, timeout=None, **TIMEOUTS)
 
     def _listen_afresh(self) -> None:
         """Celery does this only for children of multiprocessing. Others would read from the parent's socket."""

@@ -16,6 +16,7 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store, literal
 from tokenpace.tasks.broker.flows import Flow, stock_lists
+from tokenpace.tasks.broker.memory import as_stored
 from tokenpace.tasks.broker.record import result_key
 
 _MESSAGES, _RESULTS = Script(__file__, "erase_messages"), Script(__file__, "erase_results")
@@ -51,8 +52,7 @@ class _TaskEraser:
     def __init__(self, store: Store, settings: Settings, customer: str, dry_run: bool) -> None:
         self._store, self._settings, self._customer, self._dry_run = store, settings, customer, dry_run
         self._mark, self._pattern = customer_mark(settings, customer), f"*\n{literal(customer)}\n*"
-        kind, arguments = type(erased()), erased().args
-        self._error = {"exc_type": kind.__name__, "exc_module": kind.__module__, "exc_message": arguments}
+        self._error = as_stored(erased())
 
     def queued(self) -> int:
         start, count = self._store.key("queue", "*").removesuffix("*"), 0

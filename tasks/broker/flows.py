@@ -9,6 +9,7 @@ from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.tasks.broker.memory import LARGEST_MESSAGE, REFUSES, drop_read_results, redis_full
 from tokenpace.tasks.broker.record import WAITING_KEPT_S, id_taken, result_key, stream_keys
 
 _PUT, _CENSUS, _PURGE, _MOVE = (Script(__file__, name) for name in ("put", "census", "purge", "move"))
@@ -112,11 +113,16 @@ class Census:
 
 class Flows:
     def __init__(self, store: Store, settings: Settings) -> None:
-        self._store = store
+        self._store, self._settings = store, settings
         self._default_queue, self._endpoint = settings.prefix, settings.gemini.name
 
-    def put(self, flow: Flow, message: str, publication: str, fingerprints: dict[str, str]) -> None:
-        """Raises `InvalidRequest` if one of the task ids in `fingerprints` belongs to another request."""
+    def put(
+        self, flow: Flow, message: str, publication: str, fingerprints: dict[str, str], *, is_owed: bool = False
+    ) -> None:
+        """Raises `InvalidRequest` if one of the task ids in `fingerprints` belongs to another request.
+
+        Raises `RedisFull`, unless the task `is_owed`: it follows from one that was taken.
+        """
         ids = [
             {"task": task, "request": request, "result": result_key(task), "leftovers": stream_keys(self._store, task)}
             for task, request in fingerprints.items()
@@ -128,8 +134,19 @@ class Flows:
             "ids": ids,
             "ttl_s": WAITING_KEPT_S,
         }
-        if taken := self._store.run(Step(_PUT, args, dict)).get("taken"):
-            raise id_taken(taken)
+        step = Step(_PUT, args if is_owed else args | {"full_share": REFUSES, "largest_share": LARGEST_MESSAGE}, dict)
+        if (reply := self._store.run(step)).get("is_too_large"):
+            raise InvalidRequest(
+                f"the task takes {len(message) / 1e6:,.1f} MB, and this Redis has room for none over "
+                f"{reply['limit'] * LARGEST_MESSAGE / 1e6:,.1f} MB; raise maxmemory, or upload its files",
+                kind="too_large",
+            )
+        if "used" in reply:
+            drop_read_results(self._store, self._settings, wanted_bytes=len(message))
+            if "used" in (reply := self._store.run(step)):
+                raise redis_full(reply["used"], reply["limit"])
+        if "taken" in reply:
+            raise id_taken(reply["taken"])
 
     def census(self, queue: str | None = None) -> Census:
         """Of every queue, unless one is named."""
@@ -155,7 +172,11 @@ class Flows:
         with self._store.reachable():
             groups = self._store.redis.zrange(self._store.key("queue-groups"), 0, _GROUPS_SCAN - 1, withscores=True)
         parsed = ((_split_group(group), at_us) for group, at_us in reversed(groups))
-        return {model: at_us / 1e6 for (_, model, endpoint), at_us in parsed if endpoint in (self._endpoint, "")}
+        return {
+            model: at_us / 1e6 - self._store.clock.offset_s
+            for (_, model, endpoint), at_us in parsed
+            if endpoint in (self._endpoint, "")
+        }
 
     def move_here(self, endpoint: str) -> int:
         """Give the tasks that wait for another endpoint, or with "" for none, to this one. Says how many."""

@@ -18,3 +18,5 @@ ENDPOINT = "tokenpace_endpoint"
 SHARE = "tokenpace_share"
 # Which plans the sender's file has, and when it was saved.
 POLICY = "tokenpace_policy"
+# When a countdown ends and when the task expires, by the fleet's steady clock.
+TIMES = "tokenpace_times"

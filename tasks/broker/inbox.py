@@ -18,6 +18,7 @@ from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store, retry_while_away
 from tokenpace.tasks.broker.capacity import Capacity, Room
 from tokenpace.tasks.broker.flows import Flow, stock_lists
+from tokenpace.tasks.broker.record import WAITING_KEPT_S
 
 _FETCH, _ACK, _HAND_BACK, _HEARTBEAT = (Script(__file__, name) for name in ("fetch", "ack", "hand_back", "heartbeat"))
 _WAKE, _RESCORE = Script(__file__, "wake"), Script(__file__, "rescore")
@@ -67,6 +68,8 @@ class Inbox:
         self.id = uuid.uuid4().hex[:12]
         self.closing = threading.Event()
         self.health = health
+        # While unread results fill Redis, more answers would have nowhere to go.
+        self.is_redis_full = False
         # An idle worker blocks on these lists: its own, and the fleet's.
         self.wake_keys = [store.key("queue-bell", self.id), store.key("queue-bell")]
         self._store, self._threads = store, threads
@@ -89,7 +92,7 @@ class Inbox:
         self._queues = list(queues)
         with self._lock:
             room, self._was_crowded = self._room(), self._capacity.is_crowded
-        if room.slots <= 0 or self.closing.is_set():
+        if room.slots <= 0 or self.closing.is_set() or self.is_redis_full:
             return []
         args = {
             **room._asdict(),
@@ -163,12 +166,21 @@ class Inbox:
         self._close(delivery, _ACK, {"frees_budget": frees_budget}, delivery.on_ack, wake=frees_budget)
 
     def hand_back(
-        self, delivery: Delivery, *, delay_s: float = 0, snooze_s: float = 0, flow: Flow | None = None
+        self,
+        delivery: Delivery,
+        *,
+        delay_s: float = 0,
+        snooze_s: float = 0,
+        flow: Flow | None = None,
+        task: str | None = None,
     ) -> None:
+        """`flow` and `task` are for a message that has just been sorted."""
         args = {
             "delay_us": round(delay_s * 1e6) or None,
             "snooze_us": round(snooze_s * 1e6) or None,
             "flow": flow and flow.name,
+            "task": task,
+            "ttl_s": WAITING_KEPT_S,
         }
         self._close(delivery, _HAND_BACK, args, None)
 

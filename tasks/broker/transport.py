@@ -5,24 +5,24 @@ acknowledges through a channel that dies with its connection.
 """
 
 import logging
-from datetime import UTC, datetime
 from queue import Empty
 from time import monotonic
 from typing import Any
 
 import redis
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Connection
 from kombu.exceptions import KombuError
 from kombu.transport import redis as kombu_redis
 from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
-from redis.connection import parse_url
 
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
+from tokenpace.limiter.redis_connections import connection_options
 from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.flows import Flow
 from tokenpace.tasks.broker.inbox import Delivery, Inbox
+from tokenpace.tasks.broker.memory import RedisFull
+from tokenpace.tasks.broker.timing import seconds_until
 
 logger = logging.getLogger(__name__)
 
@@ -75,16 +75,16 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         """The same address, TLS included, as the limiter's. The stock method fails once the channel has closed."""
         params: dict[str, Any] = {
-            "db": 0,
             "max_connections": 10_000,
             "health_check_interval": self.health_check_interval,
             **TIMEOUTS,
         }
-        params |= parse_url(self.app.settings.redis_address)  # type: ignore[no-untyped-call]
+        params |= connection_options(self.app.settings)
         if asynchronous:
             channel = self
+            base: Any = params["connection_class"]
 
-            class Watched(params.get("connection_class", redis.Connection)):  # type: ignore[misc]
+            class Watched(base):  # type: ignore[misc]
                 def disconnect(self, *args: Any, **kwargs: Any) -> None:
                     super().disconnect(*args, **kwargs)
                     if channel._registered:
@@ -103,7 +103,12 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
         fingerprints = links | {sent["id"]: sent[headers.REQUEST]} if self.app.inbox is None else {}
         try:
             flow_here = Flow(*flow)._replace(queue=queue)
-            self.app.flows.put(flow_here, dumps(message), sent[headers.PUBLICATION], fingerprints)
+            is_owed = self.app.inbox is not None
+            self.app.flows.put(flow_here, dumps(message), sent[headers.PUBLICATION], fingerprints, is_owed=is_owed)
+        except RedisFull:
+            # Celery has subscribed to the result already.
+            self.app.backend.remove_pending_result(self.app.AsyncResult(sent["id"]))
+            raise
         except RedisUnavailable as error:
             # Celery's publish retries know this class.
             sent.update({headers.FLOW: flow, headers.LINKS: links})
@@ -155,7 +160,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             if [type(part) for part in message.payload] != [list, dict, dict]:
                 raise ValueError("not arguments, keywords and a canvas")
             flow = delivery.flow or self.app.sort(queue, message)
-            eta = maybe_iso8601(message.headers.get("eta"))
+            delay_s = seconds_until("eta", message.headers, self.app.limiter.store.clock) or 0
         except (ValueError, TypeError, KeyError, KombuError) as error:
             logger.error("Dropped a message that is not a JSON task from queue %r (%s)", queue, type(error).__name__)
             if task_id:
@@ -163,8 +168,8 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             inbox.ack(delivery)
             return
         if flow is not None and (flow := flow.for_size(delivery.size)) != delivery.flow and not flow.deaths:
-            inbox.hand_back(delivery, flow=flow)
-        elif eta and (delay_s := (maybe_make_aware(eta) - datetime.now(UTC)).total_seconds()) > 0:
+            inbox.hand_back(delivery, flow=flow, task=task_id)
+        elif delay_s > 0:
             # A countdown is waited out in Redis, not in this worker's memory.
             inbox.hand_back(delivery, delay_s=delay_s)
         else:

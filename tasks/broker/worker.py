@@ -7,6 +7,7 @@ from celery.worker import state as worker_state
 from celery.worker.consumer import Consumer as StockConsumer
 from celery.worker.request import Request as StockRequest
 
+from tokenpace.tasks.broker.timing import seconds_until
 from tokenpace.tasks.broker.transport import Message
 
 
@@ -43,6 +44,12 @@ class DiscreetRequest(StockRequest):  # type: ignore[misc]
         delivery.is_cancelled = lambda: bool(request.maybe_expire()) or request.id in worker_state.revoked
         delivery.announce_cancelled = lambda: StockRequest.revoked(request)
         delivery.send_event = lambda name: request.send_event(name)
+
+    def maybe_expire(self) -> bool:
+        left_s = seconds_until("expires", self._request_dict, self._app.limiter.store.clock)
+        if has_expired := left_s is not None and left_s < 0:
+            worker_state.revoked.add(self.id)
+        return has_expired
 
     def revoked(self) -> bool:
         return False

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, 
 
 from tokenpace import tasks
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.server_check import check_server
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.job import Job, file_errors
 from tokenpace.tasks.bulk.journal import Journal
@@ -82,6 +83,7 @@ def run(
                 (on_progress or display.progress)(progress)
 
             with own, while_sending or nullcontext(), closing(display):
+                check_server(app.limiter.store)
                 # An unknown customer or an unreachable Redis would otherwise fail, or hold up, every row.
                 app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
                 loop.run(stop, report)

@@ -16,7 +16,7 @@ from kombu.transport import redis as kombu_redis
 from kombu.transport import virtual
 
 from tokenpace.tasks import App, InvalidRequest, ProviderError
-from tokenpace.tasks.broker import app, backend, headers, transport, worker
+from tokenpace.tasks.broker import app, backend, headers, results, transport, worker
 from tokenpace.tasks.broker.flows import stock_lists
 from tokenpace.tasks.broker.record import ClaimRefused, TaskRecord, result_key
 
@@ -36,9 +36,9 @@ def ours(make_settings):
         (
             backend.Backend,
             RedisBackend,
-            {"final_results", "forget_all", "free_ids", "_unlink", "_insist", "_listen_afresh"},
+            {"final_results", "forget_all", "free_ids", "note_read", "long_dropped", "_insist", "_listen_afresh"},
         ),
-        (backend.CheckedResult, AsyncResult, {"is_foreign"}),
+        (results.CheckedResult, AsyncResult, {"is_foreign", "note_read"}),
         (backend.Backend.ResultConsumer, ResultConsumer, set()),
         (worker.InboxConsumer, Consumer, set()),
         (worker.DiscreetRequest, Request, set()),

@@ -16,7 +16,7 @@ for i, name in ipairs(A.meters) do
     rule.mode, rule.limit = 'hard', rule.per_member
   end
   local from, to = Ledger.period(rule.reset, Ledger.today())
-  local limit, granted = Ledger.limit(meter, rule.limit), Ledger.granted(meter, NOW_US)
+  local limit, granted = Ledger.limit(meter, rule.limit), Ledger.granted(meter, WALL_US)
   local used, room = Ledger.plan_room(meter, limit or 0, from, to)
   local held = Ledger.sum(meter.held, from, to)
   local ranked = not member and redis.call('ZSCORE', Ledger.RANKING, name[1] .. '\t' .. entitlement)

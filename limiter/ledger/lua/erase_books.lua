@@ -15,7 +15,7 @@ if reply.open_holds > 0 then
 end
 for _, entitlement in ipairs(entitlements) do redis.call('ZREM', Ledger.RANKING, A.customer .. '\t' .. entitlement) end
 redis.call('UNLINK', key, P .. 'members:' .. A.customer, P .. 'grants:' .. A.customer)
-redis.call('SET', P .. 'erased:' .. redis.sha1hex(A.customer), string.format('%d', NOW_US), 'EX', 86400)
+redis.call('SET', P .. 'erased:' .. redis.sha1hex(A.customer), string.format('%d', WALL_US), 'EX', 86400)
 
 for _, wait in ipairs(redis.call('ZRANGE', P .. 'overshoot-waits', 0, -1)) do
   if wait:match('^[^\t]*') == A.customer then redis.call('ZREM', P .. 'overshoot-waits', wait) end

@@ -12,7 +12,7 @@ if before then return {before = tonumber(before)} end
 local books = Ledger.load(account)
 local grants, live = {}, 0
 for _, grant in ipairs(books.meter.grants or {}) do
-  local left_us = (grant.until_us or math.huge) - NOW_US
+  local left_us = (grant.until_us or math.huge) - WALL_US
   -- A grant that has just expired may still have to pay for a call that it admitted.
   if grant.left > 0 and left_us > -86400e6 then
     grants[#grants + 1], live = grant, live + (left_us > 0 and 1 or 0)
@@ -24,7 +24,7 @@ if last and not last.until_us and not A.for_us then
 elseif live >= A.most then
   return {full = true}
 else
-  grants[#grants + 1] = {left = A.amount, until_us = A.for_us and NOW_US + A.for_us}
+  grants[#grants + 1] = {left = A.amount, until_us = A.for_us and WALL_US + A.for_us}
   table.sort(grants, function(a, b) return (a.until_us or math.huge) < (b.until_us or math.huge) end)
 end
 books.meter.grants = grants

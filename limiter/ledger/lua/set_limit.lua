@@ -7,5 +7,5 @@
 local account = Ledger.use(SHARED.account)
 local books = Ledger.load(account)
 local meter = books.member or books.meter
-meter.refused_us, meter.override = nil, A.value and {value = A.value, until_us = A.for_us and NOW_US + A.for_us}
+meter.refused_us, meter.override = nil, A.value and {value = A.value, until_us = A.for_us and WALL_US + A.for_us}
 Ledger.save_edit(account, books)

@@ -29,7 +29,7 @@ if A.estimated then
   Ledger.emit('charge-estimated', hold, 'amount', charge.amount, 'hold', A.id, 'task_id', A.task_id or '')
   redis.call('LPUSH', P .. 'unknown-outcomes', cmsgpack.pack({
     hold_id = A.id, task_id = A.task_id, customer = hold.customer, entitlement = hold.entitlement,
-    model = hold.model, amount = charge.amount, at = NOW_US / 1e6,
+    model = hold.model, amount = charge.amount, at = WALL_US / 1e6,
   }))
   redis.call('LTRIM', P .. 'unknown-outcomes', 0, OUTCOMES_KEPT - 1)
 end

@@ -8,7 +8,7 @@ local state = pacer_load(A.quota, true)
 if not A.operator or not state.file then pacer_offer(state, A.file) end
 if A.reset then state.override = {} end
 for name, value in pairs(A.override or {}) do
-  state.override[name], state.override_us = value, NOW_US
+  state.override[name], state.override_us = value, WALL_US
 end
 if A.reset or A.override then
   state.learned, state.cut = {}, nil

@@ -29,7 +29,7 @@ end
 
 local function just_after_midnight()
   for _, midnight_us in ipairs(A.midnights_us) do
-    if NOW_US >= midnight_us and NOW_US - midnight_us < 3600e6 then return true end
+    if WALL_US >= midnight_us and WALL_US - midnight_us < 3600e6 then return true end
   end
 end
 

@@ -1,5 +1,5 @@
 -- A live worker renews its leases and reports; it may also bring back the messages of dead workers.
--- Keys:      see lib/queue.lua; workers (hash: worker -> MessagePack {until_us, report})
+-- Keys:      see lib/queue.lua; workers (hash: worker -> MessagePack {until_us, report}); clock (see chain.lua)
 -- Arguments: worker, endpoint, leases, lease_us, report (nil when leaving), report_us (how long it stands), recover
 -- Reply:     {recovered, lost (leases that have ended), shared_queues (those that a worker of another endpoint
 --            serves), and of this endpoint's other workers: has_healthy_peer, policy (the newest)}
@@ -21,7 +21,9 @@ end
 
 if A.report then
   redis.call('HSET', P .. 'workers', A.worker, cmsgpack.pack({until_us = NOW_US + A.report_us, report = A.report}))
+  redis.call('HSET', P .. 'clock', 'watched', 1)
 else
+  redis.call('HDEL', P .. 'clock', 'watched')
   redis.call('HDEL', P .. 'workers', A.worker)
 end
 

@@ -26,6 +26,8 @@ MAX_BYTES = 128_000_000
 # In memory between being noted and being sent.
 _BATCH_ROWS, _BATCH_BYTES = 500, 4_000_000
 _MAX_FRUITLESS_PASSES = 5
+# What a row takes in Redis: encoded and rounded up by the allocator, and with its envelope and its answer.
+_REDIS_GROWTH, _REDIS_OVERHEAD = 2, 5000
 
 
 class Feeder:
@@ -77,7 +79,11 @@ class Feeder:
     def _take(self, room: int) -> tuple[list[tuple[Note, Row]], bool]:
         batch: list[tuple[Note, Row]] = []
         size_bytes, self.is_capped = 0, False
+        has_work = self._pass is not None and room > 0
+        free_bytes = self._remote.room_bytes(is_idle=not self._journal.notes) if has_work else 0
         while self._pass is not None and len(batch) < room:
+            if size_bytes * _REDIS_GROWTH + len(batch) * _REDIS_OVERHEAD >= free_bytes:
+                break
             if len(batch) >= _BATCH_ROWS or size_bytes >= _BATCH_BYTES:
                 return batch, True
             try:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from tokenpace.tasks.application import App
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker import headers
-from tokenpace.tasks.broker.backend import Meta
+from tokenpace.tasks.broker.memory import BULK_WAITS, redis_full, redis_memory
+from tokenpace.tasks.broker.results import Meta
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.task import TASK_NAME
 
@@ -30,6 +31,13 @@ class Remote:
                 headers={headers.SHARE: self._run_id, "ignore_result": False},
                 retry=False,
             )
+
+    def room_bytes(self, *, is_idle: bool) -> float:
+        """For new messages. A run that has no room and nothing to wait for is told why, with `RedisFull`."""
+        memory = redis_memory(self._store, sampled_keys=0)
+        if (room := memory.room_bytes(BULK_WAITS)) <= 0 and is_idle:
+            raise redis_full(memory.used_bytes, memory.limit_bytes)
+        return room
 
     def results(self, task_ids: Collection[str]) -> dict[str, Meta]:
         """Celery's own records, for the tasks that have ended."""

@@ -21,7 +21,7 @@ local function limit_gate(meter, planned, reset, from, to)
   local limit = Ledger.limit(meter, planned)
   if not limit then return end
   local used, room = Ledger.plan_room(meter, limit, from, to)
-  local held, granted = Ledger.sum(meter.held, from, to), Ledger.granted(meter, NOW_US)
+  local held, granted = Ledger.sum(meter.held, from, to), Ledger.granted(meter, WALL_US)
   local owed = granted > 0 and math.min(granted, owed_to_grants(meter, limit, reset, from)) or 0
   return {
     reason = 'limit', book = meter, limit = limit, used = used, held = held, granted = granted, from = from, to = to,
@@ -186,7 +186,7 @@ function Ledger.admit(account, ask)
   if not ask.dry then enter_period(account, books, from, to) end
   return nil, {
     customer = account.customer, entitlement = account.entitlement, amount = amount, nano = nano or 0,
-    largest = largest, largest_nano = largest_nano, day = Ledger.today(), at_us = NOW_US, model = ask.model,
+    largest = largest, largest_nano = largest_nano, day = Ledger.today(), at_us = WALL_US, model = ask.model,
     line = ask.tariff, predicted = predicted, price = rule.price, overhead = rule.overhead,
     member = account.member, tags = account.tags,
     rates = ask.rates, tokens = ask.rates and tokens, input = ask.rates and ask.input,

@@ -5,7 +5,7 @@ Ledger.FOREVER = 1e6
 -- policy.zone lists the zone's offsets from UTC, as 8-byte pairs of (since, offset) in seconds.
 function Ledger.today()
   if not Ledger.day then
-    local zone, now = Ledger.policy.zone, NOW_US / 1e6
+    local zone, now = Ledger.policy.zone, WALL_US / 1e6
     local low, high = 0, #zone / 8 - 1
     while low < high do
       local middle = math.ceil((low + high) / 2)

@@ -1,5 +1,6 @@
 -- Holds: their records, their expiry, and the marks that finished ones leave.
--- Keys: hold:<id> (the record, while open or expired), holds (open ids by deadline), finished:<ten seconds> (marks).
+-- Keys: hold:<id> (the record, while open or expired), holds (open ids by deadline), finished:<ten seconds> (marks),
+--       finished-from (the first of those that is kept, if Redis was short of memory).
 -- A record is made in admit.lua. It keeps the call's tariff under the name `line`.
 -- Uses: policy, meters, events
 
@@ -34,9 +35,23 @@ local function mark_of(id, hold)
 end
 
 local function was_lost(id, hold)
-  if NOW_US - hold.at_us > MARKS_KEPT_S * 1e6 then return false end
+  if WALL_US - hold.at_us > MARKS_KEPT_S * 1e6 then return false end
+  if hold.at_us / 1e7 < tonumber(redis.call('GET', P .. 'finished-from') or 0) then return false end
   local key, mark = mark_of(id, hold)
   return not string.find(redis.call('GET', key) or '', mark, 1, true)
+end
+
+-- Drops a batch of the marks of holds from before a time. Those holds then count as finished.
+function Ledger.drop_marks(before_us)
+  local oldest = math.floor(WALL_US / 1e7 - MARKS_KEPT_S / 10)
+  local from = math.max(tonumber(redis.call('GET', P .. 'finished-from') or 0), oldest)
+  local keys = {}
+  for span = from, math.min(math.floor(before_us / 1e7) - 1, from + 2000) do
+    keys[#keys + 1] = P .. string.format('finished:%d', span)
+  end
+  if #keys == 0 then return end
+  redis.call('UNLINK', unpack(keys))
+  redis.call('SET', P .. 'finished-from', from + #keys, 'EX', MARKS_KEPT_S)
 end
 
 -- Ends a hold. Gives its record and 'open', 'expired' or 'lost'; or nothing, if it had already ended.

@@ -101,7 +101,7 @@ end
 -- The limit in force, or nil. `planned` is the plan's.
 function Ledger.limit(meter, planned)
   local override = meter.override
-  return override and (override.until_us or math.huge) > NOW_US and override.value or planned
+  return override and (override.until_us or math.huge) > WALL_US and override.value or planned
 end
 
 function Ledger.granted(meter, at_us)

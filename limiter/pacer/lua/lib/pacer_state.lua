@@ -73,7 +73,7 @@ end
 
 local function pacer_day_end(midnights_us)
   for _, midnight_us in ipairs(midnights_us) do
-    if midnight_us > NOW_US then return midnight_us end
+    if midnight_us > WALL_US then return midnight_us - WALL_US + NOW_US end
   end
   return NOW_US + 3600e6
 end

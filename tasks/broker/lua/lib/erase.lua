@@ -1,9 +1,12 @@
 -- Erasing one task. Its record keeps only the mark `erased`, which stops any worker that has it, and its result is
 -- replaced by an error.
 -- `told` is {result_prefix, error (as Celery's JSON), ttl_s}.
+-- Uses: results
 
 local function erase_task(task, told)
   local record = P .. 'call:' .. task
+  result_unlist(told.result_prefix .. task, task)
+  redis.call('ZREM', RESULTS_DROPPED, task)
   redis.call('UNLINK', record, P .. 'task-request:' .. task, P .. 'stream:' .. task)
   redis.call('HSET', record, 'erased', 1)
   redis.call('EXPIRE', record, told.ttl_s)

@@ -1,0 +1,30 @@
+"""A task's countdown and expiry, judged by the fleet's clock and not by its sender's or its worker's."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from tokenpace.limiter.clock import FleetClock
+from tokenpace.limiter.store import Store
+from tokenpace.tasks.broker import headers
+
+
+def stamp_times(store: Store, options: dict[str, Any]) -> None:
+    """Celery turns a number of seconds into a date by the sender's clock. This adds it by the steady one."""
+    spans = {"eta": options.get("countdown") or None, "expires": options.get("expires")}
+    sent = options["headers"] = dict(options.get("headers") or {})
+    sent.pop(headers.TIMES, None)
+    if seconds := {name: float(span) for name, span in spans.items() if isinstance(span, Real)}:
+        store.chain()
+        sent[headers.TIMES] = {name: store.clock.steady() + span for name, span in seconds.items()}
+
+
+def seconds_until(name: str, sent: Mapping[str, Any], clock: FleetClock) -> float | None:
+    """`name` is "eta" or "expires". None if the message has no such time."""
+    if not sent.get(name):
+        return None
+    if name in (steady := sent.get(headers.TIMES) or {}):
+        return float(steady[name] - clock.steady())
+    return float(maybe_make_aware(maybe_iso8601(sent[name])).timestamp() - clock.date())

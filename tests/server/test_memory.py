@@ -1,0 +1,164 @@
+"""Redis never fills up: read results go, and new tasks are refused, while all else still works."""
+
+import random
+
+import pytest
+from celery import Celery
+from celery.app.task import Context
+from celery.exceptions import TimeoutError as StillWaiting
+from celery.result import ResultSet
+
+from bench.servers import RedisServer
+from tokenpace.limiter import Limiter
+from tokenpace.tasks import App, InvalidRequest, RedisFull, ResultDropped
+from tokenpace.tasks.broker import headers
+from tokenpace.tasks.broker.erasure import customer_mark
+from tokenpace.tasks.broker.memory import redis_memory
+from tokenpace.tasks.broker.record import result_key
+from tokenpace.workers.dashboard.monitor import Monitor
+from tokenpace.workers.upkeep import Upkeep
+
+TEXT = "x" * 50_000
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("small"), "--maxmemory", "12m", persist=False) as server:
+        yield server
+
+
+@pytest.fixture
+def app(small, make_settings):
+    small.client.flushall()
+    with App(make_settings(redis_url=small.url, result_memory_mb=1)) as app:
+        yield app
+        app.backend.receipts.send()
+        app.backend.result_consumer.subscribed_to.clear()
+
+
+def answer(app, task, text=TEXT, customer="ada"):
+    marks = {headers.CUSTOMER: customer_mark(app.settings, customer), headers.REQUEST: "ab" * 16}
+    app.backend.store_result(task, {"text": text}, "SUCCESS", request=Context(id=task, headers=marks))
+    return app.infer.AsyncResult(task)
+
+
+def read(app, tasks, text=TEXT):
+    for task in tasks:
+        answer(app, task, text).get()
+    app.backend.receipts.send()
+
+
+def kept(app, tasks):
+    found = app.backend.final_results(tasks)
+    return [task for task in tasks if found.get(task, {}).get("status") == "SUCCESS"]
+
+
+def test_read_results_go_oldest_first_and_unread_ones_stay(app, small):
+    assert answer(app, "polled").ready()
+    answer(app, "unread")
+    ResultSet([answer(app, "in-a-group")], app=app).get()
+    tasks = [f"t{number}" for number in range(40)]
+    read(app, tasks)
+    assert kept(app, ["polled", "unread", "in-a-group", *tasks]) == ["polled", "unread", *tasks[-14:]]
+    stock = Celery(backend=small.url, set_as_current=False)
+    for reader in (app, stock):
+        with pytest.raises(ResultDropped, match="was read"):
+            reader.AsyncResult("t0").get(timeout=30)
+    with pytest.raises(InvalidRequest, match="in use"):
+        app.infer.apply_async(["Another request"], task_id="t0")
+
+
+def test_a_result_dropped_long_ago_still_gives_an_error(app, small):
+    read(app, [f"t{number}" for number in range(500)], "x" * 4000)
+    assert not small.client.exists(result_key("t0"))
+    assert small.client.dbsize() < 400
+    assert app.infer.AsyncResult("t1").ready()
+    with pytest.raises(ResultDropped):
+        app.infer.AsyncResult("t0").get(timeout=30)
+    app.infer.apply_async(["Sent anew"], task_id="t2")
+    for task in ("t2", "never-sent"):
+        with pytest.raises(StillWaiting):
+            app.infer.AsyncResult(task).get(timeout=0.05)
+
+
+def test_only_results_that_were_read_are_ever_counted_or_dropped(app):
+    rng, unread, tasks = random.Random(1), set(), [f"t{number}" for number in range(40)]
+    for _ in range(150):
+        task = rng.choice(tasks)
+        if task in unread and rng.random() < 0.7:
+            assert app.infer.AsyncResult(task).get()["text"]
+            unread.remove(task)
+        else:
+            app.backend.forget(task)
+            answer(app, task, "x" * rng.randint(1, 150_000))
+            unread.add(task)
+        if rng.random() < 0.3:
+            app.backend.receipts.send()
+            assert redis_memory(app.limiter.store).read_results_bytes <= 10**6
+        assert set(kept(app, list(unread))) == unread
+    assert len(kept(app, tasks)) < len(tasks)
+    app.backend.forget_all(tasks)
+    assert redis_memory(app.limiter.store).read_results_bytes == 0
+
+
+def test_an_erasure_leaves_no_trace_of_read_or_dropped_results(app, small):
+    read(app, [f"t{number}" for number in range(20)])
+    app.limiter.erase("ada")
+    assert not small.client.exists(*map(app.limiter.store.key, ("results-read", "results-dropped")))
+    assert redis_memory(app.limiter.store).read_results_bytes == 0
+
+
+def test_tasks_are_refused_while_there_is_room_for_the_rest(app):
+    read(app, ["old"])
+    with pytest.raises(InvalidRequest, match="raise maxmemory"):
+        app.infer.delay("x" * 2_000_000)
+    hold, taken = app.limiter.reserve("ada", None, 10), 0
+    with pytest.raises(RedisFull, match=r"of 12\.0 MB"):
+        for _ in range(300):
+            app.infer.delay(TEXT)
+            taken += 1
+    assert sum(app.flows.census().queued.values()) == taken > 30
+    assert kept(app, ["old"]) == []
+    app.limiter.settle(hold, 7)
+    assert answer(app, "paid").get()["text"] == TEXT
+    assert Monitor(app.settings).snapshot().models
+    app.flows.purge(app.settings.prefix)
+    app.infer.delay(TEXT)
+
+
+def test_workers_wait_while_unread_results_fill_redis(app, small):
+    app.infer.delay("Hello")
+    inbox, tasks = app.make_inbox(10), []
+    upkeep = Upkeep(app.limiter, inbox, "worker")
+    while small.client.info("memory")["used_memory"] < 11e6:
+        tasks.append(answer(app, f"t{len(tasks)}").id)
+    upkeep._beat()
+    memory = redis_memory(app.limiter.store)
+    assert memory.is_refusing and memory.results_share > 0.6
+    assert (inbox.fetch([app.settings.prefix]), kept(app, tasks)) == ([], tasks)
+    # Even a Redis that something else has filled to the brim is freed by reading.
+    small.client.setrange("other", 2_000_000, "x")
+    for task in tasks:
+        app.infer.AsyncResult(task).get()
+    app.backend.receipts.send()
+    upkeep._beat()
+    assert len(inbox.fetch([app.settings.prefix])) == 1
+
+
+def test_a_tight_redis_sheds_spare_events_and_old_marks_but_no_charge(make_settings, clock):
+    limiter = Limiter(make_settings(), clock=clock)
+    store, consumer = limiter.store, limiter.events.consumer("billing")
+    holds = [limiter.reserve("ada", None, 1) for _ in range(400)]
+    for hold in holds:
+        limiter.settle(hold, 1)
+    clock.advance(7200)
+    for _ in range(5):
+        limiter.ledger.shed(25_000)
+    events = consumer.read(1000)
+    assert len(events) == 400
+    consumer.ack(events[-1])
+    limiter.ledger.shed(25_000)
+    assert store.redis.xlen(store.key("events")) <= 100
+    assert store.redis.keys(store.key("finished", "*")) == []
+    limiter.settle(holds[0], 1)
+    assert limiter.value("ada") == 400
