@@ -1,5 +1,6 @@
 """A Celery app that is put together from this package's transport, backend and worker."""
 
+import functools
 import threading
 from typing import Any
 
@@ -9,7 +10,7 @@ from kombu import Connection, pools
 
 from tokenpace.limiter.forks import reset_after_fork
 from tokenpace.tasks.broker.backend import Backend
-from tokenpace.tasks.broker.transport import OwnConnection, Transport
+from tokenpace.tasks.broker.transport import Channel, OwnConnection, Transport
 
 
 class _Loader(BaseLoader):  # type: ignore[misc]
@@ -34,6 +35,11 @@ class OwnRedisApp(Celery):  # type: ignore[misc]
     def _publish_afresh(self) -> None:
         """The producers that the parent's other threads were using would never come back to the pool."""
         self._finalize_mutex = threading.RLock()
+        # Each cached property has one lock for all instances, which another thread may have held while it connected.
+        for owner in (*Channel.__mro__, *Backend.__mro__, *OwnConnection.__mro__):
+            for member in vars(owner).values():
+                if isinstance(member, functools.cached_property):
+                    vars(member)["lock"] = threading.RLock()
         if self._pool is not None:  # type: ignore[has-type]
             self._pool = self.connection_for_write().Pool(limit=pools.get_limit())
             self.amqp._producer_pool = pools.ProducerPool(self._pool, limit=pools.get_limit())
