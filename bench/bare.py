@@ -1,7 +1,7 @@
 """The baseline for bench/throughput.py: a stock Celery worker whose task only calls the SDK.
 
 It is given the product's HTTP client and frozen heap, so that the difference is the gates and the broker.
-Run as `python -m bench.bare REDIS_URL STANDIN_URL`.
+Run as `python -m bench.bare REDIS_URL STANDIN_URL THREADS`.
 """
 
 import gc
@@ -26,7 +26,7 @@ def make_app(redis_url: str) -> Celery:
     return app
 
 
-def main(redis_url: str, standin_url: str) -> None:
+def main(redis_url: str, standin_url: str, threads: str) -> None:
     app = make_app(redis_url)
     connections = Connections()
     client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "httpx_client": connections})
@@ -41,7 +41,7 @@ def main(redis_url: str, standin_url: str) -> None:
         return {"text": response.text, "total": response.usage_metadata.total_token_count}
 
     gc.freeze()
-    app.worker_main(["worker", "--pool", "threads", "--concurrency", "500", "--without-mingle", "--without-gossip"])
+    app.worker_main(["worker", "--pool", "threads", "--concurrency", threads, "--without-mingle", "--without-gossip"])
 
 
 if __name__ == "__main__":

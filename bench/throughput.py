@@ -1,65 +1,87 @@
 """What the gates cost a worker and Redis.
 
-- Calls a second with the quota out of the way: one worker drains a queued backlog against a stand-in that answers at
-  once. The baseline (bench/bare.py) is a stock Celery task that makes the same SDK call and stores a result, on the
-  threads pool with late acks and events on. They run in turn, and the median of each is taken.
-- Redis's time for a call is its process's CPU time over the same runs: the gates, the broker, events and the result,
-  but not queueing the task, reading its result or waiting at the pacer.
+- Calls a second with the quota out of the way: one worker drains a backlog of prompts of varied sizes, for twenty
+  customers under a hard limit, against a stand-in that answers in 50 ms. The baseline (bench/bare.py) is a stock Celery
+  task that makes the same SDK call and stores a result, on the threads pool with late acks and events on, at the best
+  of four thread counts. They run in turn, and the median of each is taken.
+- Redis's and the worker's time for a call are their processes' CPU time over the same runs: the gates, the broker,
+  events and the result, but not queueing the task, reading its result or waiting at the pacer.
 - Memory is the worker's peak with 1,000 calls in flight, with scikit-learn loaded for the refit.
 - A default worker meets 4M TPM of 2,000-token calls that take 10 s, measured for 75 s from the first call.
 """
 
+import os
+import random
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from bench import bare
-from bench.fleet import MODEL, fresh_fleet, memory_mb
+from bench.fleet import MODEL, Fleet, fresh_fleet, memory_mb
 from bench.report import publish, table
 from bench.servers import RedisServer, wait_for
 from tokenpace.standin import summarize
 
 PROMPT = "The tide ran out far off the old bay, and the boats lay on the sand. " * 30
 UNLIMITED = {MODEL: {"tpm": 10**12}}
-CALLS, WARM_UP, ROUNDS = 5000, 1000, 3
+CALLS, WARM_UP, ROUNDS = 4000, 800, 3
+BARE_THREADS = (25, 50, 100, 200)
+STANDIN = {"latency_s": 0.05}
+PLANS = {"paid": {"default": True, "entitlements": {"chat": {"limit": {"value": 10**10, "reset": "monthly:1"}}}}}
 
 
-def drain(redis: RedisServer, start_worker: Callable[[], object]) -> tuple[float, float]:
-    """Results stored a second after the warm-up, and microseconds of Redis's CPU for each."""
+class Pace(NamedTuple):
+    calls_a_second: float
+    # CPU time for a call.
+    redis_us: float
+    worker_us: float
 
-    def reach(results: int) -> tuple[float, float, int]:
-        while (count := redis.client.info("commandstats").get("cmdstat_setex", {"calls": 0})["calls"]) < results:
-            time.sleep(0.1)
+
+def prompts() -> list[str]:
+    """About 500 tokens on average."""
+    dice = random.Random(0)
+    return [f"{n} {(PROMPT * 10)[: round(dice.lognormvariate(7.3, 0.8))]}" for n in range(CALLS)]
+
+
+def drain(fleet: Fleet, redis: RedisServer) -> Pace:
+    """From the end of the warm-up until shortly before the backlog's."""
+
+    def reach(calls: int) -> tuple[float, ...]:
+        while (count := fleet.standin.stats().arrivals) < calls:
+            time.sleep(0.2)
         cpu = redis.client.info("cpu")
-        return time.monotonic(), cpu["used_cpu_sys"] + cpu["used_cpu_user"], count
+        ticks = Path(f"/proc/{fleet.workers[0].pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        worker_s = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        return time.monotonic(), count, cpu["used_cpu_sys"] + cpu["used_cpu_user"], worker_s
 
-    start_worker()
-    seconds, cpu_s, calls = (end - start for start, end in zip(reach(WARM_UP), reach(CALLS - 600), strict=True))
-    return calls / seconds, cpu_s / calls * 1e6
-
-
-def infer_rate() -> tuple[float, float]:
-    with fresh_fleet({}, models=UNLIMITED) as (fleet, redis):
-        for _ in range(CALLS):
-            fleet.infer.delay(PROMPT, customer="ada")
-        return drain(redis, fleet.add_workers)
+    seconds, calls, *cpu_s = (end - start for start, end in zip(reach(WARM_UP), reach(CALLS - 400), strict=True))
+    return Pace(calls / seconds, *(each / calls * 1e6 for each in cpu_s))
 
 
-def bare_rate() -> tuple[float, float]:
-    with fresh_fleet({}) as (fleet, redis), bare.make_app(redis.url) as app:
-        for _ in range(CALLS):
-            app.send_task("bare.generate", [MODEL, PROMPT])
-        command = [sys.executable, "-m", "bench.bare", redis.url, fleet.standin.url]
+def infer_pace() -> Pace:
+    with fresh_fleet(STANDIN, models=UNLIMITED, plans=PLANS) as (fleet, redis):
+        for number, prompt in enumerate(prompts()):
+            fleet.infer.delay(prompt, customer=f"customer{number % 20}")
+        fleet.add_workers()
+        return drain(fleet, redis)
+
+
+def bare_pace(threads: int) -> Pace:
+    with fresh_fleet(STANDIN) as (fleet, redis), bare.make_app(redis.url) as app:
+        for prompt in prompts():
+            app.send_task("bare.generate", [MODEL, prompt])
+        command = [sys.executable, "-m", "bench.bare", redis.url, fleet.standin.url, str(threads)]
         options = {"cwd": Path(__file__).parent.parent, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        return drain(redis, lambda: fleet.workers.append(subprocess.Popen(command, **options)))
+        fleet.workers.append(subprocess.Popen(command, **options))
+        return drain(fleet, redis)
 
 
 def thousand_in_flight() -> tuple[int, float]:
     with fresh_fleet({}, models=UNLIMITED) as (fleet, _):
-        [worker] = fleet.add_workers(1, "--concurrency", "1000")
+        [worker] = fleet.add_workers(1, "--concurrency", "1180")
         for size in range(1, 200):
             fleet.infer.delay(PROMPT[: 10 * size])
         wait_for(lambda: "sklearn" in Path(f"/proc/{worker.pid}/maps").read_text(), what="the refit")
@@ -82,15 +104,18 @@ def default_worker_fill() -> tuple[float, int]:
 
 
 def main() -> None:
-    runs = [(*infer_rate(), *bare_rate()) for _ in range(ROUNDS)]
-    ours, our_redis_us, theirs, their_redis_us = map(statistics.median, zip(*runs, strict=True))
-    ratios = ", ".join(f"{run[0] / run[2]:.2f}" for run in runs)
+    threads = max(BARE_THREADS, key=lambda threads: bare_pace(threads).calls_a_second)
+    runs = [(infer_pace(), bare_pace(threads)) for _ in range(ROUNDS)]
+    ours, theirs = (Pace(*map(statistics.median, zip(*side, strict=True))) for side in zip(*runs, strict=True))
+    ratios = ", ".join(f"{own.calls_a_second / other.calls_a_second:.2f}" for own, other in runs)
+    pace, redis_cpu, worker_cpu = (f"{a:,.0f} / {b:,.0f} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
     in_flight, peak_mb = thousand_in_flight()
     used, refused = default_worker_fill()
     rows = [
-        ["Calls a second, `infer` / bare task", f"{ours:.0f} / {theirs:.0f} = {ours / theirs:.2f} (rounds: {ratios})"],
-        ["Redis CPU for a call, `infer` / bare task", f"{our_redis_us:.0f} µs / {their_redis_us:.0f} µs"],
-        ["Calls a second that fill one Redis core", f"{1e6 / our_redis_us:,.0f}"],
+        [f"Calls a second, `infer` / bare task on {threads} threads", f"{pace} (rounds: {ratios})"],
+        ["Redis's CPU for a call, µs", redis_cpu],
+        ["The worker's CPU for a call, µs", worker_cpu],
+        ["Calls a second that fill one Redis core", f"{1e6 / ours.redis_us:,.0f}"],
         [f"Worker's peak memory, {in_flight:,} calls in flight", f"{peak_mb:.0f} MB"],
         ["One default worker on 4M TPM of 10 s calls", f"{used:.1%} of the quota, {refused} 429s"],
     ]
