@@ -58,6 +58,10 @@ def run(
         int | None, Option(min=1, help="The model's quota, in place of a configuration file.", rich_help_panel=_MODEL)
     ] = None,
     customer: Annotated[str | None, Option(help="Whose budget pays.", rich_help_panel=_MODEL)] = None,
+    member: Annotated[str | None, Option(help="Which of the customer's users pays.", rich_help_panel=_MODEL)] = None,
+    tag: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Label the calls; repeatable.", rich_help_panel=_MODEL)
+    ] = None,
     entitlement: Annotated[
         str | None, Option(help="Needed if the customer's plan has several.", rich_help_panel=_MODEL)
     ] = None,
@@ -93,6 +97,8 @@ def run(
         model=model,
         config=options.generation_config(generation, instruction, schema, max_output_tokens),
         customer=customer,
+        member=member,
+        tags=options.tags_from(tag or []),
         entitlement=entitlement,
         max_cost=max_cost,
         retry_failed=retry_failed,

@@ -46,6 +46,17 @@ def text_or_file(option: str, text: str | None, file: Path | None) -> str | None
     return text if file is None else read_text(file).rstrip("\n")
 
 
+def tags_from(pairs: list[str]) -> dict[str, str] | None:
+    tags: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise BulkError(f"--tag takes KEY=VALUE, as in --tag feature=backfill, not {pair!r}")
+        if tags.setdefault(name, value) != value:
+            raise BulkError(f"--tag {name!r} is given twice; a tag has one value")
+    return tags or None
+
+
 def generation_config(
     generation: str | None, instruction: str | None, schema: Path | None, max_output_tokens: int | None
 ) -> dict[str, Any]:

@@ -118,7 +118,7 @@ class _TaskEraser:
 
     def _is_own(self, name: str) -> bool:
         flow = Flow.parse(name)
-        return flow is not None and flow.whose.partition("\n")[0] == self._customer
+        return flow is not None and flow.customer == self._customer
 
     def _own_task(self, message: str) -> str | None:
         with suppress(ValueError, TypeError, LookupError, AttributeError):

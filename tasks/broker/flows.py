@@ -37,6 +37,10 @@ class Flow(NamedTuple):
     deaths: int = 0
 
     @property
+    def customer(self) -> str:
+        return self.whose.partition("\n")[0]
+
+    @property
     def group(self) -> str:
         return f"{self.rank}{self.queue}\n{self.model}" + (self.endpoint and f"\t{self.endpoint}")
 

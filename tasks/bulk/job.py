@@ -4,7 +4,7 @@ import importlib
 import math
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +38,8 @@ class Job:
     sheet: str | None = None
     attach: str | Sequence[str] = ()
     allow_outside: bool = False
+    member: str | None = None
+    tags: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and 0 < self.max_cost < math.inf):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.recipe import Recipe
+from tokenpace.tasks.bulk.rows import digest
 
 
 class Note(NamedTuple):
@@ -30,6 +31,7 @@ class Note(NamedTuple):
 
 class Journal:
     def __init__(self, path: Path) -> None:
+        self._path = path
         try:
             self._db = sqlite3.connect(path, timeout=0)
         except sqlite3.Error:
@@ -42,6 +44,7 @@ class Journal:
                 CREATE TABLE IF NOT EXISTS run (id);
                 CREATE TABLE IF NOT EXISTS recipe (fields);
                 CREATE TABLE IF NOT EXISTS notes (task_id PRIMARY KEY, key, fingerprint, line, size_bytes, flow);
+                CREATE TABLE IF NOT EXISTS erased (customer PRIMARY KEY);
                 COMMIT;
             """)
             if not self._db.execute("SELECT 1 FROM pragma_table_info('notes') WHERE name = 'server'").fetchall():
@@ -66,6 +69,18 @@ class Journal:
     def keep(self, recipe: Recipe) -> None:
         with self._db:
             self._db.execute("REPLACE INTO recipe (rowid, fields) VALUES (1, ?)", [json.dumps(vars(recipe))])
+
+    def note_erasure(self, customer: str) -> None:
+        with self._db:
+            self._db.execute("REPLACE INTO erased VALUES (?)", [digest(customer)])
+
+    def refuse_erased(self, customer: str | None) -> None:
+        """One more call would make a new customer of the same name, also when a script repeats the command."""
+        if customer and self._db.execute("SELECT 1 FROM erased WHERE customer = ?", [digest(customer)]).fetchall():
+            raise BulkError(
+                f"customer {customer!r} was erased during this run, so nothing more is sent for them; to go on, "
+                f"pass --retry-failed, and name another --customer or, if this one is back, delete {self._path}"
+            )
 
     def add(self, notes: Collection[Note]) -> None:
         with self._db:

@@ -55,6 +55,7 @@ def run(
         # A foreign file is refused before anything is put beside it.
         next(output.read(), None)
         journal = stack.enter_context(closing(Journal(job.journal_path)))
+        journal.refuse_erased(job.customer)
         worklist = stack.enter_context(closing(Worklist(job, source, output, journal.keys)))
         for problem in worklist.problems():
             on_problem(problem)
@@ -85,6 +86,8 @@ def run(
                 # An unknown customer or an unreachable Redis would otherwise fail, or hold up, every row.
                 app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
                 loop.run(stop, report)
+            # The erasure may have met the last rows, or a run that was stopping.
+            journal.refuse_erased(job.customer)
         if (offsets := worklist.offsets_to_keep()) is not None:
             output.compact(offsets)
         return Summary(
@@ -148,6 +151,7 @@ class _Loop:
             self._audit_at = time.monotonic() + _AUDIT_S
         else:
             self._collector.collect(skip_newest=queued)
+        self._journal.refuse_erased(self._remote.customer)
         if self._collector.denial:
             self.stopped = "budget"
             return True

@@ -23,7 +23,8 @@ class Source(RowMaker):
         self.model = check_model(settings, configured_name(job.model, settings) or default_model(settings))
         self.config = snake_keys(Flattener(max_bytes, settings.gemini.backend).config(job.config or {}))
         # What every row's request has in common.
-        common = {"model": self.model, "customer": job.customer, "entitlement": job.entitlement, "lane": "bulk"}
+        common: dict[str, Any] = {"model": self.model, "lane": "bulk", "entitlement": job.entitlement}
+        common |= {"customer": job.customer, "member": job.member, "tags": job.tags}
         self.common = InferArguments.build(["-"], common, settings)
         if "response_json_schema" in self.config:
             check_schema(self.config["response_json_schema"])

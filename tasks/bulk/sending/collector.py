@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.broker.backend import stored_error
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.output import Output
@@ -63,11 +64,16 @@ class Collector:
     def finish(self, ended: list[tuple[Note, Line]]) -> None:
         if not ended:
             return
+        for flow in {note.flow for note, fields in ended if fields.get("error", {}).get("kind") == "erased"}:
+            # An earlier run may have sent the row for another customer than this run's.
+            parsed = Flow.parse(flow)
+            assert parsed
+            self._journal.note_erasure(parsed.customer)
         fresh = [(note, fields) for note, fields in ended if not self._is_written(note)]
         self._write(fresh)
         for note, fields in fresh:
             self.truncated += "truncated" in fields
-            if "error" in fields:
+            if "error" in fields and fields["error"]["kind"] != "erased":
                 position = self._worklist.position(note)
                 self._on_problem(self._worklist.problem(position, note.key, fields["error"]["message"]))
         task_ids = [note.task_id for note, _ in ended]

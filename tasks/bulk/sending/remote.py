@@ -9,12 +9,14 @@ from tokenpace.tasks.broker.backend import Meta
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.task import TASK_NAME
 
+_KEYWORDS = ("model", "customer", "member", "tags", "entitlement", "lane")
+
 
 class Remote:
     def __init__(self, app: App, common: InferArguments, run_id: str, queue: str) -> None:
         self._app, self._store, self._run_id, self._queue = app, app.limiter.store, run_id, queue
-        self._keywords = {name: getattr(common, name) for name in ("model", "customer", "entitlement", "lane")}
-        self.broker = app.flows
+        self._keywords = {name: getattr(common, name) for name in _KEYWORDS}
+        self.broker, self.customer = app.flows, common.customer
         self.flow = common.flow(queue, app.settings.gemini.name, run_id).name
 
     def send(self, task_id: str, row: Row) -> None:
