@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tokenpace.gemini.attempt import Services
 from tokenpace.gemini.direct import DirectCall, finish, send
-from tokenpace.gemini.embedding import EmbedAttempt, request_end
+from tokenpace.gemini.embed_limits import request_end
+from tokenpace.gemini.embedding import EmbedAttempt
 from tokenpace.gemini.request import Json
 from tokenpace.gemini.sdk import embedding_to_wire
 from tokenpace.limiter.admission import Admission

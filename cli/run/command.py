@@ -53,6 +53,9 @@ def run(
     generation: Annotated[
         str | None, Option(help='More settings as JSON: {"temperature": 0}.', rich_help_panel=_PROMPT)
     ] = None,
+    embed: Annotated[
+        bool, Option("--embed", help="Get a vector for each row, not an answer.", rich_help_panel=_MODEL)
+    ] = False,
     model: Annotated[str | None, Option(help="Else the configuration's default.", rich_help_panel=_MODEL)] = None,
     tpm: Annotated[
         int | None, Option(min=1, help="The model's quota, in place of a configuration file.", rich_help_panel=_MODEL)
@@ -108,6 +111,7 @@ def run(
         sheet=sheet,
         attach=attach or (),
         allow_outside=allow_outside,
+        embed=embed,
     )
-    settings = options.settings_for(model, tpm)
+    settings = options.settings_for(model, tpm, embeds=embed)
     raise typer.Exit((session.forecast if dry_run else session.execute)(job, settings))

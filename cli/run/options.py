@@ -11,7 +11,7 @@ from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.reading.decoding import read_text
 
 
-def settings_for(model: str | None, tpm: int | None) -> Settings:
+def settings_for(model: str | None, tpm: int | None, *, embeds: bool = False) -> Settings:
     if not (config_path().exists() or os.environ.get("TOKENPACE_CONFIG")):
         if model is None or tpm is None:
             raise ConfigError("there is no tokenpace.toml here; pass --model and --tpm, or run `tokenpace init`")
@@ -19,7 +19,7 @@ def settings_for(model: str | None, tpm: int | None) -> Settings:
     settings = load_settings()
     if tpm is None:
         return settings
-    model = model or default_model(settings)
+    model = model or default_model(settings, embeds=embeds)
     if not settings.models and settings.redis_url is None:
         return _with_quota(settings.model_dump(exclude_none=True), model, tpm)
     if model not in settings.models or settings.models[model].tpm != tpm:

@@ -25,11 +25,14 @@ def print_summary(job: bulk.Job, summary: bulk.Summary) -> None:
         "budget": f"Stopped: the budget is spent: {summary.stop_detail}. Raise it and run again.",
         "limit": f"The first {job.limit} rows are done. Raise --limit, or leave it out, for the rest.",
     }
+    cut = "answers were cut short by the output limit"
+    if job.embed:
+        cut = "texts were too long for the model, which embedded only their start"
     notes = {
         stops[summary.stopped]: summary.stopped,
         f"{summary.in_flight:,} rows are still with workers; the next run collects them.": summary.in_flight,
         "--retry-failed sends the failed rows again.": summary.failed,
-        f'{summary.truncated:,} answers were cut short by the output limit ("truncated").': summary.truncated,
+        f'{summary.truncated:,} {cut} ("truncated").': summary.truncated,
         f"{summary.extra:,} results are for keys that the input no longer has; they are kept.": summary.extra,
     }
     for note in filter(notes.get, notes):

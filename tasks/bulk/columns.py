@@ -8,15 +8,17 @@ from typing import Any
 from tokenpace.tasks.bulk.fields import as_text, find, folded
 
 ANSWER, USAGE, ERROR = _GROUPS = "answer", "usage", "error"
+# It takes the place of the answer in a run that embeds.
+EMBEDDING = "embedding"
 _ANSWER_FIELD = re.compile(rf"{ANSWER}(\d*)(?:\.|$)")
 _ERROR_COLUMN = re.compile(rf"{ERROR}\d*\.kind")
 
 
-def free_suffix(names: Iterable[str]) -> str:
+def free_suffix(names: Iterable[str], answer: str = ANSWER) -> str:
     """Nothing, or the number that sets `answer2`, `usage2` and `error2` apart from the source's columns."""
     taken = {folded(name).partition(".")[0] for name in names}
     suffixes = itertools.chain([""], map(str, itertools.count(2)))
-    return next(suffix for suffix in suffixes if taken.isdisjoint(group + suffix for group in _GROUPS))
+    return next(suffix for suffix in suffixes if taken.isdisjoint(group + suffix for group in {answer, *_GROUPS}))
 
 
 def is_joined(names: Iterable[str]) -> bool:

@@ -71,6 +71,11 @@ def as_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
+def is_vector(value: Any) -> bool:
+    """A list of finite floats. An embedding has thousands, which are not worth a look each."""
+    return type(value) is list and set(map(type, value)) == {float} and math.isfinite(sum(value))
+
+
 def plain(value: Any, from_bytes: Callable[[bytes], str] = as_base64) -> Any:
     """As JSON data. NaN, and each of pandas's marks for a missing value, become None."""
     if value is None or isinstance(value, str | int):
@@ -79,6 +84,8 @@ def plain(value: Any, from_bytes: Callable[[bytes], str] = as_base64) -> Any:
         return None if math.isnan(value) else float(value)
     if isinstance(value, Mapping):
         return {str(name): plain(item, from_bytes) for name, item in value.items()}
+    if is_vector(value):
+        return value
     if isinstance(value, list | tuple):
         return [plain(item, from_bytes) for item in value]
     if isinstance(value, bytes):

@@ -40,6 +40,7 @@ class Job:
     allow_outside: bool = False
     member: str | None = None
     tags: Mapping[str, str] | None = None
+    embed: bool = False
 
     def __post_init__(self) -> None:
         if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and 0 < self.max_cost < math.inf):

@@ -15,8 +15,11 @@ from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.recipe import Recipe
 from tokenpace.tasks.bulk.rows import digest
 
+SEAT_MARK = "#"
+
 
 class Note(NamedTuple):
+    # Rows to embed share a task. Each has the task's id, the seat mark, and its own place in the task.
     task_id: str
     key: str
     fingerprint: str
@@ -27,6 +30,10 @@ class Note(NamedTuple):
     flow: str
     # None in a note of release 0.1.0.
     server: str | None
+
+    @property
+    def task(self) -> str:
+        return self.task_id.partition(SEAT_MARK)[0]
 
 
 class Journal:
@@ -65,6 +72,13 @@ class Journal:
     @property
     def flows(self) -> set[str]:
         return {note.flow for note in self.notes.values()}
+
+    def tasks(self) -> dict[str, list[Note]]:
+        """The notes of each task, in the order of sending."""
+        tasks: dict[str, list[Note]] = {}
+        for note in self.notes.values():
+            tasks.setdefault(note.task, []).append(note)
+        return tasks
 
     def keep(self, recipe: Recipe) -> None:
         with self._db:

@@ -15,6 +15,7 @@ class Recipe:
     sheet: str | None = None
     attach: list[str] | None = None
     allow_outside: bool = False
+    embed: bool = False
     max_bytes: int = round(Settings.model_fields["max_request_mb"].default * 1e6)
     # None where fingerprints cannot be made again, or need not match.
     model: str | None = None
@@ -29,5 +30,5 @@ class Recipe:
         """With the options that the job sets."""
         attach = [job.attach] if isinstance(job.attach, str) else list(job.attach)
         given = {name: getattr(job, name) for name in ("template", "key", "encoding", "sheet")}
-        given |= {"attach": attach or None, "allow_outside": job.allow_outside or None}
+        given |= {"attach": attach or None, "allow_outside": job.allow_outside or None, "embed": job.embed or None}
         return Recipe(**vars(self) | {name: value for name, value in given.items() if value is not None})

@@ -41,6 +41,7 @@ class Row(NamedTuple):
     problem: str | None = None
     # The key came from a table's cell, where "1.0" may be how pandas wrote the number 1.
     is_cell: bool = False
+    embeds: bool = False
 
 
 def digest(text: str) -> str:
@@ -84,6 +85,8 @@ class RowMaker:
                 raise ValueError(f"the earlier run has no answer for this row ({kind[:40]})")
             is_batch = isinstance(fields.get("request"), dict) if is_cell else "request" in fields
             if is_batch and self.recipe.template is None and not self._attach:
+                if self.recipe.embed:
+                    raise ValueError("a Batch request cannot be embedded; name its text with --template")
                 contents, config = self._batch_request(fields["request"] if not is_cell else plain(fields["request"]))
                 return self._keyed(record, key, contents, config, [contents, config])
             values = self._values(fields)
@@ -100,8 +103,10 @@ class RowMaker:
             # The provider takes one schema, and the row's own wins.
             config.pop("response_json_schema", None)
         text = f"{self.recipe.model}\n{_canonical(config) if own else self._config_text}\n{_canonical(contents)}"
+        embeds = self.recipe.embed
+        fingerprint = digest(f"embed\n{text}" if embeds else text)
         made_key, is_cell = key or digest(_canonical(identity)), isinstance(record.data, dict)
-        return Row(record.line, made_key, digest(text), len(text), contents, config, key is None, None, is_cell)
+        return Row(record.line, made_key, fingerprint, len(text), contents, config, key is None, None, is_cell, embeds)
 
     def _batch_request(self, request: Any) -> tuple[Any, dict[str, Any]]:
         contents, config = from_rest(request, self.recipe.model or _model_named(request))

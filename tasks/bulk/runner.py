@@ -13,6 +13,7 @@ from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.output import output_of
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.display import Display
+from tokenpace.tasks.bulk.sending.embed_feeder import EmbedFeeder
 from tokenpace.tasks.bulk.sending.feeder import Feeder
 from tokenpace.tasks.bulk.sending.own_stack import OwnStack, has_fleet, own_queue
 from tokenpace.tasks.bulk.sending.progress import NO_WORKER, Progress, Stop, Summary, Watch
@@ -68,7 +69,8 @@ def run(
         collector.write_bad_rows()
         ceiling = None if job.max_cost is None else Ceiling(app.limiter, source.model, job.max_cost)
         watch = Watch(app, source.model, worklist, ceiling, has_own_worker=own_worker)
-        loop = _Loop(worklist, journal, remote, collector, Feeder(worklist, journal, remote, collector, ceiling))
+        parts = worklist, journal, remote, collector
+        loop = _Loop(*parts, EmbedFeeder(*parts, ceiling, source) if job.embed else Feeder(*parts, ceiling))
         if worklist.left or journal.notes:
             own = OwnStack(app.settings, queue if own_worker else None)
 

@@ -6,33 +6,43 @@ from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.gemini.batch import snake_keys
-from tokenpace.gemini.options import configured_name
+from tokenpace.gemini.options import configured_name, is_embedding_model
 from tokenpace.limiter.pacer.quota import check_model
-from tokenpace.tasks.arguments import InferArguments, default_model
-from tokenpace.tasks.bulk.job import Job
+from tokenpace.tasks.arguments import EmbedArguments, InferArguments, default_model
+from tokenpace.tasks.bulk.job import BulkError, Job
 from tokenpace.tasks.bulk.recipe import Recipe
-from tokenpace.tasks.bulk.rows import RowMaker
+from tokenpace.tasks.bulk.rows import Row, RowMaker
+from tokenpace.tasks.bulk.sending.spending import wire_request
 from tokenpace.tasks.bulk.servers import Servers
 from tokenpace.tasks.bulk.verdicts import check_schema
 from tokenpace.tasks.json_data import Flattener
+
+_FOR_ANSWERS = {
+    "system_instruction": "--system",
+    "response_json_schema": "--schema",
+    "max_output_tokens": "--max-output-tokens",
+}
 
 
 class Source(RowMaker):
     def __init__(self, job: Job, settings: Settings) -> None:
         max_bytes = round(settings.max_request_mb * 1e6)
-        self.model = check_model(settings, configured_name(job.model, settings) or default_model(settings))
+        named = configured_name(job.model, settings) or default_model(settings, embeds=job.embed)
+        self.model = check_model(settings, named)
+        if is_embedding_model(self.model) and not job.embed:
+            raise BulkError(f"{self.model!r} makes embeddings, not answers; pass --embed")
         self.config = snake_keys(Flattener(max_bytes, settings.gemini.backend).config(job.config or {}))
         # What every row's request has in common.
         common: dict[str, Any] = {"model": self.model, "lane": "bulk", "entitlement": job.entitlement}
         common |= {"customer": job.customer, "member": job.member, "tags": job.tags}
-        self.common = InferArguments.build(["-"], common, settings)
+        self.common = (EmbedArguments if job.embed else InferArguments).build(["-"], common, settings)
+        if job.embed and (given := [option for name, option in _FOR_ANSWERS.items() if name in self.config]):
+            raise BulkError(f"an embedding has no use for {' or '.join(given)}; leave that out, or --embed")
         if "response_json_schema" in self.config:
             check_schema(self.config["response_json_schema"])
         if self.config:
             # The SDK is slow to load, so only a run with a config to check pays for it.
-            from tokenpace.gemini.sdk import to_wire
-
-            to_wire(settings.gemini, self.model, "-", self.config)
+            wire_request(settings, self.model, Row(0, None, "", contents="-", config=self.config, embeds=job.embed))
         super().__init__(job, Recipe(max_bytes=max_bytes, model=self.model, config=self.config).amended(job))
         self._keeps_changed = job.changed == "keep"
         self.servers = Servers(settings.gemini.server)

@@ -12,7 +12,9 @@ from tokenpace.standin.request import prompt_hash
 from tokenpace.tasks import bulk
 
 PRICES = {"input": 1.0, "output": 10.0, "search": 10.0}
+EMBEDDER = "gemini-embedding-2"
 MODELS = {
+    EMBEDDER: {"tpm": 100_000_000, "prices": PRICES},
     "m": {"tpm": 100_000_000, "prices": PRICES},
     "slow": {"tpm": 10_000, "window": 1, "prices": PRICES},
     "unpriced": {"tpm": 100_000_000},

@@ -7,11 +7,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from tokenpace import tasks
+from tokenpace.gemini.embed_limits import request_count
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.pacer.control import PacerView
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.forecasting.answers import FEWEST, Lengths, ledger_mean
-from tokenpace.tasks.bulk.forecasting.preview import context_window, prompt_text
+from tokenpace.tasks.bulk.forecasting.preview import longest_prompt, prompt_text
 from tokenpace.tasks.bulk.job import Job, file_errors
 from tokenpace.tasks.bulk.output import output_of
 from tokenpace.tasks.bulk.rows import Row
@@ -77,7 +78,7 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
     limiter = app.limiter
     workers = app.flows.census().workers
     view = _quota(app, model, has_workers=bool(workers))
-    window = context_window(model)
+    window = longest_prompt(model, embeds=job.embed)
 
     def sizes_of(rows: Iterable[Row | None]) -> Iterator[tuple[RowSize, int]]:
         for row in filter(None, rows):
@@ -96,13 +97,16 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
     sizes = [size for size, _ in sample]
     first = next(filter(None, worklist.rows_to_send()), None)
     trial_rows = min(FEWEST - len(worklist.latest_answers(FEWEST)), worklist.left + worklist.past_limit)
+    if job.embed:
+        # A trial is for the length of the answers.
+        trial_rows = 0
     by_bytes = worklist.left_bytes / (sum(size_bytes for _, size_bytes in sample) or 1)
     by_rows = worklist.left / (len(sample) or 1)
     input_tokens = by_bytes * sum(size.tokens for size in sizes)
-    lengths = _lengths(app, job, model, worklist, view)
+    lengths = Lengths([0.0]) if job.embed else _lengths(app, job, model, worklist, view)
     outputs = [lengths.after(size.tokens) if lengths else _GUESS for size in sizes]
     shares = (1 / _GUESS_SPREAD, 1.0, _GUESS_SPREAD)
-    if lengths:
+    if lengths and not job.embed:
         shares = _spread(app, job, model, input_tokens / (worklist.left or 1), sum(outputs) / (len(outputs) or 1))
     # Each row's input, output and terms, at the low end, as is likely, and at the high end.
     cases = [
@@ -117,11 +121,19 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
         for side, share in zip((-1, 0, 1), shares, strict=True)
     ]
     low, cost, high = (by_rows * sum(price_usd(limiter, model, *call) or 0 for call in case) for case in cases)
+    if any(size.media_tokens for size in sizes):
+        # Each kind of media has its price, and only the dearest is known beforehand.
+        high += by_rows * sum(_media_surcharge_usd(app, model, size.media_tokens) for size in sizes)
     is_priced = price_usd(limiter, model, 1, 1) is not None
     output_tokens = by_rows * sum(tokens for _, tokens, _ in cases[1])
     weighed = app.settings.weights(model).weigh(round(input_tokens), 0, round(output_tokens), 0)
     threads = sum(worker.threads for worker in workers) or app.settings.worker.concurrency
-    durations = _durations_s(view, worklist.left, weighed, cost, threads)
+    requests = counted = worklist.left
+    if job.embed:
+        requests = request_count(worklist.left, input_tokens, view)
+        # The Developer API counts each input as a request.
+        counted = worklist.left if app.settings.gemini.backend == "developer" else requests
+    durations = _durations_s(view, requests, counted, weighed, cost, threads)
     bound_by = max(durations, key=lambda name: durations[name])
     return Forecast(
         model=model,
@@ -144,6 +156,11 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
         first_key=first.key if first else None,
         first_prompt=prompt_text(app.settings, model, first) if first else None,
     )
+
+
+def _media_surcharge_usd(app: App, model: str, tokens: int) -> float:
+    as_media, as_text = (app.limiter.pricer.tariff(model, tokens, media_tokens=count) for count in (tokens, 0))
+    return (as_media.input_nano - as_text.input_nano) / 1e9 if as_media and as_text else 0.0
 
 
 def _too_large(app: App, model: str, tokens: int, window: int, view: PacerView) -> str | None:
@@ -184,11 +201,13 @@ def _spread(app: App, job: Job, model: str, mean_input: float, mean_output: floa
     return max(min(low, 0.9), 0), 1.0, max(high, 1.1)
 
 
-def _durations_s(view: PacerView, calls: int, tokens: int, cost_usd: float, threads: int) -> dict[str, float]:
-    """How long each limit alone would make the run take."""
+def _durations_s(
+    view: PacerView, requests: int, calls: int, tokens: int, cost_usd: float, threads: int
+) -> dict[str, float]:
+    """How long each limit alone would make the run take. `calls` is what the quota counts the requests as."""
     durations = {
         "tpm": tokens / view.tpm * view.window_s / _PACE,
-        "threads": (math.ceil(calls / threads) - 1) * (view.mean_latency_s or 0),
+        "threads": (math.ceil(requests / threads) - 1) * (view.mean_latency_s or 0),
     }
     if view.rpm:
         durations["rpm"] = calls / view.rpm * view.window_s / _PACE

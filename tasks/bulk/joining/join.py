@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokenpace.tasks.bulk.columns import ANSWER, ERROR, USAGE, free_suffix
+from tokenpace.tasks.bulk.columns import ANSWER, EMBEDDING, ERROR, USAGE, free_suffix
 from tokenpace.tasks.bulk.fields import folded
 from tokenpace.tasks.bulk.given import GivenRows
 from tokenpace.tasks.bulk.index import KeyIndex
@@ -125,12 +125,12 @@ class _Join(KeyIndex):
             yield fields | {self._renamed[name]: v for name, v in _added(line).items() if name in self._renamed}
 
     def outcome(self) -> Joined:
-        names = self._renamed[ANSWER], self._renamed[f"{ERROR}.kind"]
+        names = self._renamed[self._answer], self._renamed[f"{ERROR}.kind"]
         return Joined(self.rows, self.rows - self._errors.total(), dict(self._errors), self.extra, *names)
 
     def _survey(self) -> None:
         source: dict[str, Column] = {}
-        answers: dict[str, Column] = {ANSWER: Column()}
+        answers: dict[str, Column] = {}
         for fields, line in self._pairs():
             for name, value in fields.items():
                 (source.get(name) or source.setdefault(name, Column())).see(value)
@@ -142,10 +142,12 @@ class _Join(KeyIndex):
         self._keep_parquet_types(source)
         if len(answers) > _MOST_ANSWER_FIELDS + 1:
             answers = {ANSWER: answers[ANSWER]}
+        self._answer = EMBEDDING if EMBEDDING in answers or (self._source.recipe.embed and not answers) else ANSWER
+        answers = {self._answer: Column()} | answers
         examples = {f"{USAGE}.{name}": value for name, value in (dict.fromkeys(_COUNTS, 0) | _FACTS).items()}
         examples |= {f"{ERROR}.kind": "", f"{ERROR}.message": ""}
         added = answers | {name: Column().see(value) for name, value in examples.items()}
-        suffix = free_suffix(source)
+        suffix = free_suffix(source, self._answer)
         self._renamed = {name: f"{name.partition('.')[0]}{suffix}{''.join(name.partition('.')[1:])}" for name in added}
         self.added = set(self._renamed.values())
         self.columns = source | {self._renamed[name]: column for name, column in added.items()}
@@ -212,6 +214,8 @@ def _answer(line: Line) -> Fields:
     """Nothing for a failed row, whose text stays in the output: in a table it would pass for an answer."""
     if "error" in line:
         return {}
+    if "embedding" in line:
+        return {EMBEDDING: line["embedding"]}
     if isinstance(parsed := line.get("parsed"), dict):
         return {ANSWER: line.get("text"), **{f"{ANSWER}.{name}": value for name, value in parsed.items()}}
     if line.get("function_calls"):

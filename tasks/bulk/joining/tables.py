@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from tokenpace.tasks.bulk.fields import as_text, json_line, plain
+from tokenpace.tasks.bulk.fields import as_text, is_vector, json_line, plain
 from tokenpace.tasks.bulk.job import BulkError, from_extra
 from tokenpace.tasks.bulk.reading.delimited import shielded
 
@@ -18,6 +18,7 @@ Fields = dict[str, Any]
 # A row group ends at either. Its rows are held as Python objects only a batch at a time.
 _GROUP_ROWS, _GROUP_BYTES = 100_000, 16_000_000
 _BATCH_CELLS, _BATCH_BYTES = 20_000, 2_000_000
+_FLOAT_BYTES = 32
 _KINDS = {str: "text", bool: "bool", float: "float", datetime.date: "date", bytes: "bytes"}
 
 
@@ -47,6 +48,8 @@ def _kind(value: Any) -> str | None:
         return "time"
     if isinstance(value, dict):
         return "other"
+    if is_vector(value):
+        return "[float]"
     if isinstance(value, list):
         inner = {"other" if isinstance(item, list) else _kind(item) for item in value} - {None}
         inner = {"float"} if inner == {"int", "float"} else inner
@@ -125,6 +128,8 @@ def _batches(rows: Iterable[Fields], width: int) -> Iterator[list[Fields]]:
 def _rough_bytes(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value)
+    if is_vector(value):
+        return _FLOAT_BYTES * len(value)
     return len(str(value)) if isinstance(value, list | dict) else 0
 
 

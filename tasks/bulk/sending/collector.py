@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.broker.backend import stored_error
+from tokenpace.tasks.bulk.embeddings import vector_fields
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.output import Output
 from tokenpace.tasks.bulk.sending.remote import Remote
@@ -17,7 +18,7 @@ from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 T = TypeVar("T")
 
-# Results that are in memory at once.
+# Rows whose results are in memory at once.
 _BATCH = 200
 
 
@@ -33,7 +34,9 @@ class Collector:
     ) -> None:
         self._worklist, self._output, self._journal, self._remote = worklist, output, journal, remote
         self._on_problem, self._schema = on_problem, schema
-        self._inherited = set(journal.notes)
+        self._inherited = set(journal.tasks())
+        # Tasks of several rows that failed, for the feeder to send again in parts.
+        self.failed_together: list[str] = []
         # Why the ledger denied one of this run's calls.
         self.denial: str | None = None
         self.truncated = 0
@@ -45,23 +48,38 @@ class Collector:
 
     def collect(self, skip_newest: int = 0) -> None:
         """Tasks leave the broker in order, so as many of the newest as are still queued need no look."""
-        notes = list(self._journal.notes.values())
-        for batch in _batches(notes[: max(len(notes) - skip_newest, 0)]):
+        tasks = self._journal.tasks()
+        most_rows = max(map(len, tasks.values()), default=1)
+        for batch in _batches(list(tasks)[: max(len(tasks) - skip_newest, 0)], max(_BATCH // most_rows, 1)):
             ended: list[tuple[Note, Line]] = []
             denied = []
-            for task_id, meta in self._remote.results([note.task_id for note in batch]).items():
+            for task_id, meta in self._remote.results(batch).items():
+                notes = tasks[task_id]
                 if meta["status"] == "FAILURE" and stored_error(meta)[0] == "BudgetExceeded":
                     denied.append(task_id)
                     # An earlier run's denial says nothing of the budget now.
                     if task_id not in self._inherited:
                         self.denial = stored_error(meta)[1]
+                elif meta["status"] == "SUCCESS" and "embeddings" in meta["result"]:
+                    ended += zip(notes, vector_fields(meta["result"], [note.size_bytes for note in notes]), strict=True)
+                elif len(notes) > 1:
+                    self.fail(notes, _fields(meta, None))
                 else:
-                    ended.append((self._journal.notes[task_id], _fields(meta, self._schema)))
+                    ended.append((notes[0], _fields(meta, self._schema)))
             # These keep their notes until `audit` finds their messages gone.
             self._remote.forget(denied)
             self.finish(ended)
 
+    def fail(self, notes: list[Note], fields: Line) -> None:
+        """For all the rows of one task. If any one of them may be the cause, none gets a line yet."""
+        if len(notes) == 1 or fields["error"]["kind"] in ("erased", "revoked"):
+            self.finish([(note, fields) for note in notes])
+        else:
+            self._release(notes)
+            self.failed_together.append(notes[0].task)
+
     def finish(self, ended: list[tuple[Note, Line]]) -> None:
+        """A task's rows must come together, since its result is forgotten."""
         if not ended:
             return
         for flow in {note.flow for note, fields in ended if fields.get("error", {}).get("kind") == "erased"}:
@@ -76,23 +94,28 @@ class Collector:
             if "error" in fields and fields["error"]["kind"] != "erased":
                 position = self._worklist.position(note)
                 self._on_problem(self._worklist.problem(position, note.key, fields["error"]["message"]))
-        task_ids = [note.task_id for note, _ in ended]
-        self._remote.forget(task_ids)
-        self._journal.strike(task_ids)
+        self._release([note for note, _ in ended])
 
     def audit(self) -> None:
         """Strike out the tasks of which Redis has neither a message nor a result, so that their rows are sent again."""
-        notes, flows, broker = self._journal.notes, self._journal.flows, self._remote.broker
+        flows, broker = self._journal.flows, self._remote.broker
         # A worker stores the result before it drops the message, so looking in this order misses nothing.
         count = broker.count(flows)
         self.collect()
-        if count is None or count >= len(notes) or (present := broker.task_ids(flows)) is None:
+        if count is None or count >= len(self._journal.tasks()) or (present := broker.task_ids(flows)) is None:
             return
         self.collect()
-        lost = notes.keys() - present
+        tasks = self._journal.tasks()
+        lost = tasks.keys() - present
         self._remote.free(lost)
-        self._journal.strike(lost)
+        self._journal.strike([note.task_id for task in lost for note in tasks[task]])
         self._inherited -= lost
+
+    def _release(self, notes: list[Note]) -> None:
+        tasks = {note.task for note in notes}
+        self._remote.forget(tasks)
+        self._journal.strike([note.task_id for note in notes])
+        self._inherited -= tasks
 
     def _is_written(self, note: Note) -> bool:
         entry = self._worklist.entry(note.key)
@@ -127,6 +150,6 @@ def _fields(meta: dict[str, Any], schema: Any) -> Line:
     return error_fields("internal", f"the worker raised {name}; its log has the cause")
 
 
-def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+def _batches(items: Iterable[T], size: int = _BATCH) -> Iterator[list[T]]:
     remaining = iter(items)
-    return iter(lambda: list(itertools.islice(remaining, _BATCH)), [])
+    return iter(lambda: list(itertools.islice(remaining, size)), [])

@@ -6,7 +6,7 @@ Only the queue is topped up. Workers take from it what they can use, so slow cal
 import hashlib
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.tasks.bulk.job import BulkError
@@ -26,6 +26,10 @@ MAX_BYTES = 128_000_000
 # In memory between being noted and being sent.
 _BATCH_ROWS, _BATCH_BYTES = 500, 4_000_000
 _MAX_FRUITLESS_PASSES = 5
+
+
+def task_id_for(names: Iterable[str]) -> str:
+    return str(uuid.UUID(bytes=hashlib.sha256("\n".join(names).encode()).digest()[:16]))
 
 
 class Feeder:
@@ -49,7 +53,7 @@ class Feeder:
         if self._ceiling:
             collector = self._collector
             self._ceiling.update(
-                self._worklist.cost_usd, list(self._journal.notes), collector.answers, collector.most_generated
+                self._worklist.cost_usd, list(self._journal.keys), collector.answers, collector.most_generated
             )
         batch, has_more = self._take(room)
         if batch:
@@ -91,7 +95,7 @@ class Feeder:
                 note, held_bytes = self._note(row), self._journal.size_bytes + size_bytes
                 if held_bytes and held_bytes + row.size_bytes > MAX_BYTES:
                     break
-                if self._ceiling and not self._ceiling.admit(note.task_id, row):
+                if self._ceiling and not self._ceiling.admit(note.key, row):
                     self.is_capped = True
                     break
                 batch.append((note, row))
@@ -103,8 +107,9 @@ class Feeder:
         """The id is the same until the row gets a line, so a worker finds what an earlier delivery left."""
         assert row.key is not None
         earlier, server = self._worklist.entry(row.key), self._worklist.servers.current
-        name = "\n".join([self._journal.run_id, server, row.fingerprint, earlier.task_id if earlier else "", row.key])
-        task_id = str(uuid.UUID(bytes=hashlib.sha256(name.encode()).digest()[:16]))
+        task_id = task_id_for(
+            [self._journal.run_id, server, row.fingerprint, earlier.task_id if earlier else "", row.key]
+        )
         return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow, server)
 
     def _send(self, batch: list[tuple[Note, Row]]) -> None:

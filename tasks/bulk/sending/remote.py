@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 
+from tokenpace.limiter.pacer import PacerControl, PacerView
 from tokenpace.tasks.application import App
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.backend import Meta
 from tokenpace.tasks.bulk.rows import Row
-from tokenpace.tasks.task import TASK_NAME
+from tokenpace.tasks.task import EMBED_NAME, TASK_NAME
 
 _KEYWORDS = ("model", "customer", "member", "tags", "entitlement", "lane")
 
@@ -22,7 +23,7 @@ class Remote:
     def send(self, task_id: str, row: Row) -> None:
         with self._store.reachable():
             self._app.send_task(
-                TASK_NAME,
+                EMBED_NAME if row.embeds else TASK_NAME,
                 [row.contents],
                 self._keywords | {"config": row.config or None},
                 task_id=task_id,
@@ -32,6 +33,9 @@ class Remote:
                 headers={headers.SHARE: self._run_id, "ignore_result": False},
                 retry=False,
             )
+
+    def quota(self) -> PacerView:
+        return PacerControl(self._store, self._app.settings).view(self._keywords["model"], kinds=0)
 
     def results(self, task_ids: Collection[str]) -> dict[str, Meta]:
         """Celery's own records, for the tasks that have ended."""

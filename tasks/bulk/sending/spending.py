@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+from tokenpace.config import Settings
+from tokenpace.gemini.request import WireRequest
 from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call, largest_input, request_features, shown_input
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pricing import STANDARD, Terms
 from tokenpace.limiter.usage import Usage
+from tokenpace.tasks.bulk.embeddings import as_input
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.rows import Row
 
@@ -26,18 +29,27 @@ class RowSize(NamedTuple):
     largest_usd: float = 0.0
     # Why the worker will refuse the row.
     problem: str | None = None
+    # Of its input, the tokens that are priced as media. Only an embedding counts them: they are most of its cost.
+    media_tokens: int = 0
 
     @classmethod
     def refused(cls, problem: str) -> "RowSize":
         return cls(0, 0, 0, True, 0, problem=problem)
 
 
-def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
+def wire_request(settings: Settings, model: str, row: Row) -> WireRequest:
+    """Raises `InvalidRequest`."""
     # The SDK is slow to load, and a run with no maximum cost has no use for it.
-    from tokenpace.gemini.sdk import to_wire
+    from tokenpace.gemini.sdk import embedding_to_wire, to_wire
 
+    if row.embeds:
+        return embedding_to_wire(settings.gemini, model, [as_input(row.contents)], row.config)
+    return to_wire(settings.gemini, model, row.contents, row.config)
+
+
+def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
     try:
-        request = to_wire(limiter.settings.gemini, model, row.contents, row.config)
+        request = wire_request(limiter.settings, model, row)
     except InvalidRequest as error:
         # The worker will refuse it too, at no cost.
         return RowSize.refused(str(error))
@@ -54,6 +66,7 @@ def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
         request.output_max,
         request.terms,
         largest_usd,
+        media_tokens=features.media_tokens if row.embeds else 0,
     )
 
 
@@ -88,15 +101,16 @@ class Ceiling:
         self.could_overshoot = False
 
     def update(self, spent_usd: float, in_flight: list[str], answers: int, most_generated: int) -> None:
+        """`in_flight` has the rows' keys."""
         # A task from an earlier run was sized by nobody, so it takes all the room until it ends.
         unknown = _Reserve(self._max_usd, self._max_usd)
-        self._reserved = {task_id: self._reserved.get(task_id, unknown) for task_id in in_flight}
+        self._reserved = {key: self._reserved.get(key, unknown) for key in in_flight}
         self._free_usd = self._max_usd - spent_usd - sum(each.likely_usd for each in self._reserved.values())
         self._free_at_worst_usd = self._max_usd - spent_usd - sum(each.largest_usd for each in self._reserved.values())
         self._longest_output = most_generated
         self._allowed_output = max(2 * most_generated, COLD_OUTPUT if answers < _WARM_ANSWERS else 0)
 
-    def admit(self, task_id: str, row: Row) -> bool:
+    def admit(self, key: str, row: Row) -> bool:
         size = size_row(self._limiter, self._model, row)
         reserve = needed = self._price(size, self._allowed_output, size.terms.dearest)
         if not self._reserved:
@@ -106,11 +120,13 @@ class Ceiling:
         self.could_overshoot = needed <= self._free_usd and size.largest_usd - self._free_at_worst_usd > overshoot_usd
         if needed > self._free_usd or self.could_overshoot:
             return False
-        self._reserved[task_id] = _Reserve(reserve, size.largest_usd)
+        self._reserved[key] = _Reserve(reserve, size.largest_usd)
         self._free_usd -= reserve
         self._free_at_worst_usd -= size.largest_usd
         return True
 
     def _price(self, size: RowSize, unbounded_output: int, terms: Terms) -> float:
+        if size.media_tokens:
+            return size.largest_usd
         output = unbounded_output if size.output_max is None else size.output_max
         return price_usd(self._limiter, self._model, size.most, output, terms) or 0.0

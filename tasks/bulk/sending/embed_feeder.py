@@ -1,0 +1,110 @@
+"""Feeding a run that embeds: many rows a task, and a task that fails is sent again in halves.
+
+A task is one request, so it has been paid for either wholly or not at all.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from tokenpace.gemini.embed_limits import MOST_INPUTS, high_guess, request_end
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.tasks.bulk.embeddings import as_input, longest_input
+from tokenpace.tasks.bulk.journal import SEAT_MARK, Journal, Note
+from tokenpace.tasks.bulk.rows import Row
+from tokenpace.tasks.bulk.sending.collector import Collector
+from tokenpace.tasks.bulk.sending.feeder import MAX_BYTES, Feeder, task_id_for
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.sending.spending import Ceiling
+from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.verdicts import error_fields
+from tokenpace.tasks.bulk.worklist import Worklist
+
+# A vector's length unless the config sets one, and the most that one of its numbers takes as JSON.
+_DIMENSIONS, _NUMBER_BYTES = 3072, 24
+# Of one task's vectors. It keeps them few enough to come inside the task's result.
+_TASK_BYTES = 8_000_000
+_MOST_IN_FLIGHT = 10_000
+
+Group = list[tuple[Note, Row]]
+
+
+class EmbedFeeder(Feeder):
+    def __init__(
+        self,
+        worklist: Worklist,
+        journal: Journal,
+        remote: Remote,
+        collector: Collector,
+        ceiling: Ceiling | None,
+        source: Source,
+    ) -> None:
+        super().__init__(worklist, journal, remote, collector, ceiling)
+        vector_bytes = max(int(source.config.get("output_dimensionality") or _DIMENSIONS), 1) * _NUMBER_BYTES
+        # Every row in flight may become a vector that waits in Redis, however long this process is away.
+        self._most_in_flight = min(max(MAX_BYTES // vector_bytes, 1), _MOST_IN_FLIGHT)
+        self._most_together = min(max(_TASK_BYTES // vector_bytes, 1), MOST_INPUTS)
+        self._longest = longest_input(source.model)
+        # The tasks in flight that have several rows.
+        self._groups: dict[str, Group] = {}
+
+    def top_up(self, queued: int) -> bool:
+        # Rows that an earlier run sent, or that an outage drops here, are left to the next pass.
+        failed, self._collector.failed_together = self._collector.failed_together, []
+        groups = [self._groups[task] for task in failed if task in self._groups]
+        self._groups = {
+            task: group for task, group in self._groups.items() if group[0][0].task_id in self._journal.notes
+        }
+        self._send_groups([half for group in groups for half in _halves(group)])
+        return super().top_up(queued)
+
+    def _take(self, room: int) -> tuple[Group, bool]:
+        """`room` is in tasks. Waiting until a whole one fits keeps them full."""
+        tasks = min(room, (self._most_in_flight - len(self._journal.notes)) // self._most_together)
+        return super()._take(tasks * self._most_together)
+
+    def _note(self, row: Row) -> Note:
+        """Its size is the text's own, by which it will share the request's cost."""
+        note, text = super()._note(row), row.contents
+        return note._replace(size_bytes=len(text.encode(errors="surrogatepass"))) if isinstance(text, str) else note
+
+    def _send(self, batch: Group) -> None:
+        self._send_groups(list(self._grouped(batch)))
+
+    def _grouped(self, batch: Group) -> Iterator[Group]:
+        quota = self._remote.quota()
+        for goes_alone, run in itertools.groupby(batch, lambda pair: self._goes_alone(pair[1])):
+            pairs, first = list(run), 0
+            texts = [row.contents for _, row in pairs]
+            while first < len(pairs):
+                end = first + 1 if goes_alone else min(request_end(texts, first, quota), first + self._most_together)
+                yield pairs[first:end]
+                first = end
+
+    def _goes_alone(self, row: Row) -> bool:
+        """Media have prices of their own, and only a request's count shows that a long text was cut."""
+        return not isinstance(row.contents, str) or high_guess(row.contents) > self._longest
+
+    def _send_groups(self, groups: list[Group]) -> None:
+        if not groups:
+            return
+        tasks = {task_id_for(note.task_id for note, _ in group): group for group in groups}
+        notes = {
+            task: [note._replace(task_id=f"{task}{SEAT_MARK}{seat}") for seat, (note, _) in enumerate(group)]
+            for task, group in tasks.items()
+        }
+        self._journal.add([*itertools.chain(*notes.values())])
+        ended = self._remote.results(list(tasks))
+        for task, group in tasks.items():
+            rows = [row for _, row in group]
+            if len(rows) > 1:
+                self._groups[task] = list(zip(notes[task], rows, strict=True))
+            if task not in ended:
+                try:
+                    self._remote.send(task, rows[0]._replace(contents=[as_input(row.contents) for row in rows]))
+                    self._queued += 1
+                except InvalidRequest as error:
+                    self._collector.fail(notes[task], error_fields(error.fields.get("kind", "invalid"), str(error)))
+
+
+def _halves(group: Group) -> list[Group]:
+    return [group[: len(group) // 2], group[len(group) // 2 :]]
