@@ -17,8 +17,9 @@ from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.tasks.arguments import InferArguments
+from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.record import HopsFound
-from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
+from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 from tokenpace.tasks.execution import DeliveredTry, deliver, ending_of
 from tokenpace.tasks.vectors import PaidVectors, read_vectors, vectors_key
 
@@ -34,7 +35,8 @@ class Purchase:
         self._store, self._inputs = services.gates.store, arguments.contents
         check_model(self._settings, arguments.model)
         fingerprint = arguments.fingerprint(self._settings.gemini.name)
-        self.paid = PaidVectors(self._store, task, fingerprint, self._settings.result_ttl)
+        mark = arguments.customer and customer_mark(self._settings, arguments.customer)
+        self.paid = PaidVectors(self._store, task, fingerprint, self._settings.result_ttl, mark)
         self._span = range(0)
 
     @property
@@ -69,7 +71,7 @@ class Purchase:
         self.paid.resume()
         try:
             yield
-        except (BudgetExceeded, InvalidRequest, ProviderError, KeyboardInterrupt) as error:
+        except (BudgetExceeded, InvalidRequest, Overloaded, ProviderError, KeyboardInterrupt) as error:
             with suppress(RedisUnavailable):
                 self.paid.set_aside()
             if isinstance(error, InvalidRequest) and error.fields.get("status") and len(self._inputs) > 1:
@@ -105,7 +107,7 @@ class DeliveredEmbed(DeliveredTry):
                     summary = self._buy_next(purchase)
                 except HopsFound:
                     purchase.paid.resume()
-        if summary["count"] * summary["dimensions"] > _MOST_IN_RESULT:
+        if self._record.is_erased or summary["count"] * summary["dimensions"] > _MOST_IN_RESULT:
             return summary
         result = purchase.with_vectors(summary)
         self._delivery.on_ack = self._record.close_step(vectors_key(self._gates.store, self._record.task))
