@@ -95,6 +95,9 @@ def plain(value: Any, from_bytes: Callable[[bytes], str] = as_base64) -> Any:
     if isinstance(value, datetime.datetime):
         # Spreadsheets and pandas hold a date as its midnight.
         return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, datetime.timedelta):
+        # pandas words its own differently.
+        return str(datetime.timedelta(value.days, value.seconds, value.microseconds))
     if hasattr(value, "tolist"):
         # NumPy would give a time in nanoseconds as a bare number.
         is_time = getattr(getattr(value, "dtype", None), "kind", None) == "M"

@@ -1,6 +1,7 @@
 """Rows that a program hands over: a DataFrame, a list, or an iterable that can be read only once."""
 
 import dataclasses
+import importlib
 import itertools
 import os
 import pickle
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+
+_ARROW_ROWS = 256
 
 
 class GivenRows:
@@ -54,6 +57,8 @@ def paths_or_rows(given: Any) -> list[Any] | GivenRows:
         if not given.columns.is_unique:
             raise TypeError("two of its columns have one name")
         return GivenRows(given)
+    if hasattr(given, "__arrow_c_stream__"):
+        return GivenRows(_arrow_rows(given))
     if isinstance(given, Mapping | bytes):
         raise TypeError(f"a {type(given).__name__} is none of these")
     rest = iter(given)
@@ -79,6 +84,17 @@ def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
     names = [str(name) for name in (*levels, *frame.columns)]
     columns = [*map(frame.index.get_level_values, levels), *(frame[name] for name in frame.columns)]
     return (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
+
+
+def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
+    """A table of Arrow or Polars, which as an iterable would give its columns."""
+    try:
+        arrow = importlib.import_module("pyarrow")
+    except ImportError:
+        raise TypeError("an Arrow table needs the extra `tables`: pip install 'tokenpace[tables]'") from None
+    for batch in arrow.RecordBatchReader.from_stream(table):
+        for first in range(0, batch.num_rows, _ARROW_ROWS):
+            yield from batch.slice(first, _ARROW_ROWS).to_pylist(maps_as_pydicts="lossy")
 
 
 def _as_fields(row: Any) -> Any:

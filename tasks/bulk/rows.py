@@ -22,6 +22,10 @@ _LONGEST_KEY = 1000
 # From here on a float cannot tell neighbouring whole numbers apart.
 _LARGEST_EXACT = 2**53
 _FORMAT_SPEC = re.compile(r"([^:]+):[<>^=+\-#\d,._]+[a-z%]?")
+# Blank or invisible, or what a spreadsheet saves as text for a cell whose formula failed.
+_SAYS_NOTHING = re.compile(
+    r"[\s\u200b-\u200f\u2060\ufeff]*+(?:#(?:N/A|NAME\?|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!)\s*)?"
+)
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -145,7 +149,7 @@ class RowMaker:
             values[name] = as_text(value, _utf8)
         # An attachment is enough for a template, but a row that brings its own prompt must have one.
         said = {"prompt": values["prompt"]} if self.recipe.template is None else values
-        if not any(value and not value.isspace() for value in said.values()):
+        if all(map(_SAYS_NOTHING.fullmatch, said.values())):
             raise ValueError(f"nothing in {' or '.join(map(repr, said))}")
         return values
 

@@ -38,6 +38,10 @@ class Source(RowMaker):
         self.common = (EmbedArguments if job.embed else InferArguments).build(["-"], common, settings)
         if job.embed and (given := [option for name, option in _FOR_ANSWERS.items() if name in self.config]):
             raise BulkError(f"an embedding has no use for {' or '.join(given)}; leave that out, or --embed")
+        if (length := self.config.get("output_dimensionality")) is not None and not (
+            type(length) is int and length > 0
+        ):
+            raise BulkError("output_dimensionality must be a whole number above zero")
         if "response_json_schema" in self.config:
             check_schema(self.config["response_json_schema"])
         if self.config:

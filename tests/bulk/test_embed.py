@@ -117,6 +117,8 @@ def test_options_for_answers_are_refused(fleet, files):
     files.write(files.prompts(1))
     with pytest.raises(BulkError, match="no use for --system"):
         bulk.run(files.job(embed=True, config={"system_instruction": "Be brief"}), app=fleet.app)
+    with pytest.raises(BulkError, match="whole number"):
+        bulk.run(files.job(embed=True, config={"output_dimensionality": "3.0"}), app=fleet.app)
     with pytest.raises(BulkError, match="pass --embed"):
         bulk.run(files.job(model=EMBEDDER), app=fleet.app)
     files.input.write_text(json.dumps({"key": "a", "request": {"contents": [{"parts": [{"text": "Hi"}]}]}}))
@@ -138,3 +140,15 @@ def test_shares_add_up_and_follow_the_sizes():
         parts = shares(whole, sizes)
         assert sum(parts) == whole
         assert all(abs(part - whole * size / sum(sizes)) < 1 for part, size in zip(parts, sizes, strict=True))
+
+
+def test_an_erasure_fails_a_whole_request_and_nothing_is_sent_in_halves(fleet, files):
+    files.write(files.prompts(10, "[[latency=1]]"))
+
+    def erase(_):
+        wait_for(files.calls)
+        fleet.limiter.erase(files.tag)
+
+    with pytest.raises(BulkError, match="was erased"):
+        bulk.run(files.job(embed=True, customer=files.tag), app=fleet.app, on_progress=erase)
+    assert [line["error"]["kind"] for line in files.lines().values()] == ["erased"] * 10 and len(files.calls()) == 1

@@ -9,6 +9,7 @@ import zipfile
 
 import openpyxl
 import pandas as pd
+import pyarrow
 import pytest
 
 from tests.bulk.test_inputs import PNG, prompts, read, read_job
@@ -247,3 +248,32 @@ def test_keys_and_fingerprints_are_those_of_the_first_release(tmp_path):
         "dd5b52cc5943d54f2d4b30da": "aa804f4d477c0ca89f7e2bf8",
         "4f7ae41b84d25a5e5c296724": "5415f6ac9bd5198ea0d85de2",
     }
+
+
+def test_a_failed_formula_or_an_invisible_text_is_no_prompt(tmp_path):
+    cells = ["#N/A", " #DIV/0! ", "#NAME?", "\u200b\ufeff", "NA", "null", "#N/A means not available", "#1"]
+    table = "id,text\n" + "".join(f"{number},{cell}\n" for number, cell in enumerate(cells))
+    rows, problems = read(tmp_path / "in.csv", table, template="{text}")
+    assert [row.contents for row in rows.values()] == cells[4:] and len(problems) == 4
+
+
+@pytest.mark.parametrize("name", ["dataset_info.json", "SHA256SUMS", "a.jsonl.crc", "metadata.yaml"])
+def test_what_describes_shards_is_not_sent(tmp_path, name):
+    (folder := tmp_path / "shards").mkdir()
+    (folder / "a.jsonl").write_text(jsonl(ROWS))
+    (folder / name).write_text('{"rows": 2}')
+    rows, problems = read(folder, template=TEMPLATE)
+    assert ({key: row.contents for key, row in rows.items()}, problems) == (PROMPTS, [])
+
+
+def test_an_arrow_table_a_frame_and_parquet_give_the_same_prompts(tmp_path):
+    frame = FRAME.assign(took=pd.to_timedelta([1, 90_000], "s"))
+    frame.to_parquet(tmp_path / "in.parquet")
+    for given in (frame, pyarrow.Table.from_pandas(frame), tmp_path / "in.parquet"):
+        rows, _ = read_job(Job(given, tmp_path / "out.jsonl", template=TEMPLATE + "|{took}"))
+        assert [row.contents for row in rows.values()] == [f"{PROMPTS['1']}|0:00:01", f"{PROMPTS['2']}|1 day, 1:00:00"]
+
+
+def test_utf_32_is_called_that(tmp_path):
+    with pytest.raises(BulkError, match="this is UTF-32"):
+        read(tmp_path / "in.csv", "id,text\n1,a\n".encode("utf-32"), template="{text}")

@@ -101,6 +101,8 @@ def what_it_is(data: bytes) -> str | None:
 def why_not_text(data: bytes, encoding: str | None) -> str:
     if found := what_it_is(data):
         return found
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "this is UTF-32 text; save it as UTF-8"
     if b"\0" in data[:_HEAD_BYTES]:
         return "this is binary data, or UTF-16 text with no byte-order mark, which needs --encoding utf-16le"
     fix = "name its encoding, as in --encoding windows-1252, which is what Excel saves in Western languages"

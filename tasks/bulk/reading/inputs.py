@@ -4,6 +4,7 @@ import functools
 import glob
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,11 @@ LINES_A_FILE = 1 << 40
 _JSONL, _CSV = (".jsonl", ".ndjson"), (".csv", ".tsv")
 # What exports and data sets put beside their shards.
 _BESIDE_SHARDS = ("_", "readme", "license", "manifest")
+_DESCRIBES_SHARDS = re.compile(
+    r"(?:dataset_(?:infos?|dict)|state|meta(?:data)?|schema|info|index|stats)\.(?:json|ya?ml)"
+    r"|(?:checksums?|(?:md5|sha\d+)sums?)(?:\.\w+)?|.*\.(?:crc|md5|sha\d+)",
+    re.IGNORECASE,
+)
 _PEEK_RECORDS = 1000
 
 
@@ -143,7 +149,7 @@ class Inputs:
             is_aside = any(part.lower().startswith(_BESIDE_SHARDS) for part in parts)
             if self.holds_rows(path) and not (is_aside and path.stem.lower() in _BESIDE_SHARDS):
                 shards.append(folder.joinpath(*parts))
-            elif not is_aside:
+            elif not (is_aside or _DESCRIBES_SHARDS.fullmatch(path.name)):
                 return []
         return shards
 

@@ -39,7 +39,7 @@ class EmbedFeeder(Feeder):
         source: Source,
     ) -> None:
         super().__init__(worklist, journal, remote, collector, ceiling)
-        vector_bytes = max(int(source.config.get("output_dimensionality") or _DIMENSIONS), 1) * _NUMBER_BYTES
+        vector_bytes = (source.config.get("output_dimensionality") or _DIMENSIONS) * _NUMBER_BYTES
         # Every row in flight may become a vector that waits in Redis, however long this process is away.
         self._most_in_flight = min(max(MAX_BYTES // vector_bytes, 1), _MOST_IN_FLIGHT)
         self._most_together = min(max(_TASK_BYTES // vector_bytes, 1), MOST_INPUTS)
