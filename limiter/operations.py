@@ -1,5 +1,6 @@
 """The limiter's operations, each of which blocks until Redis has answered."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from functools import partial
@@ -16,6 +17,7 @@ from tokenpace.limiter.estimators import Estimate, Features, Refitter, measure
 from tokenpace.limiter.ledger import Denial, Hold, HoldSize, Settlement, UsageRow, checks, validate_customer
 from tokenpace.limiter.ledger.export import Grouping, usage_rows
 from tokenpace.limiter.pacer import quota_of
+from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.slot import Slot, whole_tokens
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
@@ -36,6 +38,8 @@ class Operations:
         self.store = Store(settings, clock=clock)
         self.gates = gates = Gates(self.store, settings)
         self.ledger, self.pricer, self.inputs, self.holds = gates.ledger, gates.pricer, gates.inputs, gates.holds
+
+        self.pricer_at = functools.cache(lambda label: Pricer(settings.at(label)))
 
         self.ensure_customer = self.ledger.ensure_customer
         self.set_plan = self.ledger.set_plan

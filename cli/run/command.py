@@ -61,6 +61,9 @@ def run(
         int | None, Option(min=1, help="The model's quota, in place of a configuration file.", rich_help_panel=_MODEL)
     ] = None,
     customer: Annotated[str | None, Option(help="Whose budget pays.", rich_help_panel=_MODEL)] = None,
+    fallback: Annotated[
+        bool, Option("--fallback", help="Let the model's fallbacks answer while it is down.", rich_help_panel=_MODEL)
+    ] = False,
     member: Annotated[str | None, Option(help="Which of the customer's users pays.", rich_help_panel=_MODEL)] = None,
     tag: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="Label the calls; repeatable.", rich_help_panel=_MODEL)
@@ -100,6 +103,7 @@ def run(
         model=model,
         config=options.generation_config(generation, instruction, schema, max_output_tokens),
         customer=customer,
+        fallback=fallback,
         member=member,
         tags=options.tags_from(tag or []),
         entitlement=entitlement,

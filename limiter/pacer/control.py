@@ -1,7 +1,7 @@
 """Watching and steering the pacer: quotas, pauses and the last hour's figures."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenpace.config import Settings
@@ -110,6 +110,30 @@ class PacerControl:
 
     def view(self, model: str, kinds: int = 10) -> PacerView:
         return self._store.run(Step(_VIEW, {**self._named(model), "kinds": kinds}, _parse_view))
+
+    def combined(self, model: str, *, by_file: bool = False) -> PacerView:
+        """All of a model's endpoints as one quota. `by_file` puts these settings in place of an earlier file's."""
+        views = []
+        for control in self._everywhere(model):
+            view, table = control.view(model, kinds=0), control._settings.models[model]
+            if by_file and view.source == "file":
+                spend = control._named(model)["file"]["spend"]
+                view = replace(view, tpm=table.tpm, rpm=table.rpm, rpd=table.rpd, window_s=table.window)
+                view = replace(view, spend_per_10m=spend and spend / 1e9)
+            views.append(view)
+        first, *others = [view for view in views if not view.paused_for] or views[:1]
+        for other in others:
+            scale = first.window_s / other.window_s
+            first = replace(
+                first,
+                tpm=first.tpm + round(other.tpm * scale),
+                rpm=first.rpm and other.rpm and first.rpm + round(other.rpm * scale),
+                rpd=first.rpd and other.rpd and first.rpd + other.rpd,
+                spend_per_10m=first.spend_per_10m and other.spend_per_10m and first.spend_per_10m + other.spend_per_10m,
+                window_tokens=first.window_tokens + round(other.window_tokens * scale),
+                calls_today=first.calls_today + other.calls_today,
+            )
+        return first
 
     def history(self, model: str, span_s: int = 3600) -> list[HistoryPoint]:
         """One point for each step of the last `span_s` (two hours are kept), oldest first. The last is unfinished."""

@@ -41,6 +41,7 @@ class Job:
     member: str | None = None
     tags: Mapping[str, str] | None = None
     embed: bool = False
+    fallback: bool = False
 
     def __post_init__(self) -> None:
         if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and 0 < self.max_cost < math.inf):

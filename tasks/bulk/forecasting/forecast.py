@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tokenpace import tasks
 from tokenpace.gemini.embed_limits import request_count
@@ -77,7 +77,8 @@ def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem]
 def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Callable[[Problem], object]) -> Forecast:
     limiter = app.limiter
     workers = app.flows.census().workers
-    view = _quota(app, model, has_workers=bool(workers))
+    # With no worker, Redis has the last one's quota, and the next will bring that of these settings.
+    view = PacerControl(app.limiter.store, app.settings).combined(model, by_file=not workers)
     window = longest_prompt(model, embeds=job.embed)
 
     def sizes_of(rows: Iterable[Row | None]) -> Iterator[tuple[RowSize, int]]:
@@ -169,16 +170,6 @@ def _too_large(app: App, model: str, tokens: int, window: int, view: PacerView) 
     if app.settings.weights(model).weigh(tokens, 0, 0, 0) > view.tpm:
         return f"about {tokens:,} tokens can never fit the quota of {view.tpm:,}; split the text"
     return None
-
-
-def _quota(app: App, model: str, *, has_workers: bool) -> PacerView:
-    """With no worker, Redis has the last one's quota, and the next will bring that of these settings."""
-    view, table = PacerControl(app.limiter.store, app.settings).view(model), app.settings.models[model]
-    if has_workers or view.source != "file":
-        return view
-    return replace(
-        view, tpm=table.tpm, rpm=table.rpm, rpd=table.rpd, spend_per_10m=table.spend_per_10m, window_s=table.window
-    )
 
 
 def _lengths(app: App, job: Job, model: str, worklist: Worklist, view: PacerView) -> Lengths | None:

@@ -127,7 +127,7 @@ class Watch:
         workers = tokens = quota = view = None
         waiting_for = None if outage is None else str(outage)
         if not outage:
-            view, census = self._control.view(self._model), self._app.flows.census()
+            view, census = self._control.combined(self._model), self._app.flows.census()
             tokens, quota = (count * 60 / view.window_s for count in (view.window_tokens, view.tpm))
             workers = len(census.workers)
             if view.paused_for:

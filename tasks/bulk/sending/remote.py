@@ -10,7 +10,7 @@ from tokenpace.tasks.broker.backend import Meta
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.task import EMBED_NAME, TASK_NAME
 
-_KEYWORDS = ("model", "customer", "member", "tags", "entitlement", "lane")
+_KEYWORDS = ("model", "customer", "member", "tags", "entitlement", "lane", "fallback")
 
 
 class Remote:

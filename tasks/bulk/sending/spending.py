@@ -1,5 +1,6 @@
 """Sizing a row before it is sent, and keeping a run under its maximum cost."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from tokenpace.config import Settings
@@ -56,8 +57,12 @@ def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
     request = request.with_output_limit(limiter.settings.models[model].max_output_tokens)
     features = request_features(request, None)
     estimate = limiter.inputs.estimate(model, features)
-    largest, tariff = largest_call(limiter.pricer, request, largest_input(request, features, estimate), features)
-    largest_usd = tariff.cost_nano(largest) / 1e9 if tariff else 0.0
+    largest_usd, most_input = 0.0, largest_input(request, features, estimate)
+    # Any of the model's routes may answer, and the dearest bounds the cost.
+    for name in (model, *limiter.settings.models[model].fallback):
+        for label in limiter.settings.endpoints_of(name):
+            largest, tariff = largest_call(limiter.pricer_at(label), replace(request, model=name), most_input, features)
+            largest_usd = max(largest_usd, tariff.cost_nano(largest) / 1e9 if tariff else 0.0)
     return RowSize(
         estimate.tokens,
         estimate.cautious,
