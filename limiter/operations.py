@@ -1,12 +1,15 @@
 """The limiter's operations, each of which blocks until Redis has answered."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
+from functools import partial
 from typing import Any, Literal
 
 from tokenpace.config import Settings
 from tokenpace.config.fields import suggest
 from tokenpace.limiter.admission import Admission, BudgetNeed, Demand, Gates, Outcome, QuotaNeed, TimedCaller
+from tokenpace.limiter.admission.waiting import Waiting, Wake, wait_in_thread
 from tokenpace.limiter.call import measured
 from tokenpace.limiter.erasure import Erasure, erase
 from tokenpace.limiter.errors import InvalidRequest
@@ -14,6 +17,7 @@ from tokenpace.limiter.estimators import Estimate, Features, Refitter, measure
 from tokenpace.limiter.ledger import Denial, Hold, HoldSize, Settlement, UsageRow, checks, validate_customer
 from tokenpace.limiter.ledger.export import Grouping, usage_rows
 from tokenpace.limiter.pacer import quota_of
+from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.slot import Slot, whole_tokens
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
@@ -34,6 +38,8 @@ class Operations:
         self.store = Store(settings, clock=clock)
         self.gates = gates = Gates(self.store, settings)
         self.ledger, self.pricer, self.inputs, self.holds = gates.ledger, gates.pricer, gates.inputs, gates.holds
+
+        self.pricer_at = functools.cache(lambda label: Pricer(settings.at(label)))
 
         self.ensure_customer = self.ledger.ensure_customer
         self.set_plan = self.ledger.set_plan
@@ -195,8 +201,12 @@ class Operations:
 
     def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
         """Block until a call of `tokens` input tokens may start. Correct the slot once the true count is known."""
-        need = QuotaNeed(quota_of(self.settings, model), whole_tokens(tokens), lane=lane)
-        admission = self.gates.admit(Demand(quota=need), TimedCaller(timeout_s=timeout))
+        return wait_in_thread(partial(self.pacing, model, tokens, lane, timeout))
+
+    def pacing(self, model: str, tokens: int, lane: str, timeout: float | None, wake: Wake) -> Waiting[Slot]:
+        """`pace`, for a caller that does its own sleeping."""
+        need = QuotaNeed(quota_of(self.settings, model), whole_tokens(tokens), lane=lane, model=model)
+        admission = yield from self.gates.admitting(Demand(quota=need), TimedCaller(timeout_s=timeout), wake)
         assert isinstance(admission, Admission)
         return Slot(self.gates, admission)
 

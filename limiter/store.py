@@ -124,12 +124,17 @@ class Store:
                     yield key, match[1]
 
     def now(self) -> float:
-        """Redis's clock, in epoch seconds."""
+        """Redis's own clock, in epoch seconds. It is for dates, and can step."""
         if self._clock is not None:
             return self._clock()
         with self.reachable():
             seconds, micros = self.redis.time()
         return float(seconds + micros / 1e6)
+
+    def steady_now(self) -> float:
+        """The fleet's steady clock, in seconds. Deadlines go by it."""
+        self.chain()
+        return self.clock.steady()
 
     def local_now(self) -> float:
         """This machine's clock: near enough to choose which dates to offer a script."""

@@ -1,8 +1,11 @@
 """The Celery app. It reads its settings on first use, and opens no connection before then."""
 
+import math
 import threading
+import time
 import uuid
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -12,7 +15,7 @@ from kombu.exceptions import OperationalError
 
 from tokenpace.config import Settings, load_settings
 from tokenpace.config.redis_url import parse_redis_url
-from tokenpace.gemini.health import Health
+from tokenpace.gemini.health import ProcessHealth
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.forks import reset_after_fork
@@ -28,11 +31,14 @@ from tokenpace.tasks.broker.record import WAITING_KEPT_S
 from tokenpace.tasks.broker.timing import stamp_times
 from tokenpace.tasks.broker.transport import SHOWN_KEYWORDS
 from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
-from tokenpace.tasks.streaming import InferResult, Readers
+from tokenpace.tasks.reading import Lookout, Presence
+from tokenpace.tasks.result import InferResult
+from tokenpace.tasks.streaming import Readers
 from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME, EmbedTask, InferTask
+from tokenpace.tasks.waits import Waits
 
 if TYPE_CHECKING:
-    from tokenpace.gemini.attempt import Services
+    from tokenpace.gemini.routing.services import Services
 
 
 class App(OwnRedisApp):
@@ -79,18 +85,30 @@ class App(OwnRedisApp):
         """So that a result which is asked for by its id counts as read too."""
         return self.subclass_with_self(InferResult)
 
+    @cached_property
+    def presence(self) -> Presence:
+        return Presence(self.limiter.store, round(self.settings.result_ttl))
+
+    @cached_property
+    def lookout(self) -> Lookout:
+        return Lookout(self.limiter.store, self.backend.final_results, self.backend.long_dropped)
+
+    @cached_property
+    def waits(self) -> Waits:
+        return Waits(self.limiter.store, self.settings, self.backend)
+
     @property
     def services(self) -> "Services":
         with self._services_lock:
             if self._services is None:
-                from tokenpace.gemini.attempt import Services
+                from tokenpace.gemini.routing.services import Services
 
                 self._services = Services(self.limiter.gates)
             return self._services
 
-    def make_inbox(self, threads: int, message_bytes: int = 10**8, health: Health | None = None) -> Inbox:
+    def make_inbox(self, threads: int, message_bytes: int = 10**8, health: ProcessHealth | None = None) -> Inbox:
         return Inbox(
-            self.limiter.store, self.settings, health or Health(), threads=threads, message_bytes=message_bytes
+            self.limiter.store, self.settings, health or ProcessHealth([]), threads=threads, message_bytes=message_bytes
         )
 
     def check_model(self, model: str) -> None:
@@ -148,7 +166,8 @@ class App(OwnRedisApp):
         sent.pop(headers.CUSTOMER, None)
         link_fingerprint = sent.pop(headers.LINK, None)
         options["serializer"] = "json"
-        options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST))
+        overdue_at = math.inf
+        options["result_cls"] = lambda task_id: self._result(task_id, sent.get(headers.REQUEST), overdue_at)
         try:
             args, kwargs = as_json_data(args, kwargs, self.settings)
             arguments = ARGUMENTS[name].build(args, kwargs, self.settings)
@@ -166,11 +185,19 @@ class App(OwnRedisApp):
         if self.inbox is None:
             sent[headers.LINKS] = mark_links(ARGUMENTS, options, fingerprint)
         sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
+        if self.settings.endpoints:
+            sent.setdefault(headers.ENDPOINTS, [endpoint.name for endpoint in self.settings.endpoints.values()])
+        if (deadline_s := arguments.deadline_s) is not None:
+            sent[headers.DEADLINE] = self.limiter.store.steady_now() + _delay_s(options) + deadline_s
+        if arguments.max_wait is not None:
+            task_id = options["task_id"] = options.get("task_id") or str(uuid.uuid4())
+            wait_s = self.waits.left_s(task_id, fingerprint, arguments, delay_s=_delay_s(options), is_sender=True)
+            overdue_at = time.monotonic() + wait_s
         return args, kwargs | {"model": arguments.model}
 
-    def _result(self, task_id: str, fingerprint: str | None) -> InferResult:
+    def _result(self, task_id: str, fingerprint: str | None, overdue_at: float) -> InferResult:
         result = InferResult(task_id, app=self)
-        result.fingerprint = fingerprint
+        result.fingerprint, result.overdue_at = fingerprint, overdue_at
         return result
 
     def _route(self, name: str, *_args: Any, **_options: Any) -> dict[str, str]:
@@ -211,3 +238,11 @@ class App(OwnRedisApp):
             "worker_enable_prefetch_count_reduction": False,
             "worker_send_task_events": True,
         }
+
+
+def _delay_s(options: dict[str, Any]) -> float:
+    """How long the sender asks the task to wait. Celery reads a time with no zone as UTC."""
+    if options.get("countdown") or not (eta := options.get("eta")):
+        return max(options.get("countdown") or 0, 0)
+    moment = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
+    return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from typing import TYPE_CHECKING, Any
 
 from celery import Task
@@ -9,14 +10,16 @@ from celery.exceptions import Ignore
 
 from tokenpace.gemini.caller import ComeBackLater
 from tokenpace.gemini.options import configured_name
+from tokenpace.gemini.routing.deadline import Deadline
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments, as_json_data
 from tokenpace.tasks.broker import Delivery, Inbox, headers
 from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.record import TaskRecord
 from tokenpace.tasks.callers import Unwanted
-from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
-from tokenpace.tasks.streaming import InferResult, StreamWriter
+from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
+from tokenpace.tasks.result import InferResult
+from tokenpace.tasks.streaming import StreamWriter
 
 if TYPE_CHECKING:
     from tokenpace.tasks.execution import DeliveredTry
@@ -29,7 +32,7 @@ _SHOWN = ("usage", "finish_reason", "cost_usd", "waited_s")
 
 
 class InferTask(Task):  # type: ignore[misc]
-    throws = (BudgetExceeded, InvalidRequest, ProviderError)
+    throws = (BudgetExceeded, InvalidRequest, Overloaded, ProviderError)
     # Celery logs this many characters of a result.
     resultrepr_maxsize = 1
 
@@ -72,6 +75,7 @@ class InferTask(Task):  # type: ignore[misc]
         signature.options.setdefault("queue", settings.prefix)
         signature.options["headers"] = {
             headers.ENDPOINT: settings.gemini.name,
+            headers.ENDPOINTS: [endpoint.name for endpoint in settings.endpoints.values()],
             **(signature.options.get("headers") or {}),
         }
         return signature
@@ -96,6 +100,19 @@ class InferTask(Task):  # type: ignore[misc]
 
         return DeliveredTry
 
+    def _deadline(self, arguments: InferArguments, delivery: Delivery) -> Deadline | None:
+        if (whole_s := arguments.deadline_s) is None:
+            return None
+        store, at = self.app.limiter.store, self.request.headers.get(headers.DEADLINE)
+        if at is None:
+            # A stock Celery app sent it, so the time runs from when a worker first saw it.
+            key = store.key("deadline", self.request.id)
+            with store.reachable():
+                store.redis.set(key, store.clock.steady() + whole_s, nx=True, ex=round(whole_s) + 86400)
+                at = store.redis.get(key)
+        ahead = self.app.flows.calls_ahead(delivery.flow) if delivery.flow else 0
+        return Deadline(time.monotonic() + float(at) - store.clock.steady(), whole_s, ahead + 1)
+
     def _try_once(self, arguments: InferArguments, inbox: Inbox, delivery: Delivery) -> dict[str, Any]:
         delivery.begun = True
         sent = self.request.headers = self.request.headers or {}
@@ -109,7 +126,10 @@ class InferTask(Task):  # type: ignore[misc]
         delivery.on_ack = record.close_step()
         stream = StreamWriter(self.app.readers, record.task, sent.get(headers.CUSTOMER)) if arguments.stream else None
         try:
-            return self._try_class()(self.app.services, inbox, delivery, record, stream).run(arguments)
+            # A stock Celery app has no settings, so it names no endpoint and rules out none.
+            endpoints = sent.get(headers.ENDPOINTS, () if headers.PUBLICATION in sent else None)
+            limits = (self.app.waits, self._deadline(arguments, delivery), endpoints)
+            return self._try_class()(self.app.services, inbox, delivery, record, stream, *limits).run(arguments)
         except InvalidRequest as error:
             kind = error.fields.get("kind")
             if kind == "unknown_plan":

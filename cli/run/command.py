@@ -53,11 +53,21 @@ def run(
     generation: Annotated[
         str | None, Option(help='More settings as JSON: {"temperature": 0}.', rich_help_panel=_PROMPT)
     ] = None,
+    embed: Annotated[
+        bool, Option("--embed", help="Get a vector for each row, not an answer.", rich_help_panel=_MODEL)
+    ] = False,
     model: Annotated[str | None, Option(help="Else the configuration's default.", rich_help_panel=_MODEL)] = None,
     tpm: Annotated[
         int | None, Option(min=1, help="The model's quota, in place of a configuration file.", rich_help_panel=_MODEL)
     ] = None,
     customer: Annotated[str | None, Option(help="Whose budget pays.", rich_help_panel=_MODEL)] = None,
+    fallback: Annotated[
+        bool, Option("--fallback", help="Let the model's fallbacks answer while it is down.", rich_help_panel=_MODEL)
+    ] = False,
+    member: Annotated[str | None, Option(help="Which of the customer's users pays.", rich_help_panel=_MODEL)] = None,
+    tag: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Label the calls; repeatable.", rich_help_panel=_MODEL)
+    ] = None,
     entitlement: Annotated[
         str | None, Option(help="Needed if the customer's plan has several.", rich_help_panel=_MODEL)
     ] = None,
@@ -93,6 +103,9 @@ def run(
         model=model,
         config=options.generation_config(generation, instruction, schema, max_output_tokens),
         customer=customer,
+        fallback=fallback,
+        member=member,
+        tags=options.tags_from(tag or []),
         entitlement=entitlement,
         max_cost=max_cost,
         retry_failed=retry_failed,
@@ -102,6 +115,7 @@ def run(
         sheet=sheet,
         attach=attach or (),
         allow_outside=allow_outside,
+        embed=embed,
     )
-    settings = options.settings_for(model, tpm)
+    settings = options.settings_for(model, tpm, embeds=embed)
     raise typer.Exit((session.forecast if dry_run else session.execute)(job, settings))

@@ -11,7 +11,7 @@ from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.reading.decoding import read_text
 
 
-def settings_for(model: str | None, tpm: int | None) -> Settings:
+def settings_for(model: str | None, tpm: int | None, *, embeds: bool = False) -> Settings:
     if not (config_path().exists() or os.environ.get("TOKENPACE_CONFIG")):
         if model is None or tpm is None:
             raise ConfigError("there is no tokenpace.toml here; pass --model and --tpm, or run `tokenpace init`")
@@ -19,7 +19,7 @@ def settings_for(model: str | None, tpm: int | None) -> Settings:
     settings = load_settings()
     if tpm is None:
         return settings
-    model = model or default_model(settings)
+    model = model or default_model(settings, embeds=embeds)
     if not settings.models and settings.redis_url is None:
         return _with_quota(settings.model_dump(exclude_none=True), model, tpm)
     if model not in settings.models or settings.models[model].tpm != tpm:
@@ -44,6 +44,17 @@ def text_or_file(option: str, text: str | None, file: Path | None) -> str | None
         raise BulkError(f"{option} takes the text itself, and {text} is a file; pass it as {option}-file")
     # Editors end a file with a newline that nobody meant as part of the prompt.
     return text if file is None else read_text(file).rstrip("\n")
+
+
+def tags_from(pairs: list[str]) -> dict[str, str] | None:
+    tags: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise BulkError(f"--tag takes KEY=VALUE, as in --tag feature=backfill, not {pair!r}")
+        if tags.setdefault(name, value) != value:
+            raise BulkError(f"--tag {name!r} is given twice; a tag has one value")
+    return tags or None
 
 
 def generation_config(

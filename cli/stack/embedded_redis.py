@@ -54,7 +54,7 @@ def ensure_keeper() -> bool:
             if not can_lock(address.parent / KEEPER, fcntl.LOCK_SH):
                 return False
         # Half, since rewriting the append-only file can double the use.
-        arguments = [_server_program(), str(address), str(lock.fileno()), str(memory_bytes() // 2)]
+        arguments = [server_program(), str(address), str(lock.fileno()), str(memory_bytes() // 2)]
         with address.with_suffix(".log").open("ab") as log:
             keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenpace.cli.stack.keeper", *arguments],
@@ -68,7 +68,7 @@ def ensure_keeper() -> bool:
     return True
 
 
-def _server_program() -> str:
+def server_program() -> str:
     """An older Redis starts well, and fails only when a worker takes its first task."""
     problem = "neither redis-server nor valkey-server is on PATH; install one"
     for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):

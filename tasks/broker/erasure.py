@@ -44,6 +44,7 @@ def erase_tasks(store: Store, settings: Settings, customer: str, *, dry_run: boo
     counts["results"] = eraser.results()
     if not dry_run:
         eraser.streams()
+        eraser.vectors()
         eraser.chord_parts()
     return counts
 
@@ -103,6 +104,15 @@ class _TaskEraser:
                     if any(fields.get("mark") == self._mark for _, fields in self._store.redis.xrange(key, count=1)):
                         self._store.redis.unlink(key)
 
+    def vectors(self) -> None:
+        """Those that `embed` has paid for and that are in no result."""
+        for kind in ("vectors", "vectors-spare"):
+            for keys in self._store.key_pages(self._store.key(kind, "*")):
+                with self._store.reachable():
+                    for key in keys:
+                        if self._store.redis.hget(key, "mark") == self._mark:
+                            self._store.redis.unlink(key)
+
     def chord_parts(self) -> None:
         """Until a chord is complete, Celery keeps a second copy of each of its tasks' results."""
         for keys in self._store.key_pages(f"{RedisBackend.group_keyprefix}*.j"):
@@ -118,7 +128,7 @@ class _TaskEraser:
 
     def _is_own(self, name: str) -> bool:
         flow = Flow.parse(name)
-        return flow is not None and flow.whose.partition("\n")[0] == self._customer
+        return flow is not None and flow.customer == self._customer
 
     def _own_task(self, message: str) -> str | None:
         with suppress(ValueError, TypeError, LookupError, AttributeError):

@@ -17,8 +17,8 @@ def stamp_times(store: Store, options: dict[str, Any]) -> None:
     sent = options["headers"] = dict(options.get("headers") or {})
     sent.pop(headers.TIMES, None)
     if seconds := {name: float(span) for name, span in spans.items() if isinstance(span, Real)}:
-        store.chain()
-        sent[headers.TIMES] = {name: store.clock.steady() + span for name, span in seconds.items()}
+        now = store.steady_now()
+        sent[headers.TIMES] = {name: now + span for name, span in seconds.items()}
 
 
 def seconds_until(name: str, sent: Mapping[str, Any], clock: FleetClock) -> float | None:

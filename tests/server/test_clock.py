@@ -29,9 +29,7 @@ def step_redis(monkeypatch, redis_server):
     return lambda seconds: redis_server.client.incrby("stepped", seconds)
 
 
-def steady(one):
-    one.chain()
-    return one.clock.steady()
+steady = Store.steady_now
 
 
 def test_the_steady_clock_ignores_steps_either_way_in_every_process(make_settings, step_redis):

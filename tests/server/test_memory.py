@@ -1,5 +1,6 @@
 """Redis never fills up: read results go, and new tasks are refused, while all else still works."""
 
+import asyncio
 import random
 
 import pytest
@@ -75,6 +76,8 @@ def test_a_result_dropped_long_ago_still_gives_an_error(app, small):
     assert app.infer.AsyncResult("t1").ready()
     with pytest.raises(ResultDropped):
         app.infer.AsyncResult("t0").get(timeout=30)
+    with pytest.raises(ResultDropped):
+        asyncio.run(app.infer.AsyncResult("t3").aget(timeout=30))
     app.infer.apply_async(["Sent anew"], task_id="t2")
     for task in ("t2", "never-sent"):
         with pytest.raises(StillWaiting):
