@@ -7,6 +7,7 @@ from typing import Any
 
 import redis
 from celery import states
+from celery.app.task import Context
 from celery.backends.redis import RedisBackend
 
 from tokenpace.limiter.forks import reset_after_fork
