@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, 
 
 from tokenpace import tasks
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.server_check import check_server
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.job import Job, file_errors
 from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.output import output_of
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.display import Display
+from tokenpace.tasks.bulk.sending.embed_feeder import EmbedFeeder
 from tokenpace.tasks.bulk.sending.feeder import Feeder
 from tokenpace.tasks.bulk.sending.own_stack import OwnStack, has_fleet, own_queue
 from tokenpace.tasks.bulk.sending.progress import NO_WORKER, Progress, Stop, Summary, Watch
@@ -55,6 +57,7 @@ def run(
         # A foreign file is refused before anything is put beside it.
         next(output.read(), None)
         journal = stack.enter_context(closing(Journal(job.journal_path)))
+        journal.refuse_erased(job.customer)
         worklist = stack.enter_context(closing(Worklist(job, source, output, journal.keys)))
         for problem in worklist.problems():
             on_problem(problem)
@@ -67,7 +70,8 @@ def run(
         collector.write_bad_rows()
         ceiling = None if job.max_cost is None else Ceiling(app.limiter, source.model, job.max_cost)
         watch = Watch(app, source.model, worklist, ceiling, has_own_worker=own_worker)
-        loop = _Loop(worklist, journal, remote, collector, Feeder(worklist, journal, remote, collector, ceiling))
+        parts = worklist, journal, remote, collector
+        loop = _Loop(*parts, EmbedFeeder(*parts, ceiling, source) if job.embed else Feeder(*parts, ceiling))
         if worklist.left or journal.notes:
             own = OwnStack(app.settings, queue if own_worker else None)
 
@@ -82,9 +86,12 @@ def run(
                 (on_progress or display.progress)(progress)
 
             with own, while_sending or nullcontext(), closing(display):
+                check_server(app.limiter.store)
                 # An unknown customer or an unreachable Redis would otherwise fail, or hold up, every row.
                 app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
                 loop.run(stop, report)
+            # The erasure may have met the last rows, or a run that was stopping.
+            journal.refuse_erased(job.customer)
         if (offsets := worklist.offsets_to_keep()) is not None:
             output.compact(offsets)
         return Summary(
@@ -148,6 +155,7 @@ class _Loop:
             self._audit_at = time.monotonic() + _AUDIT_S
         else:
             self._collector.collect(skip_newest=queued)
+        self._journal.refuse_erased(self._remote.customer)
         if self._collector.denial:
             self.stopped = "budget"
             return True

@@ -44,8 +44,8 @@ def assert_slow_call_was_answered(app):
 def test_up_revives_what_dies_and_stops_warm(machine, app, standin):
     machine.add_users_modules()
     (machine.folder / "redis.py").write_text("raise SystemExit('imported the own redis.py of the user')")
-    up = machine.start(TOKENPACE, "up", "--port", "0")
-    page, port = re.search(r"http://127.0.0.1:(\d+)/tokenpace", wait_for_output(up, "Ready.")).group(0, 1)
+    up = machine.start(TOKENPACE, "up", "--port", "0", env={"FLOWER_URL_PREFIX": "flower"})
+    page, port = re.search(r"is at (http://127.0.0.1:(\d+)\S+)", wait_for_output(up, "Ready.")).groups()
 
     children = machine.processes().keys() - {up.pid}
     assert len(children) == 4

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,12 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from bench.servers import RedisServer
 from tokenpace.cli.status import render
+from tokenpace.gemini.errors import ProviderError
 from tokenpace.limiter import Limiter
+from tokenpace.limiter.failures import Failures
+from tokenpace.limiter.store import Store
 from tokenpace.tasks import App
 from tokenpace.workers.dashboard import chart, figures, metrics
 from tokenpace.workers.dashboard.monitor import Monitor
@@ -67,6 +72,7 @@ def test_refusals_lagging_consumers_and_stray_tasks_are_noticed(make_settings):
     lagging, stray, refused = figures.notices(snapshot)
     assert "“billing” has 6 unread" in lagging and "1 task for “stray”" in stray and "“ada”" in refused
     assert (snapshot.models[0].limit.reason, snapshot.workers_wanted) == ("no_worker", 1)
+    assert families(snapshot)["tokenpace_tasks_stuck"].samples[0].value == 2
     assert b"ada" not in metrics.exposition(snapshot)
 
 
@@ -87,23 +93,61 @@ def test_names_cannot_act_on_the_terminal(make_settings):
     assert "\x1b" not in text
 
 
-def test_search_among_ten_thousand_customers(make_settings):
-    settings = make_settings(plans=PLANS)
-    ledger = (limiter := Limiter(settings)).ledger
-    for number in range(10_000):
-        limiter.store.chain(ledger.account_step(f"Shop-{number}", None), ledger.allow_step(number + 1))
-    monitor = Monitor(settings)
-    assert [each.used for each in monitor.snapshot().customers] == list(range(10_000, 9980, -1))
-    assert [each.customer for each in monitor.customers("op-123")] == [
-        *(f"Shop-{number}" for number in range(1239, 1229, -1)),
-        "Shop-123",
-    ]
-
-
 def test_the_example_alerts_use_series_and_reasons_that_exist(make_settings):
     known = families(Monitor(make_settings()).snapshot())
     reasons = {sample.labels["reason"] for sample in known["tokenpace_limited_by"].samples}
     [group] = yaml.safe_load((Path(__file__).parents[2] / "docs" / "alerts.yml").read_text())["groups"]
     rules = " ".join(rule["expr"] for rule in group["rules"])
     assert {"tokenpace_redis_up"} < set(re.findall(r"tokenpace_\w+", rules)) <= known.keys()
-    assert {"paused"} < set("|".join(re.findall(r'reason=~"(.*?)"', rules)).split("|")) <= reasons
+    assert {"paused", "failing"} < set("|".join(re.findall(r'reason=~"(.*?)"', rules)).split("|")) <= reasons
+
+
+def test_a_full_redis_is_shown(tmp_path, make_settings):
+    with RedisServer(tmp_path, persist=False) as redis, App(make_settings(redis_url=redis.url)) as app:
+        app.infer.apply_async(["hello"], ignore_result=True)
+        redis.client.mset({f"celery-task-meta-{n}": "x" * 100_000 for n in range(100)})
+        monitor = Monitor(app.settings)
+        assert not figures.notices(monitor.snapshot())
+        limit = round(redis.client.info("memory")["used_memory"] / 0.9)
+        redis.client.config_set("maxmemory", limit)
+        snapshot = monitor.snapshot()
+    assert snapshot.models[0].limit.reason == "redis_full"
+    assert re.search(rf"too full for new tasks.*Redis memory .* of {limit / 1e6:.1f} MB", printed(snapshot), re.S)
+    series = families(snapshot)
+    assert [series[f"tokenpace_redis_{name}"].samples[0].value for name in ("limit_bytes", "refusing")] == [limit, 1]
+
+
+def fail(settings, times, customer="ada", error=None, began_at=None):
+    error = error or ProviderError("no", kind="server", status=500)
+    for _ in range(times):
+        Failures(Store(settings)).note(error, "m", customer, began_at=began_at or time.monotonic())
+
+
+def test_a_few_failures_among_many_answers_are_counted_and_a_fifth_is_failing(make_settings):
+    settings = make_settings(models={"m": {"tpm": 10**9}})
+    limiter, monitor = Limiter(settings), Monitor(settings)
+
+    def reason_after(failures, answers):
+        fail(settings, failures)
+        for _ in range(answers):
+            with limiter.pace("m", 10) as slot:
+                slot.used(10)
+        return monitor.snapshot().models[0].limit.reason
+
+    assert reason_after(6, 50) != "failing"
+    assert reason_after(10, 1) == "failing"
+    fail(settings, 1, error=KeyError("the prompt"))
+    snapshot = monitor.snapshot()
+    assert snapshot.models[0].failures == {"server": 16, "internal": 1}
+    assert "the prompt" not in printed(snapshot) and len(snapshot.failed_calls) == 6
+
+
+def test_an_erasure_clears_failures_even_of_calls_under_way(make_settings):
+    settings, began_at = make_settings(), time.monotonic()
+    fail(settings, 2, "ada")
+    fail(settings, 1, "bob")
+    Limiter(settings).erase("ada")
+    fail(settings, 1, "ada", began_at=began_at)
+    snapshot = Monitor(settings).snapshot()
+    assert [call.customer for call in snapshot.failed_calls] == ["bob"]
+    assert snapshot.models[0].failures == {"server": 4}

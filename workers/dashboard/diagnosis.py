@@ -42,6 +42,7 @@ class Diagnosis:
     ended_by: Bottleneck | None = None
     # Where the quota is, if the model has several endpoints.
     open_endpoints: Sequence[str] = ()
+    is_redis_full: bool = False
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -58,8 +59,8 @@ class Diagnosis:
 
     @cached_property
     def limit(self) -> Bottleneck:
-        found = self._pause() or self.ended_by or self._no_worker() or self._threads() or self._slowed()
-        return found or self._quota() or self._budget() or self._rest()
+        found = self._pause() or self.ended_by or self._redis_full() or self._no_worker() or self._threads()
+        return found or self._slowed() or self._quota() or self._budget() or self._rest()
 
     @property
     def threads_to_fill(self) -> int | None:
@@ -80,7 +81,7 @@ class Diagnosis:
         if not backlog:
             return 0.0
         # Behind a budget, the model's rate says nothing about the customer's.
-        is_stalled = reason in ("paused", "failing", "no_worker", "budget_wait", "budget_refused")
+        is_stalled = reason in ("paused", "failing", "redis_full", "no_worker", "budget_wait", "budget_refused")
         if is_stalled or (view.rpd and backlog > view.rpd - view.calls_today):
             return None
         if reason in ("token_quota", "request_quota", "spend_rate", "slowed") and (view.bound_by or view.paused_for):
@@ -95,6 +96,12 @@ class Diagnosis:
         # With no worker there will be no trial call.
         is_untried = self.view.resumes_in_s == 0 and self.tasks.queued and not self.census.workers
         return None if is_untried else paused(self.model, self.view)
+
+    def _redis_full(self) -> Bottleneck | None:
+        if not (self.is_redis_full and self.tasks.queued):
+            return None
+        fix = "get() or forget() them, or raise maxmemory"
+        return Bottleneck("redis_full", f"Redis is nearly full of unread results, so workers take no tasks; {fix}.")
 
     def _no_worker(self) -> Bottleneck | None:
         workers = self.census.workers

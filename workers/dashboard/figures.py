@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+from tokenpace.tasks.broker.memory import BULK_WAITS, RedisMemory
 from tokenpace.workers.dashboard import causes
 from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot
-from tokenpace.workers.dashboard.wording import UNKNOWN, count, duration, money, names, overshoot_advice, short
+from tokenpace.workers.dashboard.wording import UNKNOWN, count, duration, money, names, overshoot_advice, short, size
 
 _TONES = {
     **dict.fromkeys(("token_quota", "request_quota"), "good"),
-    **dict.fromkeys(("paused", "daily_quota", "no_worker", "failing"), "bad"),
+    **dict.fromkeys(("paused", "daily_quota", "no_worker", "failing", "redis_full"), "bad"),
     **dict.fromkeys(("arriving", "empty"), "quiet"),
 }
 _QUOTA_SOURCES = {"file": "", "operator": ", set by an operator", "provider": ", as named in a 429"}
@@ -60,6 +61,11 @@ def notices(snapshot: Snapshot) -> list[str]:
         for each in model.endpoints
         if not each.is_open and len(model.endpoints) > 1
     ]
+    if snapshot.memory.is_refusing:
+        found.append(
+            "Redis is too full for new tasks, so .delay() raises RedisFull. "
+            "Let the backlog shrink, get() or forget() results, or raise maxmemory."
+        )
     if snapshot.bounded_customers:
         found.append(overshoot_advice(snapshot.bounded_customers))
     if snapshot.refused_customers:
@@ -79,6 +85,7 @@ def fleet(snapshot: Snapshot) -> list[Figure]:
             period + ", which is reached" * snapshot.is_cap_reached + ", priced calls only" * snapshot.has_unpriced,
             "bad" if snapshot.is_cap_reached else None,
         ),
+        _memory(snapshot.memory),
     ]
     if snapshot.customers_out or snapshot.customers_near:
         note = f"customers, and {snapshot.customers_near:,} near it"
@@ -157,6 +164,12 @@ def _quota_used(model: ModelStatus) -> Figure:
     if len(model.endpoints) > 1 and not all(each.is_open for each in model.endpoints):
         note += ", of the open endpoints' quota"
     return Figure("Quota used", f"{usage.quota_used:.0%}", note)
+
+
+def _memory(memory: RedisMemory) -> Figure:
+    note = f"of {size(memory.limit_bytes)}; results are about {memory.results_share:.0%} of it"
+    tone = "bad" if memory.is_refusing else "warn" if memory.room_bytes(BULK_WAITS) < 0 else None
+    return Figure("Redis memory", size(memory.used_bytes), note, tone)
 
 
 def _failed(model: ModelStatus) -> Figure:

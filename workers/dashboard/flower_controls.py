@@ -8,8 +8,8 @@ from flower.api.workers import ListWorkers
 from flower.views import BaseHandler
 from flower.views.workers import WorkerView
 from tornado import web
-from tornado.routing import URLSpec
 from tornado.options import options
+from tornado.routing import URLSpec
 
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.workers.dashboard import access

@@ -13,6 +13,7 @@ from tokenpace.limiter.pacer import quota_of
 from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.store import Store
 from tokenpace.tasks.broker import Census, Flows
+from tokenpace.tasks.broker.memory import RedisMemory, redis_memory
 from tokenpace.tasks.broker.whereabouts import TaskFinder
 from tokenpace.workers.dashboard import causes, pauses, task_report
 from tokenpace.workers.dashboard.causes import Refusal
@@ -53,6 +54,7 @@ class _Shared(NamedTuple):
     failure_counts: list[FailureCount]
     failed_calls: list[FailedCall]
     capped: Bottleneck | None
+    memory: RedisMemory
 
 
 class Monitor:
@@ -80,6 +82,7 @@ class Monitor:
             self._failures.counts(),
             self._failures.latest(_FAILURES_EACH),
             causes.deployment_capped(spend) if cap and cap.level == "out" else None,
+            redis_memory(self.store),
         )
         models = [self._model(name, shared) for name in self._settings.models]
         refused = list(dict.fromkeys(each.customer for each in shared.refusals))
@@ -104,6 +107,7 @@ class Monitor:
             stranded=census.stranded,
             workers_out={each.name: each.fault for each in census.workers if each.is_out and each.fault},
             workers_lacking={each.name: each.unknown for each in census.workers if each.unknown},
+            memory=shared.memory,
             holds=self._ledger.totals(),
             spend=spend,
             is_cap_reached=shared.capped is not None,
@@ -154,6 +158,7 @@ class Monitor:
             [customer for customer, model in shared.overshoot_waits if model == name],
             shared.capped or causes.failing(counts, failed, whole.view, whole.history),
             [label for label, route in routes.items() if route.is_open and len(routes) > 1],
+            shared.memory.is_holding_workers,
         )
         endpoints = [self._endpoint(name, label, route) for label, route in routes.items()]
         quota = quota_of(settings, name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tokenpace.config import Settings
 from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.pacer import HistoryPoint, PacerControl, PacerView
+from tokenpace.limiter.pacer.control import summed
 from tokenpace.limiter.store import Store
 from tokenpace.workers.dashboard.load import Load, measure
 
@@ -37,6 +38,9 @@ def read_route(store: Store, settings: Settings, model: str) -> Reading:
     """`settings` are one endpoint's view."""
     control = PacerControl(store, settings)
     view, history = control.view(model), control.history(model)
+    # The view has the steady clock's times, and everything that they are compared with here is a date.
+    offset_s, answered_at = store.clock.offset_s, view.last_answer_began_at
+    view = replace(view, at=view.at - offset_s, last_answer_began_at=answered_at and answered_at - offset_s)
     fault = Failures(store).route_fault(settings.route_name(model))
     cause = fault.cause if fault and fault.at > (view.last_answer_began_at or 0) else None
     return Reading(view, history, measure(view, history, control.windows(model)), cause)
@@ -59,33 +63,23 @@ def combined(routes: Sequence[Reading]) -> Reading:
 
 
 def _summed_view(routes: Sequence[Reading], quota_per_minute: float) -> PacerView:
-    views = [route.view for route in routes]
-    if len(views) == 1:
-        return views[0]
     # The means are those of the route that answered last.
-    latest = max(views, key=lambda view: view.last_answer_began_at or 0)
+    views = sorted((route.view for route in routes), key=lambda view: -(view.last_answer_began_at or 0))
     return replace(
-        latest,
-        tpm=round(quota_per_minute),
-        rpm=round(sum((view.rpm or 0) * 60 / view.window_s for view in views)) if all(v.rpm for v in views) else None,
-        rpd=sum(view.rpd or 0 for view in views) if all(view.rpd for view in views) else None,
-        spend_per_10m=sum(v.spend_per_10m or 0 for v in views) if all(v.spend_per_10m for v in views) else None,
-        window_s=60.0,
+        summed(views),
         source=next((view.source for view in views if view.source != "file"), "file"),
-        factor=min(sum(r.quota_per_minute * r.view.factor for r in routes) / quota_per_minute, 1.0),
+        factor=min(sum(route.quota_per_minute * route.view.factor for route in routes) / quota_per_minute, 1.0),
         slowed_by=next((view.slowed_by for view in views if view.slowed_by), None),
         bound_by=next((view.bound_by for view in views if view.bound_by), None),
-        window_tokens=sum(view.window_tokens for view in views),
-        calls_today=sum(view.calls_today for view in views),
     )
 
 
 def _summed_history(routes: Sequence[Reading]) -> list[HistoryPoint]:
     """A step can end between two readings, so points are matched by their time."""
     by_time = [{point.at: point for point in route.history} for route in routes]
-    summed = []
+    total = []
     for first in routes[0].history:
         points = [history[first.at] for history in by_time if first.at in history]
         figures = ("tokens", "calls", "refused", "cost_usd", "unpriced")
-        summed.append(replace(first, **{name: sum(getattr(point, name) for point in points) for name in figures}))
-    return summed
+        total.append(replace(first, **{name: sum(getattr(point, name) for point in points) for name in figures}))
+    return total

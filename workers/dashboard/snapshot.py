@@ -7,10 +7,11 @@ from tokenpace.limiter.failures import FailedCall
 from tokenpace.limiter.ledger import Spend, Totals, UnknownOutcome
 from tokenpace.limiter.ledger.standings import Standing
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
+from tokenpace.tasks.broker.memory import RedisMemory
 
 Reason = Literal[
     "token_quota", "request_quota", "spend_rate", "daily_quota", "slowed", "paused", "failing",
-    "budget_wait", "budget_refused", "no_worker", "threads", "slow_workers", "arriving", "empty",
+    "budget_wait", "budget_refused", "redis_full", "no_worker", "threads", "slow_workers", "arriving", "empty",
 ]  # fmt: skip
 
 
@@ -115,6 +116,7 @@ class Snapshot:
     # By name, why a worker has taken itself out, and why one leaves some tasks to others.
     workers_out: dict[str, str]
     workers_lacking: dict[str, list[str]]
+    memory: RedisMemory
     holds: Totals
     spend: Spend
     is_cap_reached: bool
@@ -154,6 +156,7 @@ class Snapshot:
         models = [{name: value for name, value in asdict(model).items() if name != "history"} for model in self.models]
         return vars(self) | {
             "models": models,
+            "memory": asdict(self.memory) | {"is_refusing": self.memory.is_refusing},
             "holds": self.holds._asdict(),
             "spend": self.spend._asdict() | {"used_usd": self.spend_usd},
             "customers": [each.to_dict() for each in self.customers],

@@ -89,7 +89,7 @@ def _absence(found: Whereabouts) -> str:
         return f"It has no result, and is not among the first {MOST_READ:,} queued messages."
     if found.is_pending:
         return "Its id is taken, but it has no message: it waits for an earlier task of its chain, or was purged."
-    return "Redis has no such task. The id is wrong, or its result has expired or was not kept."
+    return "Redis has no such task. The id is wrong, or its result has expired, was dropped or was not kept."
 
 
 def _wait(found: Whereabouts, snapshot: Callable[[], Snapshot]) -> str:

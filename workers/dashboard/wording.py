@@ -45,6 +45,10 @@ def short(number: float) -> str:
     return f"{number:.0f}"
 
 
+def size(number: int) -> str:
+    return f"{number / 1e9:,.1f} GB" if number >= 1e9 else f"{number / 1e6:,.1f} MB"
+
+
 def names(customers: Sequence[str]) -> str:
     shown = ", ".join(f"“{customer}”" for customer in customers[:3])
     return f"{shown} and {len(customers) - 3:,} more" if len(customers) > 3 else shown

@@ -22,7 +22,7 @@ for i, name in ipairs(A.meters) do
   local own = redis.call('HMGET', Ledger.key(name[1]), 'meter:' .. name[2], 'purse', 'plan')
   local meter, grants = Ledger.meter(own[1]), {}
   for _, grant in ipairs(meter.grants or {}) do
-    if Ledger.granted({grants = {grant}}, NOW_US) > 0 then grants[#grants + 1] = grant end
+    if Ledger.granted({grants = {grant}}, WALL_US) > 0 then grants[#grants + 1] = grant end
   end
   local from, to = Ledger.period(Ledger.account(name[1], name[2], own[3]).rule.reset, Ledger.today())
   rows[i] = {
