@@ -20,6 +20,36 @@ groups:
         labels: {severity: page}
         annotations: {summary: "{{ $labels.model }} has a backlog and sends nothing: {{ $labels.reason }}."}
 
+      - alert: TokenpaceCallsFailing
+        expr: tokenpace_limited_by{reason=~"failing"} == 1
+        for: 1m
+        labels: {severity: page}
+        annotations: {summary: "Calls to {{ $labels.model }} fail for good. `tokenpace status` gives the cause."}
+
+      - alert: TokenpaceEndpointClosed
+        expr: tokenpace_endpoint_open == 0 and on (model) tokenpace_allowed_tokens_per_minute > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "{{ $labels.endpoint }} does not serve {{ $labels.model }}, and its other endpoints do."}
+
+      - alert: TokenpaceTasksStuck
+        expr: tokenpace_tasks_stuck > 0 and tokenpace_workers > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "Tasks are queued that none of the running workers can take."}
+
+      - alert: TokenpaceWorkerOut
+        expr: tokenpace_workers_out > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "A worker has taken itself out, since its calls fail and the others' do not."}
+
+      - alert: TokenpaceRedisFull
+        expr: tokenpace_redis_refusing == 1
+        for: 1m
+        labels: {severity: page}
+        annotations: {summary: "Redis is too full for new tasks."}
+
       - alert: TokenpaceQuotaUnused
         expr: tokenpace_limited_by{reason=~"threads|slow_workers"} == 1
         for: 10m
@@ -36,6 +66,11 @@ groups:
         expr: tokenpace_period_spend_usd > 0.9 * tokenpace_period_cap_usd
         labels: {severity: ticket}
         annotations: {summary: "Nine tenths of the deployment's spend cap are used."}
+
+      - alert: TokenpaceSpendCapReached
+        expr: tokenpace_period_cap_reached == 1
+        labels: {severity: page}
+        annotations: {summary: "The deployment's spend cap is reached, so every customer's calls are refused."}
 
       - alert: TokenpaceHoldsTooSmall
         expr: tokenpace_hold_coverage_ratio < 0.8

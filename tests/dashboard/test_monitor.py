@@ -130,8 +130,7 @@ def test_a_few_failures_among_many_answers_are_counted_and_a_fifth_is_failing(ma
     def reason_after(failures, answers):
         fail(settings, failures)
         for _ in range(answers):
-            with limiter.pace("m", 10) as slot:
-                slot.used(10)
+            limiter.pace("m", 10).correct(10)
         return monitor.snapshot().models[0].limit.reason
 
     assert reason_after(6, 50) != "failing"

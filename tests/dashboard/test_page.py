@@ -81,7 +81,7 @@ def test_a_failure_from_before_flower_started_has_its_reason(stack):
     expect(stack.page.locator("#tp-task")).to_have_attribute("data-state", "failed")
     expect(stack.page.locator("#tp-task")).to_contain_text("Invalid value at")
     shown = command(stack, "task", stack.early.id).output
-    assert shown.startswith("failed\nInvalidRequest: Invalid value") and PROMPT not in shown + stack.page.content()
+    assert shown.startswith("failed\nInvalidRequest: HTTP 400") and PROMPT not in shown + stack.page.content()
     assert stack.http.get("task/mistyped").status_code == 404
     assert command(stack, "task", "mistyped").exit_code == 1
 
@@ -218,7 +218,9 @@ def test_two_endpoints_fill_at_once_and_fit_a_phone(stack):
 def test_the_list_is_true_after_an_outage_whose_banner_stays_in_view(stack):
     fleet, page = stack.fleet, stack.page
     page.goto(stack.url)
-    page.locator("#tp-customers td").last.scroll_into_view_if_needed()
+    expect(page.locator("#tp-customers a").last).to_be_visible()
+    page.evaluate("scrollTo({top: document.body.scrollHeight, behavior: 'instant'})")
+    assert page.evaluate("scrollY") > 800
     jobs = [fleet.infer.delay(f"[[latency=1]] in flight {n}") for n in range(5)]
     wait_for(lambda: len(sent(fleet, "in flight")) == 5)
     stack.redis.stop()
