@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _WATCH_EVERY_S = 2.0
 _ROWS = 10
+# A number that is broken over two lines reads as another.
+_AMOUNTS = {"Used", "Held", "Limit", "Grants", "Left", "Charged"}
 _COLOURS = {"good": "green", "quiet": "default", "warn": "yellow", "bad": "red"}
 
 
@@ -162,18 +164,22 @@ def _grid(figures: Sequence["Figure"]) -> "RenderableType":
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> "RenderableType":
-    """A terminal is narrow, so empty columns go, and a message has a line of its own below its row."""
+    """A terminal is narrow, so columns that say little go, and a message has a line of its own below its row."""
     from rich.console import Group
     from rich.padding import Padding
-    from rich.table import Table
+    from rich.table import Column, Table
 
     from tokenpace.workers.dashboard.tables import NONE
 
     if columns[-1] == "Message":
         lines = [(_text("  ".join(cell for cell in row[:-1] if cell != NONE)), _text(row[-1], "dim")) for row in rows]
         return Group(*(part for head, message in lines for part in (head, Padding(message, (0, 0, 0, 4)))))
-    kept = [index for index in range(len(columns)) if any(row[index] != NONE for row in rows)]
-    table = Table(*(columns[index] for index in kept), box=None, pad_edge=False, padding=(0, 1), header_style="dim")
+    left_out = {"Plan", *(name for index, name in enumerate(columns) if {row[index] for row in rows} == {NONE})}
+    if "Entitlement" in columns and len({row[columns.index("Entitlement")] for row in rows}) == 1:
+        left_out.add("Entitlement")
+    kept = [index for index, name in enumerate(columns) if name not in left_out]
+    headers = [Column(columns[index], no_wrap=columns[index] in _AMOUNTS) for index in kept]
+    table = Table(*headers, box=None, pad_edge=False, header_style="dim")
     for row in rows:
         table.add_row(*(_text(row[index]) for index in kept))
     return table

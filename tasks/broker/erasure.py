@@ -44,7 +44,7 @@ def erase_tasks(store: Store, settings: Settings, customer: str, *, dry_run: boo
     counts["results"] = eraser.results()
     if not dry_run:
         eraser.streams()
-        eraser.vectors()
+        eraser.marked_hashes()
         eraser.chord_parts()
     return counts
 
@@ -104,9 +104,9 @@ class _TaskEraser:
                     if any(fields.get("mark") == self._mark for _, fields in self._store.redis.xrange(key, count=1)):
                         self._store.redis.unlink(key)
 
-    def vectors(self) -> None:
-        """Those that `embed` has paid for and that are in no result."""
-        for kind in ("vectors", "vectors-spare"):
+    def marked_hashes(self) -> None:
+        """Vectors that `embed` has paid for and that are in no result, and the notes of when `max_wait` ends."""
+        for kind in ("vectors", "vectors-spare", "task-wait"):
             for keys in self._store.key_pages(self._store.key(kind, "*")):
                 with self._store.reachable():
                     for key in keys:

@@ -96,6 +96,7 @@ def test_a_model_whose_calls_fail_is_red_with_the_cause_and_a_count(stack):
     for fault, words in FAULTS.items():
         card = card_of(stack, fault)
         expect(figure(card, "Failed")).to_have_text("12")
+        expect(figure(card, "429s")).to_have_text(str(len(sent(stack.fleet, model=fault, status=429))))
         expect(card).to_contain_class("tp-bad")
         expect(card.locator(".tp-sentence")).to_contain_text(words)
         metrics = stack.http.get("metrics").text

@@ -72,6 +72,11 @@ def test_a_task_that_ran_out_of_time_in_the_queue_is_listed(app):
         job.get(timeout=30)
     [call] = Monitor(app.settings).snapshot().failed_calls
     assert (call.task_id, call.customer, call.cause) == (job.id, "ada", "max_wait")
+    waiting = app.infer.apply_async(["hello"], {"customer": "ada", "max_wait": 500}, ignore_result=True)
+    app.flows.purge(app.settings.prefix)
+    app.limiter.erase("ada")
+    assert not app.limiter.store.redis.exists(app.limiter.store.key("task-wait", waiting.id))
+    assert Monitor(app.settings).snapshot().failed_calls == []
 
 
 def test_calls_with_no_worker_count_when_they_fail(make_settings):

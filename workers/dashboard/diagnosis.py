@@ -172,9 +172,8 @@ class Diagnosis:
     def _rest(self) -> Bottleneck:
         tasks = self.tasks
         if self._is_paced and not (self._is_underused and self._is_behind):
-            used = f"{self.quota_used:.0%} of the quota is used"
             return Bottleneck(
-                "arriving", f"Calls wait their turn, though only {used}: they are large, or came at once."
+                "arriving", f"Calls wait their turn, though only {self.quota_used:.0%} of the quota is used."
             )
         if not tasks.queued:
             state = "every call has started" if tasks.calling and not tasks.waiting else "the quota has room for more"

@@ -99,7 +99,8 @@ class _Task(PageWithButtons):
         listed = self.application.events.state.tasks.get(task_id)
         if listed is None and not report.is_known:
             raise web.HTTPError(404, "%s", report.reason)
-        task = copy(self.format_task(listed)) if listed else task_list.ListedTask(task_id)
+        task = copy(self.format_task(listed)) if listed else task_list.ListedTask(task_id, clock=None)
+        task.children = task.children or None
         if not report.is_known and task.ready:
             # Redis has forgotten how it ended, and Flower has not.
             report = None

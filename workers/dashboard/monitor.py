@@ -1,6 +1,7 @@
 """Reading a snapshot from Redis."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from tokenpace.config import Settings
@@ -161,17 +162,19 @@ class Monitor:
             shared.memory.is_holding_workers,
         )
         endpoints = [self._endpoint(name, label, route) for label, route in routes.items()]
-        quota = quota_of(settings, name)
+        quota, failures = quota_of(settings, name), by_cause(counts)
+        usage = _usage(whole, has_price=all(each.usage.cost_usd is not None for each in endpoints))
         return ModelStatus(
             name=name,
             limit=diagnosis.limit,
             pacer=whole.view,
             quota_per_minute=sum(each.quota_per_minute for each in endpoints),
             allowed_per_minute=sum(each.allowed_per_minute for each in endpoints),
-            usage=_usage(whole, has_price=all(each.usage.cost_usd is not None for each in endpoints)),
+            # The pacer is not told of these 429s, since no wait would help.
+            usage=replace(usage, refused=usage.refused + failures.get("zero_quota", 0)),
             endpoints=endpoints,
             shares_quota_with=[each for each in settings.models if each != name and quota_of(settings, each) == quota],
-            failures=by_cause(counts),
+            failures=failures,
             recent_failures=by_cause(counts, since=whole.history[-1 - MINUTE_STEPS].at),
             tasks=diagnosis.tasks,
             drain_s=diagnosis.drain_s,

@@ -1,5 +1,7 @@
 """Customers and calls as rows of text, so that the page and the terminal say the same."""
 
+import textwrap
+
 from tokenpace.limiter.failures import FailedCall
 from tokenpace.limiter.ledger import Balance, Spend, UnknownOutcome
 from tokenpace.limiter.ledger.standings import Grant, Standing
@@ -13,6 +15,8 @@ UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
 ENDPOINT_COLUMNS = ("Endpoint", "State", "Quota used", "In force", "Answered", "429s", "Spend")
 
 NONE = "–"
+# The task's page and the JSON have the rest.
+_LONGEST_MESSAGE = 150
 _STATES = {
     ("out", True): "Spend cap reached",
     ("out", False): "Out of budget",
@@ -55,7 +59,7 @@ def grant_text(grant: Grant) -> str:
 
 def failure_row(call: FailedCall, now: float) -> tuple[str, ...]:
     whose = (call.customer or NONE, call.model or NONE, call.task_id or NONE)
-    return (ago(now - call.at), *whose, call.cause, " ".join(call.message.split()))
+    return (ago(now - call.at), *whose, call.cause, textwrap.shorten(call.message, _LONGEST_MESSAGE, placeholder=" …"))
 
 
 def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:

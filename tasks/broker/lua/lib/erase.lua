@@ -7,7 +7,7 @@ local function erase_task(task, told)
   local record = P .. 'call:' .. task
   result_unlist(told.result_prefix .. task, task)
   redis.call('ZREM', RESULTS_DROPPED, task)
-  redis.call('UNLINK', record, P .. 'task-request:' .. task, P .. 'stream:' .. task, P .. 'task-wait:' .. task)
+  redis.call('UNLINK', record, P .. 'task-request:' .. task, P .. 'stream:' .. task)
   redis.call('HSET', record, 'erased', 1)
   redis.call('EXPIRE', record, told.ttl_s)
   -- This makes a worker stop a streamed call.
