@@ -104,6 +104,8 @@ class Attempt:
         self, admission: Admission, tries: Tries, reply: Reply, *, is_streamed: bool, reader_left: bool = False
     ) -> Conclusion:
         health, number = self._services.health, self._number
+        # A busy event loop may come to a call some time after the gates have let it go.
+        reply.late_s += self._began_at - (self._since + admission.waited_s)
         if reply.failure is None:
             health.answered(self._began_at)
             return self._answered(admission, tries, reply)

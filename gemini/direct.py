@@ -44,7 +44,6 @@ class DirectCall:
         while True:
             try:
                 self.attempt = self._begin()
-                yield Pause(0)
                 return (yield from self.attempt.admitting(self.caller, wake))
             except (ComeBackLater, CountLater) as reason:
                 if isinstance(reason, CountLater) and self.caller.left_s <= 0:

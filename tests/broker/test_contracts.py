@@ -36,7 +36,7 @@ def ours(make_settings):
         (
             backend.Backend,
             RedisBackend,
-            {"final_results", "forget_all", "free_ids", "_unlink", "_insist", "_listen_afresh"},
+            {"fail_queued", "final_results", "forget_all", "free_ids", "_unlink", "_insist", "_listen_afresh"},
         ),
         (backend.CheckedResult, AsyncResult, {"is_foreign"}),
         (backend.Backend.ResultConsumer, ResultConsumer, set()),

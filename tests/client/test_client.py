@@ -219,6 +219,22 @@ def test_no_scope_reaches_another_request(fleet, client, customer):
     assert [fleet.limiter.value(name) for name in (customer, *names)] == [0, *(2 * (11 + n) for n in range(12))]
 
 
+def test_members_and_tags_reach_the_ledger_and_stay_with_their_customer(fleet, customer):
+    client, other = Client(fleet.settings, tags={"app": "docs"}), f"{customer}-other"
+    with scope(customer=customer), scope(member="ada", tags={"feature": "chat"}):
+        client.models.generate_content(model="m", contents="[[input=10 output=5]]")
+        with scope(customer=other):
+            client.models.generate_content(model="m", contents="hi")
+    fleet.app.embed(["[[input=7]]"], customer=customer, member="bo", tags={"feature": "index"})
+
+    def rows(name):
+        return {row.member: row.tags for row in fleet.limiter.export(name, group_by=["member", "app", "feature"])}
+
+    assert [fleet.limiter.value(customer, member=member) for member in ("ada", "bo")] == [15, 7]
+    assert (rows(customer)["ada"], rows(customer)["bo"]["feature"]) == ({"app": "docs", "feature": "chat"}, "index")
+    assert not any(rows(other))
+
+
 def test_waiting_callers_take_no_threads(fleet, client):
     async def crowd():
         before = threading.active_count()

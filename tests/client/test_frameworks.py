@@ -1,13 +1,16 @@
 """The manual's examples of the client, alone and under pydantic-ai and LangChain, run as written."""
 
+import asyncio
+
 import pytest
 
 from tests.fleets import billed, sent
 from tests.test_docs import ROOT, blocks
+from tokenpace.gemini import BudgetExceeded, scope
+from tokenpace.standin import answer_for
 
 
-@pytest.mark.parametrize("page", ["client.md", "frameworks.md"])
-def test_every_call_of_the_examples_is_charged(fleet, monkeypatch, page):
+def run_examples(fleet, monkeypatch, page):
     monkeypatch.setenv("TOKENPACE_CONFIG", str(fleet.config))
     # If a framework kept its own client, that too would reach only the stand-in.
     monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", fleet.standin.url)
@@ -17,3 +20,32 @@ def test_every_call_of_the_examples_is_charged(fleet, monkeypatch, page):
         exec(block, names)
         assert len(sent(fleet)) > calls
     assert fleet.limiter.value("acme") - before == billed(sent(fleet))
+    fleet.standin.reset()
+    return names
+
+
+def test_the_clients_examples_are_charged(fleet, monkeypatch):
+    assert run_examples(fleet, monkeypatch, "client.md")["response"].text == answer_for("Hello")
+
+
+def test_both_frameworks_stream_call_tools_and_pass_on_a_denial(fleet, monkeypatch, customer):
+    names = run_examples(fleet, monkeypatch, "frameworks.md")
+    agent, llm = names["agent"], names["llm"]
+
+    @agent.tool_plain
+    def tide() -> str:
+        return "high"
+
+    async def main():
+        fleet.standin.answer(function="tide")
+        async with agent.run_stream("one") as run:
+            assert await run.get_output() == answer_for("one")
+        assert "".join([chunk.text async for chunk in llm.astream("two")]) == answer_for("two")
+        assert (len(sent(fleet)), fleet.limiter.value(customer)) == (3, billed(sent(fleet)))
+        fleet.limiter.set_plan(customer, "spent")
+        for call in (agent.run, llm.ainvoke):
+            with pytest.raises(BudgetExceeded):
+                await call("three")
+
+    with scope(customer=customer):
+        asyncio.run(main())
