@@ -6,17 +6,23 @@ An operation is one file, `lua/<name>.lua`, beside the module that uses it. The 
 - `P` is the key prefix. `NOW_US` is the fleet's steady clock in microseconds, for every wait and deadline. `WALL_US` is
   Redis's own clock, for dates. They are equal until Redis's clock steps.
 - `-- Uses: a, b` puts `lua/lib/a.lua` and `lua/lib/b.lua` in scope: those beside the operation, else the limiter's own.
+- An argument that is a `Common` arrives as a number, and its value is in `COMMON` under that number.
+- Several chains may run in one script, at the same `NOW_US` (see batches.py). A library that keeps a record in memory
+  for them all sets `AT_END[record]` to the function that writes it.
 - Operations pass values along a chain in `SHARED`. Each declares the names that it sets (`-- Gives: a`), that an
   earlier one must have given (`-- Needs: a`), and that it can do without (`-- Takes if given: a`).
 """
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgpack
 
 T = TypeVar("T")
 LuaTable = dict[str, Any]
@@ -47,6 +53,24 @@ class Step(Generic[T]):
 
     def optional(self) -> "Step[T]":
         return Step(self.script, self.args, self.parse, is_optional=True)
+
+
+class Common:
+    """A large argument that many steps have. It is packed once, and sent once for all the chains of a batch."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(self, value: object) -> None:
+        self.number = next(self._numbers)
+        self.packed = pack([self.number, value])
+
+
+def pack(value: object, default: Callable[[Any], object] | None = None) -> bytes:
+    # Redis's MessagePack predates the binary type.
+    packed: bytes = msgpack.Packer(
+        default=default, use_bin_type=False, unicode_errors="backslashreplace", buf_size=4096
+    ).pack(value)
+    return packed
 
 
 class Replies:

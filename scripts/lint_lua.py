@@ -26,7 +26,7 @@ def problems(operation: Path) -> set[str]:
         if (
             path is not None
             and not (is_offered and code.startswith("W2"))
-            and not (path.stem == "chain" and code == "W311")
+            and not (path.stem == "chain" and code in ("W231", "W241", "W311"))
         ):
             found.add(f"{path}:{number}: {code} {message}")
     return found

@@ -81,7 +81,7 @@ class Gates:
         steps += self._lessons(admission, outcome)
         first, *rest = steps
         replies = retry_while_away(
-            lambda: self.store.chain(first, *(step.optional() for step in rest)),
+            lambda: self.store.chain(first, *(step.optional() for step in rest), can_wait=True),
             gives_up=lambda: caller.gives_up_on_redis("finish"),
         )
         return replies[books[0]] if books else Settlement("repeat")

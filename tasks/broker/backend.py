@@ -115,7 +115,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
         args = {"task": task_id, "key": result_key(task_id), "result": self.encode(meta), "ttl_s": self.expires}
         if state == states.FAILURE and stored_error(meta)[2].get("kind") == "reader_left":
             args["is_unwanted"] = True
-        self.app.limiter.store.run(Step(_STORE, args, ignore))
+        self.app.limiter.store.chain(Step(_STORE, args, ignore), can_wait=True)
         return result
 
     def _get_result_meta(self, result: Any, state: str, traceback: Any, request: Any, **options: Any) -> Meta:

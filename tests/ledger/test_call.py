@@ -110,8 +110,8 @@ def test_many_async_calls_share_a_small_budget(limiter):
 def test_the_loop_runs_while_redis_is_slow_and_a_cancelled_call_holds_nothing(limiter, monkeypatch, form):
     chain, granted, answer = limiter.store.chain, threading.Event(), threading.Event()
 
-    def slow(*steps):
-        replies = chain(*steps)
+    def slow(*steps, **options):
+        replies = chain(*steps, **options)
         granted.set()
         assert answer.wait(30)
         return replies

@@ -34,10 +34,10 @@ def test_a_crowd_asks_redis_about_twice_a_call(make_settings):
     store, asked, lock = limiter.store, [], threading.Lock()
     chain = store.chain
 
-    def counted(*steps):
+    def counted(*steps, **options):
         with lock:
             asked.append(steps)
-        return chain(*steps)
+        return chain(*steps, **options)
 
     store.chain = counted
     with ThreadPoolExecutor(300) as pool:

@@ -33,7 +33,8 @@ local function learn(name, fit, size, pooled)
 end
 
 local function forget(idle)
-  redis.call('DEL', HOLDS .. FIT .. scope .. '\t' .. idle, HOLDS .. 'calls:' .. scope .. '\t' .. idle)
+  drop_record(HOLDS .. FIT .. scope .. '\t' .. idle)
+  redis.call('DEL', HOLDS .. 'calls:' .. scope .. '\t' .. idle)
   redis.call('ZREM', HOLDS .. 'changed', scope .. '\t' .. idle)
 end
 

@@ -3,7 +3,7 @@
 -- Arguments: policy, customer, ids (of any customer's holds)
 -- Reply:     empty.
 -- Uses: policy, disown
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 for _, id in ipairs(A.ids) do
   if not redis.call('ZSCORE', Ledger.OPEN, id) then disown_hold(id, A.customer) end
 end

@@ -7,7 +7,7 @@
 -- Uses: policy, events, meters, holds, record
 local OUTCOMES_KEPT = 1000
 
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 local hold, state = Ledger.finish(A.id, A.copy)
 if not hold then
   SHARED.settled = {is_repeat = true}

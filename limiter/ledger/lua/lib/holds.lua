@@ -12,6 +12,7 @@ end
 
 -- Gives how many holds it expired, and whether more may be overdue.
 function Ledger.expire_overdue()
+  if Ledger.none_overdue then return 0, false end
   local ids = redis.call('ZRANGEBYSCORE', Ledger.OPEN, '-inf', NOW_US, 'LIMIT', 0, EXPIRY_BATCH)
   for _, id in ipairs(ids) do
     local packed = redis.call('GET', Ledger.hold_key(id))
@@ -25,6 +26,7 @@ function Ledger.expire_overdue()
     end
     redis.call('ZREM', Ledger.OPEN, id)
   end
+  Ledger.none_overdue = #ids < EXPIRY_BATCH
   return #ids, #ids == EXPIRY_BATCH
 end
 

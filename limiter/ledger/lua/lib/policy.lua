@@ -17,6 +17,8 @@ local function read_rule(list)
   }
 end
 
+local UNLIMITED_RULE = read_rule({})
+
 function Ledger.key(customer)
   return P .. 'customer:' .. customer
 end
@@ -31,13 +33,17 @@ end
 -- `stored` is the customer's plan field.
 function Ledger.account(customer, entitlement, stored)
   local policy = Ledger.policy
-  local account = {customer = customer, entitlement = entitlement, rule = read_rule({}), policy = policy}
+  local account = {customer = customer, entitlement = entitlement, rule = UNLIMITED_RULE, policy = policy}
   if customer == Ledger.UNLIMITED or customer == Ledger.ERASED or (policy.plans == '' and not stored) then
     account.entitlement = entitlement or 'default'
     return account
   end
   account.plan, account.new = stored or policy.default, not stored
-  local rules = account.plan and Ledger.look_up(policy.plans, account.plan)
+  local rules = account.plan and (policy.decoded and policy.decoded[account.plan])
+  if account.plan and not rules then
+    rules = Ledger.look_up(policy.plans, account.plan)
+    policy.decoded = {[account.plan] = rules}
+  end
   if not rules then
     account.problem = 'plan'
     return account
