@@ -115,8 +115,8 @@ def test_several_files_that_cannot_be_counted_stay_within_the_bound(fleet, custo
     files = [{"file_data": {"file_uri": f"gs://a/{n}.pdf", "mime_type": "application/pdf"}} for n in range(6)]
     options = {"customer": customer, "model": "filed", "config": {"max_output_tokens": 10}}
     results = answers([fleet.infer.delay([*files, "[[input=900000 latency=0.3]]"], **options) for _ in range(6)])
-    # The second starts below the limit, and one call may always pass it.
-    assert (len(sent(fleet)), sum(isinstance(result, BudgetExceeded) for result in results)) == (2, 4)
+    # A second may start below the limit, if its hold is small, and one call may always pass it.
+    assert len(sent(fleet)) == 6 - sum(isinstance(result, BudgetExceeded) for result in results) <= 2
 
 
 VIDEO = {"file_data": {"file_uri": "gs://a/b.mp4", "mime_type": "video/mp4"}}

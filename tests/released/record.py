@@ -39,14 +39,22 @@ READERS = {
 }
 
 
+def without_blanks(data):
+    """Later releases add fields, which an older event has nothing in."""
+    added = {"member", "tags", "task_id", "input_tokens", "cached_tokens", "output_tokens", "thinking_tokens"}
+    return {name: value for name, value in data.items() if value or name not in added}
+
+
 def readings(limiter, control):
     """What a user can see of the stored data, which must be the same in every later release."""
     view = control.view("paused")
     return {
-        "balance": limiter.balance("ada")._replace(held=0, left=0),
+        "balance": limiter.balance("ada")._replace(held=0, left=0)[:10],
         "cap": [limiter.spend("ada").used_usd, limiter.spend("ada").cap_usd],
-        "export": [list(map(str, row)) for row in limiter.export("ada", by="total")],
-        "events": [[event.id, event.type, event.data] for event in limiter.events.consumer("billing").read(5)],
+        "export": [list(map(str, row[:19])) for row in limiter.export("ada", by="total")],
+        "events": [
+            [event.id, event.type, without_blanks(event.data)] for event in limiter.events.consumer("billing").read(5)
+        ],
         "hold": limiter.estimate("ada", context={"model": "m", "input": 90}),
         "input": limiter.estimate_input("m", TEXT),
         "quota": [view.tpm, view.source, view.pause_detail],
