@@ -174,7 +174,7 @@ class Gates:
                 overtakes, place.overtakes = place.overtakes, False
                 answer = self._ask_pacer(booking, caller, overtakes=overtakes)
                 if answer.verdict in ("go", "booked"):
-                    room.granted()
+                    room.granted(answer)
                     return answer
 
     def _ask_pacer(self, booking: Booking, caller: Caller, *, overtakes: bool = False) -> Answer:

@@ -49,6 +49,8 @@ class Answer(NamedTuple):
     reason: str = ""
     # A call of up to this many tokens could go while this one waits for room.
     gap: int = 0
+    # After a booking: about how many more tokens could be booked now.
+    more: float = 0.0
 
 
 class KindWait(NamedTuple):

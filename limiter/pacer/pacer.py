@@ -99,9 +99,9 @@ class Pacer:
         def parse(reply: LuaTable) -> Answer:
             _check_size(reply, model, tokens)
             if not reply.get("stop"):
-                return Answer("go")
+                return Answer("go", more=reply.get("more", 0) / weights.input)
             if reply.get("booked"):
-                return Answer("booked", reply["wait_us"] / 1e6)
+                return Answer("booked", reply["wait_us"] / 1e6, more=reply.get("more", 0) / weights.input)
             gap = int(reply.get("gap", 0) / weights.input)
             return Answer("parked" if reply.get("parked") else "full", reply["wait_us"] / 1e6, reply["reason"], gap)
 

@@ -63,8 +63,12 @@ class WaitingRoom:
         with self._lock:
             return place.overtakes or bisect.bisect_left(self._places, place) < self._width
 
-    def granted(self) -> None:
-        self._width, self.last_refusal = min(self._width + 1, _WIDEST), None
+    def granted(self, answer: Answer) -> None:
+        """As many may ask together as the pacer has room for. One at a time, a distant Redis would set the pace."""
+        with self._lock:
+            totals = itertools.accumulate(place.tokens for place in self._places[:_WIDEST])
+            fitting = sum(total <= answer.more for total in totals)
+        self._width, self.last_refusal = min(max(self._width + 1, fitting), _WIDEST), None
 
     def refused(self, answer: Answer) -> None:
         self._width, self.last_refusal = 1, answer

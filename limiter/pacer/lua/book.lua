@@ -5,6 +5,7 @@
 --            kind, turn (from turn.lua), only_borrows (others in its process are ahead), overtakes (a larger call)
 -- Reply:     {}                               start now
 --            {stop, booked, wait_us}          sleep, then repeat to confirm
+--                                             A new booking of either kind has `more`: the tokens that could follow now
 --            {stop, reason, wait_us, parked}  not booked; ask again after wait_us. With `gap`, a call of up to that
 --                                             many tokens could go meanwhile
 --            {stop, tpm}                      can never fit
@@ -161,4 +162,6 @@ slot = {
 }
 redis.call('SET', P .. 'pacer-slot:' .. A.id, cmsgpack.pack(slot), 'PX', A.ttl_ms)
 pacer_save(state)
-if start_us > NOW_US then return {stop = true, booked = true, wait_us = start_us - NOW_US} end
+local more = (NOW_US + horizon_us - state.meters.tpm.next_us) * 1000 / meter_duration_ns(state, 'tpm', 1)
+if start_us > NOW_US then return {stop = true, booked = true, wait_us = start_us - NOW_US, more = more} end
+return {more = more}
