@@ -59,7 +59,6 @@ class DirectCall:
                 itinerary.wait_until, self._customer = self.caller.wait_until, itinerary.options.customer
                 self.attempt = itinerary.attempt(self.tries)
                 self.caller.is_patient = self.attempt.guide.is_patient
-                yield Pause(0)
                 return (yield from self.attempt.admitting(self.caller, wake))
             except GoElsewhere:
                 yield Pause(0, then_slow=True)

@@ -81,7 +81,7 @@ class Gates:
         steps += self._lessons(admission, outcome)
         first, *rest = steps
         replies = retry_while_away(
-            lambda: self.store.chain(first, *(step.optional() for step in rest)),
+            lambda: self.store.chain(first, *(step.optional() for step in rest), can_wait=True),
             gives_up=lambda: caller.gives_up_on_redis("finish"),
         )
         return replies[books[0]] if books else Settlement("repeat")
@@ -174,7 +174,7 @@ class Gates:
                 overtakes, place.overtakes = place.overtakes, False
                 answer = self._ask_pacer(booking, caller, overtakes=overtakes)
                 if answer.verdict in ("go", "booked"):
-                    room.granted()
+                    room.granted(answer)
                     return answer
 
     def _ask_pacer(self, booking: Booking, caller: Caller, *, overtakes: bool = False) -> Answer:

@@ -11,12 +11,12 @@ from tokenpace.config.policy import Credit, Entitlement, Plan, Policy
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import offset_table
-from tokenpace.limiter.scripts import LuaTable
+from tokenpace.limiter.scripts import Common, LuaTable
 
 
-def lua_policy(policy: Policy) -> dict[str, Any]:
+def lua_policy(policy: Policy) -> Common:
     """Sent with each call, so Redis keeps no copy that could be stale or lost. Hence plans are as short as can be."""
-    return {
+    fields = {
         "plans": "".join(f"\n{name}\t{_plan_json(policy, plan)}\n" for name, plan in policy.plans.items()),
         "default": policy.default_plan,
         "shares": {name: plan.share for name, plan in policy.plans.items() if plan.share != 1},
@@ -29,6 +29,7 @@ def lua_policy(policy: Policy) -> dict[str, Any]:
         "unread_events": policy.retention.unread_events,
         "usage_s": round(policy.retention.usage),
     }
+    return Common({name: value for name, value in fields.items() if value is not None})
 
 
 def cap_record(usd: float, reset: str, warn_at: list[float]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ LINKS = "tokenpace_links"
 ENDPOINT = "tokenpace_endpoint"
 # The further endpoints that they name, if any.
 ENDPOINTS = "tokenpace_endpoints"
-# When the task's deadline is, by Redis's clock.
+# When the task's deadline is, by the fleet's steady clock.
 DEADLINE = "tokenpace_deadline"
 # Messages of one customer that differ in it take turns, as two bulk runs do.
 SHARE = "tokenpace_share"

@@ -4,7 +4,7 @@
 -- Reply:     rows, each with customer, member, entitlement, plan, mode, used, held, limit, granted, left, to,
 --            problem.
 -- Uses: policy, calendar, meters
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 local rows = {}
 for i, name in ipairs(A.meters) do
   local account = Ledger.find(name[1], name[2])
@@ -13,7 +13,7 @@ for i, name in ipairs(A.meters) do
   local member = name[3]
   if member then
     meter = Ledger.meter(redis.call('HGET', P .. 'members:' .. name[1], member .. '\t' .. entitlement))
-    rule.mode, rule.limit = 'hard', rule.per_member
+    rule = {mode = 'hard', limit = rule.per_member, reset = rule.reset}
   end
   local from, to = Ledger.period(rule.reset, Ledger.today())
   local limit, granted = Ledger.limit(meter, rule.limit), Ledger.granted(meter, WALL_US)

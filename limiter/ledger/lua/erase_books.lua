@@ -4,7 +4,7 @@
 -- Arguments: policy, customer, dry (only count)
 -- Reply:     meters and open_holds: how many there were.
 -- Uses: policy, meters, disown
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 local key, entitlements = Ledger.key(A.customer), {}
 for _, field in ipairs(redis.call('HKEYS', key)) do entitlements[#entitlements + 1] = field:match('^meter:(.*)') end
 local reply = {meters = #entitlements, open_holds = Ledger.meter(redis.call('HGET', key, 'purse')).open}
