@@ -8,11 +8,13 @@ import logging
 import re
 import signal
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from celery.events import EventReceiver
 from flower import command, urls
 from flower.api import BaseApiHandler
 from flower.api.tasks import BaseTaskHandler
@@ -33,6 +35,7 @@ from tokenpace.workers.dashboard.monitor import Monitor
 _HERE = Path(__file__).parent
 _MOST_PENDING_EVENTS = 10_000
 _MEND_EVERY_MS = 2000
+_LISTEN_AGAIN_S = 2.0
 
 _TAB = """<li class="nav-item"><a class="nav-link{% if active_tab == 'tokenpace' %} active{% end %}"
   href="{{ reverse_url('tokenpace') }}">Quota</a></li>"""
@@ -79,6 +82,7 @@ def serve(app: App, announce: Callable[[str], None]) -> None:
     ioloop.PeriodicCallback(lambda: _mend_list(flower, mender), _MEND_EVERY_MS).start()
     flower.broker_uri = app.conf["broker_url"]
     _bound_memory(flower)
+    flower.events.run = lambda: _listen(flower)
     try:
         port = flower.start_http_server()
     except OSError as error:
@@ -135,6 +139,18 @@ def _bound_memory(flower: Flower) -> None:
         flower.io_loop.add_callback(apply, event)
 
     flower.events.on_event = on_event
+
+
+def _listen(flower: Flower) -> None:
+    """Flower's own loop doubles its wait without end, so it would stay deaf for as long again as Redis was away."""
+    while True:
+        try:
+            with flower.capp.connection() as connection:
+                receiver = EventReceiver(connection, handlers={"*": flower.events.on_event}, app=flower.capp)
+                receiver.capture(limit=None, timeout=None, wakeup=True)
+        except Exception as error:  # noqa: BLE001 - whatever it was, this thread must go on
+            logging.getLogger(__name__).warning("Flower hears no events, and will try again: %s", error)
+            time.sleep(_LISTEN_AGAIN_S)
 
 
 async def _mend_list(flower: Flower, mender: task_list.Mender) -> None:
