@@ -1,5 +1,8 @@
 """Celery's worker, made to take its tasks from the `Inbox` and to show nothing of them."""
 
+import logging
+import threading
+import time
 import weakref
 from typing import Any
 
@@ -10,16 +13,40 @@ from celery.worker.request import Request as StockRequest
 from tokenpace.tasks.broker.timing import seconds_until
 from tokenpace.tasks.broker.transport import Message
 
+logger = logging.getLogger(__name__)
+
+# Past this many events, whoever adds one sends them.
+_EVENTS_EVERY_S, _MOST_EVENTS = 0.1, 2000
+
 
 class InboxConsumer(StockConsumer):  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         # Gossip sends every worker's events to every other, and mingle only shares revocations, which Redis has.
         super().__init__(*args, **options | {"without_gossip": True, "without_mingle": True})
+        self._has_events = threading.Event()
+        threading.Thread(target=self._send_events, name="tokenpace-events", daemon=True).start()
 
     def loop_args(self) -> Any:
         self.task_consumer.channel.inbox = self.app.inbox
         self.app.event_dispatcher = self.event_dispatcher
+        self.event_dispatcher.buffer_limit = _MOST_EVENTS
         return super().loop_args()
+
+    def on_send_event_buffered(self) -> None:
+        """Celery sends them from its event loop, which then takes in one task for each round trip to Redis."""
+        if not self._has_events.is_set():
+            self._has_events.set()
+
+    def _send_events(self) -> None:
+        while self._has_events.wait():
+            time.sleep(_EVENTS_EVERY_S)
+            self._has_events.clear()
+            # While Redis is away, the dispatcher keeps what it could not send.
+            if dispatcher := self.event_dispatcher:
+                try:
+                    dispatcher.flush()
+                except Exception:
+                    logger.exception("Could not send events")
 
     def on_unknown_task(self, body: Any, message: Message, error: Exception) -> None:
         super().on_unknown_task(None, message.blanked(), error)

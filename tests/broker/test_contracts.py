@@ -49,7 +49,7 @@ def ours(make_settings):
         ),
         (results.CheckedResult, AsyncResult, {"is_foreign", "note_read"}),
         (backend.Backend.ResultConsumer, ResultConsumer, set()),
-        (worker.InboxConsumer, Consumer, set()),
+        (worker.InboxConsumer, Consumer, {"_send_events"}),
         (worker.DiscreetRequest, Request, set()),
         (app.OwnRedisApp, Celery, {"_publish_afresh"}),
     ],
