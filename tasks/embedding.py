@@ -16,6 +16,7 @@ from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.tasks.arguments import InferArguments
+from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.record import HopsFound
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, ProviderError
 from tokenpace.tasks.execution import DeliveredTry, deliver, ending_of
@@ -33,7 +34,8 @@ class Purchase:
         self._store, self._inputs = services.gates.store, arguments.contents
         check_model(self._settings, arguments.model)
         fingerprint = arguments.fingerprint(self._settings.gemini.name)
-        self.paid = PaidVectors(self._store, task, fingerprint, self._settings.result_ttl)
+        mark = arguments.customer and customer_mark(self._settings, arguments.customer)
+        self.paid = PaidVectors(self._store, task, fingerprint, self._settings.result_ttl, mark)
         self._span = range(0)
 
     @property

@@ -22,8 +22,8 @@ _NOTHING: Json = {
 
 
 class PaidVectors:
-    def __init__(self, store: Store, task: str, fingerprint: str, ttl_s: float) -> None:
-        self._store, self._ttl_s = store, round(ttl_s)
+    def __init__(self, store: Store, task: str, fingerprint: str, ttl_s: float, customer_mark: str | None) -> None:
+        self._store, self._kept_as = store, {"ttl_s": round(ttl_s), "mark": customer_mark}
         self._names = {"task": task, "fingerprint": fingerprint}
         self.task = task
         self.done, self.totals = 0, _NOTHING
@@ -52,9 +52,7 @@ class PaidVectors:
             "truncated": before["truncated"] + [first + index for index in bought["truncated"]],
         }
         texts = {"vectors": json.dumps(vectors, separators=(",", ":")), "totals": json.dumps(self.totals)}
-        return Step(
-            _KEEP, {"task": self.task, "first": first, "done": self.done, "ttl_s": self._ttl_s, **texts}, ignore
-        )
+        return Step(_KEEP, {"task": self.task, "first": first, "done": self.done, **self._kept_as, **texts}, ignore)
 
 
 def vectors_key(store: Store, task: str) -> str:

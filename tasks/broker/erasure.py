@@ -1,4 +1,4 @@
-"""Removing one customer's tasks: their messages, wherever they wait, and their results and streams."""
+"""Removing one customer's tasks: their messages, wherever they wait, and their results, streams and vectors."""
 
 import base64
 import hashlib
@@ -24,7 +24,7 @@ _TOLD_S = 86400
 
 
 def customer_mark(settings: Settings, customer: str) -> str:
-    """What a result and a stream carry, so that they can be found. Other projects' results lie among this one's."""
+    """What results, streams and vectors carry, so that they can be found. Other projects' results lie among ours."""
     return hashlib.sha256(f"{settings.prefix}\t{customer}".encode()).hexdigest()[:16]
 
 
@@ -43,6 +43,7 @@ def erase_tasks(store: Store, settings: Settings, customer: str, *, dry_run: boo
     counts["results"] = eraser.results()
     if not dry_run:
         eraser.streams()
+        eraser.vectors()
         eraser.chord_parts()
     return counts
 
@@ -102,6 +103,15 @@ class _TaskEraser:
                 for key in keys:
                     if any(fields.get("mark") == self._mark for _, fields in self._store.redis.xrange(key, count=1)):
                         self._store.redis.unlink(key)
+
+    def vectors(self) -> None:
+        """Those that `embed` keeps outside a result: of calls that are unfinished, have failed or are very large."""
+        for kind in ("vectors", "vectors-spare"):
+            for keys in self._store.key_pages(self._store.key(kind, "*")):
+                with self._store.reachable():
+                    for key in keys:
+                        if self._store.redis.hget(key, "mark") == self._mark:
+                            self._store.redis.unlink(key)
 
     def chord_parts(self) -> None:
         """Until a chord is complete, Celery keeps a second copy of each of its tasks' results."""

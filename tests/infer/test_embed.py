@@ -3,7 +3,7 @@
 import pytest
 
 from bench.servers import wait_for
-from tests.fleets import POLICY, ROOMY, billed, limited, sent
+from tests.fleets import POLICY, ROOMY, billed, limited, sent, wait_until_idle
 from tokenpace.standin import vector_for
 from tokenpace.tasks import App, BudgetExceeded, InvalidRequest
 
@@ -98,3 +98,23 @@ def test_a_repeat_after_a_crash_buys_only_what_is_missing(fleet):
     fleet.add_workers(wait=False)
     assert job.get(timeout=90)["embeddings"] == [vector_for(text) for text in inputs]
     assert [int(call.prompt_start.split()[1]) for call in sent(fleet)] == [0, 100, 200, 200, 300]
+
+
+def test_an_erasure_removes_the_vectors_of_a_failed_call_and_of_one_in_flight(fleet, customer):
+    store, failing = fleet.limiter.store, [*texts(100), "refused"]
+    fleet.standin.fault("bad_request", marker="refused")
+
+    def kept():
+        return set(store.redis.keys(store.key("vectors*")))
+
+    with pytest.raises(InvalidRequest):
+        fleet.app.embed.delay(failing, customer=f"not {customer}").get(timeout=60)
+    others = kept()
+    with pytest.raises(InvalidRequest):
+        fleet.app.embed.delay(failing, customer=customer).get(timeout=60)
+    assert kept() > others
+    fleet.app.embed.delay(["slow [[latency=1.5]]", *texts(100)], customer=customer)
+    wait_for(lambda: sent(fleet, "slow"))
+    fleet.limiter.erase(customer)
+    wait_until_idle(fleet)
+    assert (kept(), fleet.limiter.ledger.exists(customer)) == (others, False)
