@@ -142,6 +142,8 @@ class Customers:
         key = self._store.key("members", checks.validate_customer(checks.name("customer", customer)))
         fields = {field.decode() for page in self._store.hash_pages(key) for field in page}
         rows = self._read([(customer, *reversed(field.split("\t"))) for field in fields])
+        # After a change of plan, members keep meters of entitlements that the new plan lacks.
+        rows = [row for row in rows if row.get("problem") != "entitlement"]
         return heapq.nsmallest(limit, map(self._balance, rows), key=lambda each: (-each.used, -each.held, each.member))
 
     def exists(self, customer: str) -> bool:

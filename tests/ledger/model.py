@@ -111,7 +111,7 @@ class Account:
         self.member_charges.append((hold.day, hold.member, amount))
         start, _ = period(self.rule["reset"], hold.day)
         for share in self.rule.get("warn_at", ()):
-            if self.figures(hold.day)[0] >= share * self.limit() and (start, share) not in self.warnings:
+            if self.figures(hold.day)[0] >= share * self.limit() > 0 and (start, share) not in self.warnings:
                 self.warnings.append((start, share))
 
     def grant(self, amount, for_s):

@@ -136,3 +136,34 @@ def test_an_erasure_keeps_every_other_event_under_its_id(make_limiter):
     assert limiter.erase("a")[-2:] == (600, 150)
     limiter.events.remove("test")
     assert events(limiter) == before[1:1200:2] + before[1200:]
+
+
+def test_a_first_hold_covers_what_the_stated_input_comes_to(make_limiter):
+    limiter = make_limiter(10_000, credits=rated())
+    assert limiter.check("ada", context={"model": "m", "input": 100_000}).needed == 800_000
+    assert limiter.reserve("ada", context={"model": "m", "input": 500}).amount == 4000
+
+
+def test_a_model_with_zero_rates_passes_spent_limits_but_not_a_cap(make_limiter):
+    limiter = make_limiter(100, limit={"per_member": 100}, credits=rated(input=0, output=0))
+    assert limiter.allow("ada", value=100, member="bo")
+    hold = limiter.reserve("ada", context=CONTEXT, member="bo")
+    assert (hold.amount, limiter.settle(hold, Usage(100, output=50)).used) == (0, 100)
+    assert limiter.check("ada", value=1, context=CONTEXT).reason == "limit"
+    limiter.set_cap("ada", 0)
+    assert limiter.check("ada", context=CONTEXT).reason == "cap"
+
+
+def test_a_limit_of_nothing_gives_no_warning(make_limiter):
+    limiter = make_limiter(0, limit={"warn_at": [0.8]})
+    limiter.grant("ada", None, 100)
+    assert limiter.allow("ada", value=1)
+    assert "meter-warning" not in [each.type for each in events(limiter)]
+
+
+def test_members_are_listed_only_under_the_entitlements_of_the_present_plan(make_limiter):
+    limiter = make_limiter(plans={name: {"entitlements": {name: {}}} for name in ("old", "new")})
+    for plan in ("old", "new"):
+        limiter.set_plan("ada", plan)
+        limiter.allow("ada", member="bo")
+    assert [(each.member, each.entitlement) for each in limiter.members("ada")] == [("bo", "new")]

@@ -83,6 +83,13 @@ local function never_fits(gates, ask, rule, tokens)
   end
 end
 
+-- For a call of which nothing is learned. With rates, what its stated input comes to is already certain.
+local function first_hold(ask, rule)
+  if not ask.rates then return rule.increment end
+  if Ledger.is_free(ask.rates) then return 0 end
+  return math.max(rule.increment, Ledger.units_of(ask.rates, ask.input or 0, ask.input))
+end
+
 -- Gives tokens, units, and whether they were predicted.
 local function choose_size(gates, ask, rule, open)
   if rule.strict then
@@ -100,7 +107,7 @@ local function choose_size(gates, ask, rule, open)
       least = tokens
     end
   end
-  units = units or not ask.cold and math.min(rule.increment, ask.largest or math.huge)
+  units = units or not ask.cold and math.min(first_hold(ask, rule), ask.largest or math.huge)
   if units then return Ledger.tokens_of(ask.rates, units, ask.input), units end
   local tokens = largest_fit(gates, ask, rule, math.min(least or ask.cold, ask.cold), ask.cold)
   return tokens, Ledger.units_of(ask.rates, tokens, ask.input)
@@ -145,20 +152,22 @@ function Ledger.admit(account, ask)
   local rule, books = account.rule, Ledger.load(account)
   if account.new and not ask.dry then redis.call('HSET', books.key, 'plan', account.plan) end
   local from, to = Ledger.period(rule.reset, Ledger.today())
+  if rule.rated_credit and ask.model then
+    ask.rates = Ledger.look_up(Ledger.policy.rates, rule.rated_credit .. '\t' .. ask.model)
+  end
+  -- A model whose rates are all zero draws on no limit, so a spent one does not stop it. Caps still do.
+  local is_free = ask.rates and Ledger.is_free(ask.rates) and (ask.value or 0) == 0
   local gates = {}
-  if rule.mode == 'hard' then gates[1] = limit_gate(books.meter, rule.limit, rule.reset, from, to) end
-  local members_gate = books.member and limit_gate(books.member, rule.per_member, rule.reset, from, to)
+  if rule.mode == 'hard' and not is_free then gates[1] = limit_gate(books.meter, rule.limit, rule.reset, from, to) end
+  local members_gate = books.member and not is_free and limit_gate(books.member, rule.per_member, rule.reset, from, to)
   if members_gate then gates[#gates + 1], members_gate.is_members = members_gate, true end
   gates[#gates + 1] = cap_gate('cap', books.purse, books.purse.cap)
   gates[#gates + 1] = cap_gate('deployment_cap', books.fleet, books.fleet.cap or Ledger.policy.cap)
 
   local last = gates[#gates]
   if last and last.money and not hold_cost(ask, rule, 0, 0) then return denial_at(account, last, 'unpriced') end
-  if rule.rated_credit and ask.model then
-    ask.rates = Ledger.look_up(Ledger.policy.rates, rule.rated_credit .. '\t' .. ask.model)
-  end
   local tokens, amount, predicted = choose_size(gates, ask, rule, books.meter.open)
-  if not amount then return denial_at(account, gates[1], 'needs_exact') end
+  if not amount then return denial_at(account, gates[1] or {}, 'needs_exact') end
   local nano = hold_cost(ask, rule, tokens, amount)
 
   local spent = first_closed(gates, 'room', amount, nano)

@@ -4,6 +4,10 @@
 -- Rates such as 0.1 are not exact in a double, and the error must not round a charge up.
 local RATE_ERROR = 1e-6
 
+function Ledger.is_free(rates)
+  return math.max(unpack(rates)) == 0
+end
+
 -- `tokens` is {input, cached, output, thinking}.
 function Ledger.charge_for(rates, tokens)
   local cached = math.min(tokens[2], tokens[1])
@@ -20,7 +24,7 @@ end
 
 -- The other way, to price and learn from an amount that was given in credits.
 function Ledger.tokens_of(rates, units, input)
-  if not rates or math.max(unpack(rates)) == 0 then return units end
+  if not rates or Ledger.is_free(rates) then return units end
   local input_units = Ledger.units_of(rates, input or 0, input)
   if units < input_units then return math.ceil(input * units / input_units) end
   return (input or 0) + math.ceil((units - input_units) / math.max(unpack(rates)))

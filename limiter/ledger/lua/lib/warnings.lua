@@ -4,6 +4,8 @@
 
 -- `suffix` ends the names of the event's figures. A charge of `amount` has just been added to `book`.
 local function warn_of(book, hold, amount, reason, limit, shares, reset, suffix)
+  -- A limit of nothing, as of a customer who lives on grants, has no share to reach.
+  if limit == 0 then return end
   local from, to = Ledger.period(reset, hold.day)
   local used, warned = Ledger.used(book, from, to), book.warned
   -- A late charge to an earlier period has only its own size to go by.
