@@ -72,7 +72,9 @@ class Decision(NamedTuple):
 def decide(failure: Failure, tries: Tries, known: Circumstances) -> Decision:
     if known.is_process_to_blame and not (known.has_output or known.reader_left):
         cost: Literal["unsent", "free"] = "unsent" if failure.cost == "unsent" else "free"
-        return Decision(failure._replace(then="wait", cost=cost, pushback=None), "nothing", tries, 0.0)
+        # A reply with a status came from the provider, so a slow-down for its like may still be the quota's.
+        pushback = failure.pushback._replace(blame="worker") if failure.pushback and failure.status is None else None
+        return Decision(failure._replace(then="wait", cost=cost, pushback=pushback), "nothing", tries, 0.0)
     if failure.kind == "access" and not known.kind.has_own_key:
         failure, tries = _blame_denial(failure, tries, known)
     elif failure.pushback is not None:

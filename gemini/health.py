@@ -9,7 +9,10 @@ from tokenpace.gemini.refusals import Failure
 # How many calls in a row must fail so. The first kinds say nothing of the request, and the last often do.
 _STREAKS = {"unreachable": 1, "credentials": 1, "no_answer": 3, "timeout": 3, "server": 8, "overload": 8, "access": 8}
 _FIRST_PROBE_S, _LONGEST_PROBE_S = 1.0, 15.0
-_FAILURES_KEPT = 64
+# A backlog of bad tasks makes short streaks in any process. So one that has lately had an answer, and whose failures are
+# replies too, needs a streak this many times as long.
+_TIMES_IF_ANSWERED = 8
+_FAILURES_KEPT = 2 * _TIMES_IF_ANSWERED * max(_STREAKS.values())
 
 
 class Health:
@@ -18,6 +21,8 @@ class Health:
         self.fault: str | None = None
         # A worker's heartbeat sets it: another worker of this endpoint has no fault.
         self.has_healthy_peer = False
+        # Whether a call that meets the fault may hang first, so that no urgent one should be the probe.
+        self.fails_slowly = True
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._failed: dict[int, None] = {}
@@ -52,6 +57,8 @@ class Health:
         others_answer = answered_within_s is not None and not has_lately_answered
         if others_answer and self._answered_at is None and needed <= _STREAKS["no_answer"]:
             needed = 1
+        elif has_lately_answered and failure.status is not None and needed > 1:
+            needed *= _TIMES_IF_ANSWERED
         with self._lock:
             if self.fault is not None:
                 if now >= self._probe_at:
@@ -61,6 +68,7 @@ class Health:
             else:
                 return False
             self._probe_at = now + self._probe_gap_s
+            self.fails_slowly = failure.status is None or failure.kind == "timeout"
         # Outside a worker there is nobody to hand the call to, so only a fault that costs nothing is waited out.
         return self.has_healthy_peer or (others_answer and failure.cost == "unsent")
 

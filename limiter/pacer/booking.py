@@ -82,6 +82,6 @@ class Pushback(NamedTuple):
     limit: int | None = None
     # The call failed at the provider, yet may have used quota.
     counted: bool = False
-    blame: Literal["task", "kind", "quota"] = "quota"
+    blame: Literal["worker", "task", "kind", "quota"] = "quota"
     # The task had not been refused before.
     is_first: bool = True

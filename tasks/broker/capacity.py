@@ -43,6 +43,7 @@ class Room(NamedTuple):
     quick_flows: dict[str, int]
     running_flows: dict[str, bool] | None
     is_probe: bool = False
+    least_urgent_first: bool = False
 
 
 class _Held(NamedTuple):

@@ -217,7 +217,8 @@ class Inbox:
         if not self.health.is_out:
             return room
         is_probing = any(delivery.is_probe for delivery in self._deliveries.values())
-        return room._replace(slots=min(room.slots, self.health.is_probe_due and not is_probing), is_probe=True)
+        slots = min(room.slots, self.health.is_probe_due and not is_probing)
+        return room._replace(slots=slots, is_probe=True, least_urgent_first=self.health.fails_slowly)
 
     def _report(self, queues: list[str]) -> dict[str, Any]:
         deliveries, since = self._deliveries.values(), time.monotonic() - _UNKNOWN_SHOWN_S

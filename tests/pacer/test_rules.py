@@ -224,6 +224,19 @@ def test_a_stray_429_counts_once_its_call_gets_through_and_is_not_taken_for_a_fu
     assert r.view.factor == 0.8
 
 
+def test_a_slow_down_is_lifted_once_a_worker_is_blamed_for_its_cause(rig):
+    r = rig()
+    earlier = EarlierRefusal("overload", "no_answer", True, r.clock.now)
+    for slot in [r.start(100) for _ in range(20)]:
+        r.refuse(slot, "overload", "no_answer", counted=True)
+    r.refuse(r.start(100), "probe", "unreachable", delay_s=2, blame="worker")
+    assert (r.view.factor, r.view.paused_for) == (pytest.approx(0.8), None)
+    r.refuse(r.start(100), "overload", "no_answer", counted=True, blame="worker")
+    for _ in range(10):
+        r.store.run(r.pacer.correct_step(r.bookings[r.start(100).id], Usage(100), refusal=earlier))
+    assert r.view.factor == 1
+
+
 def test_tasks_that_are_refused_among_answered_ones_slow_nothing(rig):
     r = rig()
     for _ in range(100):

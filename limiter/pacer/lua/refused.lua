@@ -1,7 +1,7 @@
 -- The provider turned a call away. Slow or pause whatever is to blame, once however many calls met the same refusal.
 -- Keys:      see lib/
 -- Arguments: quota, id, midnights_us, reason, detail, status, counted (it may have used quota), and what to do:
---            blame ("task", "kind" or "quota"), is_first (of its task's refusals),
+--            blame ("worker", "task", "kind" or "quota"), is_first (of its task's refusals),
 --            action "window" (a quota is full), "overload", "daily" or "probe" (pause until a trial call succeeds),
 --            delay_us (the provider's own, or the first gap between probes), meter and limit (if it named its quota)
 -- Reply:     {}
@@ -33,7 +33,9 @@ local function just_after_midnight()
   end
 end
 
-if A.blame == 'kind' then
+if A.blame == 'worker' then
+  cut_acquit(state, A.reason)
+elseif A.blame == 'kind' then
   kind_refused(state, slot, A)
 elseif A.blame == 'task' then
   cut_doubt(state)

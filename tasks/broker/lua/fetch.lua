@@ -193,8 +193,7 @@ if not isolate(lanes) then
       end
     end
   end
-  -- A probe may fail slowly, so it is the least urgent task that there is.
-  for rank = 0, 2 do serve_rank(by_rank[A.is_probe and 2 - rank or rank], A.is_probe and 2 - rank or rank) end
+  for _, rank in ipairs(A.least_urgent_first and {2, 1, 0} or {0, 1, 2}) do serve_rank(by_rank[rank], rank) end
 end
 
 for _, lane in ipairs(lanes) do

@@ -12,7 +12,8 @@ local DOUBTS = 5
 
 -- `refusal` is {action, reason, counted, at_us (when its call started)}.
 local function cut_rate(state, refusal)
-  local factor, last = pacer_factor(state), state.cut
+  local factor, last, acquitted = pacer_factor(state), state.cut, state.acquitted
+  if acquitted and acquitted.reason == refusal.reason and refusal.at_us < acquitted.at_us then return end
   -- One refusal in fifty is background noise, and must not wind the rate down step by step.
   state.strain = math.min(state.strain + 1, 4)
   local sustained = state.strain > 2.5
@@ -46,6 +47,12 @@ local function cut_doubt(state)
   if not cut then return end
   cut.doubts = (cut.doubts or 0) + 1
   if cut.doubts >= DOUBTS and cut.trust then cut.trust = 'doubted' elseif cut.doubts >= DOUBTS then state.cut = nil end
+end
+
+-- Calls were cut off by a worker's own fault. Until it had a peer to be compared with, they looked like the quota's.
+local function cut_acquit(state, reason)
+  if state.cut and state.cut.reason == reason then state.cut, state.strain = nil, 0 end
+  state.acquitted = {reason = reason, at_us = NOW_US}
 end
 
 -- Adds a refusal to the run. Gives true if it ends one in which next to nothing got through.
