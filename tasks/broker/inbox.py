@@ -217,7 +217,7 @@ class Inbox:
         if not self.health.is_out:
             return room
         is_probing = any(delivery.is_probe for delivery in self._deliveries.values())
-        slots = min(room.slots, self.health.is_probe_due and not is_probing)
+        slots = min(room.slots, 1 if self.health.is_probe_due and not is_probing else 0)
         return room._replace(slots=slots, is_probe=True, least_urgent_first=self.health.fails_slowly)
 
     def _report(self, queues: list[str]) -> dict[str, Any]:

@@ -96,6 +96,21 @@ def test_a_broken_worker_takes_itself_out_and_costs_no_attempt_or_charge(fleet, 
     assert fleet.limiter.value(customer) == billed(sent(fleet))
 
 
+@pytest.mark.parametrize(("fails_slowly", "text"), [(True, "can wait"), (False, "urgent")])
+def test_a_worker_that_is_out_takes_one_task_as_a_probe(fleet, monkeypatch, fails_slowly, text):
+    queue, inbox = f"probed-{fails_slowly}", fleet.app.make_inbox(threads=500)
+    jobs = {
+        each: fleet.infer.apply_async([each], {"lane": lane}, queue=queue)
+        for each, lane in [("can wait", "bulk"), ("urgent", "interactive")]
+    }
+    for name, value in {"fault": "no network", "has_healthy_peer": True, "fails_slowly": fails_slowly}.items():
+        monkeypatch.setattr(inbox.health, name, value)
+    [(probe, message)] = inbox.fetch([queue])
+    assert probe.is_probe and jobs[text].id in message and not inbox.fetch([queue])
+    inbox.hand_back(probe)
+    fleet.app.flows.purge(queue)
+
+
 def test_a_worker_leaves_a_model_or_a_plan_that_its_file_lacks(fleet, customer):
     newer = fleet.data | {"models": MODELS | {"new": ROOMY}, "plans": POLICY["plans"] | {"new": limited(10**9)}}
     (config := fleet.folder / "newer.toml").write_text(tomli_w.dumps(newer))
