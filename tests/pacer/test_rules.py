@@ -237,6 +237,17 @@ def test_a_slow_down_is_lifted_once_a_worker_is_blamed_for_its_cause(rig):
     assert r.view.factor == 1
 
 
+def test_a_task_that_is_refused_again_puts_its_customer_far_back(rig):
+    r = rig()
+    for customer, blame in [("bad", "task"), ("unlucky", "quota")]:
+        booking = Booking(QUOTA, 100, 100, customer=customer)
+        r.clock.advance(1)
+        r.store.chain(r.pacer.turn_step(booking), r.pacer.book_step(booking))
+        r.store.run(r.pacer.refused_step(booking, Pushback("window", "busy", blame=blame)))
+    [(turns, _)] = r.store.kept_apart("pacer-turns")
+    assert r.store.redis.zmscore(turns, ["cbad", "cunlucky"]) == [1600, 100]
+
+
 def test_tasks_that_are_refused_among_answered_ones_slow_nothing(rig):
     r = rig()
     for _ in range(100):

@@ -3,12 +3,13 @@
 -- Refusals are the quota's if nothing gets through, or if the calls that met them got through later: then they fell
 -- at random. Its `trust` is 'proved' once the second has been seen, and 'doubted' if after that, tasks were refused
 -- again while others got through.
--- Uses: pacer_meter
+-- Uses: pacer_meter, turns
 
 local CUT_FLOOR = 0.05
 -- A run of refusals is judged once it has this many and has lasted this long.
 local RUN_REFUSALS, RUN_US = 3, 600e3
 local DOUBTS = 5
+local WASTED_TURN_COSTS = 15
 
 -- `refusal` is {action, reason, counted, at_us (when its call started)}.
 local function cut_rate(state, refusal)
@@ -47,6 +48,15 @@ local function cut_doubt(state)
   if not cut then return end
   cut.doubts = (cut.doubts or 0) + 1
   if cut.doubts >= DOUBTS and cut.trust then cut.trust = 'doubted' elseif cut.doubts >= DOUBTS then state.cut = nil end
+end
+
+-- Such a task uses no quota, but it does use a turn. Counted as one call, the bad tasks of fifty customers would leave
+-- another customer a fiftieth of the turns.
+local function charge_wasted_turn(state, slot)
+  local turn = slot.turn
+  if not turn then return end
+  local key = turns_key(state.prefix, turn.rank, state.model)
+  redis.call('ZADD', key, 'XX', 'INCR', WASTED_TURN_COSTS * turn.tokens / turn.share, 'c' .. turn.customer)
 end
 
 -- Calls were cut off by a worker's own fault. Until it had a peer to be compared with, they looked like the quota's.
