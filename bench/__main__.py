@@ -24,7 +24,10 @@ def commands(
         "ledger": [],
         "throughput": [],
         "pacer": [],
+        "client": [*two, *words],
         "isolation": [*two, *words],
+        "sharing": [*two, *words],
+        "routes": [*two, *words],
         "chaos": [],
         "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }

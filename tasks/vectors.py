@@ -23,7 +23,7 @@ _NOTHING: Json = {
 
 class PaidVectors:
     def __init__(self, store: Store, task: str, fingerprint: str, ttl_s: float, customer_mark: str | None) -> None:
-        self._store, self._kept_as = store, {"ttl_s": round(ttl_s), "mark": customer_mark}
+        self._store, self._kept = store, {"task": task, "ttl_s": round(ttl_s), "mark": customer_mark}
         self._names = {"task": task, "fingerprint": fingerprint}
         self.task = task
         self.done, self.totals = 0, _NOTHING
@@ -52,7 +52,7 @@ class PaidVectors:
             "truncated": before["truncated"] + [first + index for index in bought["truncated"]],
         }
         texts = {"vectors": json.dumps(vectors, separators=(",", ":")), "totals": json.dumps(self.totals)}
-        return Step(_KEEP, {"task": self.task, "first": first, "done": self.done, **self._kept_as, **texts}, ignore)
+        return Step(_KEEP, {**self._kept, "first": first, "done": self.done, **texts}, ignore)
 
 
 def vectors_key(store: Store, task: str) -> str:

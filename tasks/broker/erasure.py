@@ -1,4 +1,4 @@
-"""Removing one customer's tasks: their messages, wherever they wait, and their results, streams and vectors."""
+"""Removing one customer's tasks: their messages, wherever they wait, and their results and streams."""
 
 import base64
 import hashlib
@@ -24,7 +24,7 @@ _TOLD_S = 86400
 
 
 def customer_mark(settings: Settings, customer: str) -> str:
-    """What results, streams and vectors carry, so that they can be found. Other projects' results lie among ours."""
+    """What a result and a stream carry, so that they can be found. Other projects' results lie among this one's."""
     return hashlib.sha256(f"{settings.prefix}\t{customer}".encode()).hexdigest()[:16]
 
 
@@ -105,7 +105,7 @@ class _TaskEraser:
                         self._store.redis.unlink(key)
 
     def vectors(self) -> None:
-        """Those that `embed` keeps outside a result: of calls that are unfinished, have failed or are very large."""
+        """Those that `embed` has paid for and that are in no result."""
         for kind in ("vectors", "vectors-spare"):
             for keys in self._store.key_pages(self._store.key(kind, "*")):
                 with self._store.reachable():
@@ -128,7 +128,7 @@ class _TaskEraser:
 
     def _is_own(self, name: str) -> bool:
         flow = Flow.parse(name)
-        return flow is not None and flow.whose.partition("\n")[0] == self._customer
+        return flow is not None and flow.customer == self._customer
 
     def _own_task(self, message: str) -> str | None:
         with suppress(ValueError, TypeError, LookupError, AttributeError):

@@ -20,7 +20,7 @@ def test_a_backlog_of_bad_tasks_does_not_take_out_a_worker_that_answers_the_othe
         health.number()
         health.answered(time.monotonic())
         assert not any(blamed(health, failure, 20))
-    assert blamed(health, failure, 64)[-1] and health.is_out
+    assert blamed(health, failure, 64)[-1] and health.fault
 
 
 @pytest.mark.parametrize(
@@ -29,4 +29,4 @@ def test_a_backlog_of_bad_tasks_does_not_take_out_a_worker_that_answers_the_othe
 def test_a_worker_with_no_answer_is_soon_out_and_spares_urgent_calls_a_slow_probe(failure, fails_slowly):
     health = Health()
     assert blamed(health, failure, 8)[-1]
-    assert (health.is_out, health.fails_slowly) == (True, fails_slowly)
+    assert (health.fault, health.fails_slowly) == (failure.message, fails_slowly)

@@ -79,6 +79,25 @@ def test_a_repeat_after_a_denial_buys_only_the_rest(fleet, customer):
     assert sum(call.inputs for call in sent(fleet)) == 500
 
 
+def test_erasing_a_customer_removes_the_vectors_that_wait_for_a_repeat(fleet, customer):
+    store = fleet.limiter.store
+    fleet.limiter.set_plan(customer, "tiny")
+    with pytest.raises(BudgetExceeded):
+        fleet.app.embed(texts(500, words=10), customer=customer)
+    assert len(store.redis.keys(store.key("vectors-spare", "*"))) == 1
+    fleet.limiter.erase(customer)
+    assert store.redis.keys(store.key("vectors-spare", "*")) == []
+
+
+def test_a_result_too_large_to_store_whole_is_put_together_by_get(fleet):
+    inputs = texts(1400, words=1)
+    job = fleet.app.embed.delay(inputs, config={"output_dimensionality": 3000})
+    vectors = job.get(timeout=120)["embeddings"]
+    assert (len(vectors), vectors[-1]) == (1400, vector_for(inputs[-1], 3000))
+    job.forget()
+    assert not fleet.limiter.store.redis.exists(fleet.limiter.store.key("vectors", job.id))
+
+
 def test_bad_calls_are_refused_with_advice(fleet):
     with pytest.raises(InvalidRequest, match=r"use embed\.delay"):
         fleet.infer.delay("hi", model=MODEL)
