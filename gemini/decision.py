@@ -77,8 +77,7 @@ class Decision(NamedTuple):
 def decide(failure: Failure, tries: Tries, known: Circumstances) -> Decision:
     if known.is_process_to_blame and not (known.has_output or known.reader_left):
         cost: Literal["unsent", "free"] = "unsent" if failure.cost == "unsent" else "free"
-        # A reply with a status came from the provider, so a slow-down for its like may still be the quota's.
-        pushback = failure.pushback._replace(blame="worker") if failure.pushback and failure.status is None else None
+        pushback = failure.pushback and failure.pushback._replace(blame="worker")
         return Decision(failure._replace(then="wait", cost=cost, pushback=pushback), "nothing", tries, 0.0)
     if failure.kind == "access" and not known.kind.has_own_key:
         failure, tries = _blame_denial(failure, tries, known)

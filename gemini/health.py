@@ -9,8 +9,8 @@ from tokenpace.gemini.refusals import Failure
 # How many calls in a row must fail so. The first kinds say nothing of the request, and the last often do.
 _STREAKS = {"unreachable": 1, "credentials": 1, "no_answer": 3, "timeout": 3, "server": 8, "overload": 8, "access": 8}
 _FIRST_PROBE_S, _LONGEST_PROBE_S = 1.0, 15.0
-# A backlog of bad tasks makes short streaks in any process. So one that has lately had an answer, and whose failures are
-# replies too, needs a streak this many times as long.
+# A backlog of bad tasks makes short streaks in any process. So one that has lately had an answer, and whose failures
+# are replies too, needs a streak this many times as long.
 _TIMES_IF_ANSWERED = 8
 _FAILURES_KEPT = 2 * _TIMES_IF_ANSWERED * max(_STREAKS.values())
 _LATELY_S = 30.0

@@ -42,3 +42,9 @@ def test_a_denial_pauses_the_model_only_if_nothing_gets_through(denied_at, answe
         refusal(403), Tries(denied_at=denied_at), Circumstances(3, now=1000, last_answer_began_at=answered_at)
     )
     assert (decision.failure.pushback is not None, decision.tries.attempts) == (pauses, attempts)
+
+
+@pytest.mark.parametrize("failure", [CUT, refusal(502), refusal(401)])
+def test_a_workers_fault_costs_the_task_nothing_and_is_told_to_the_pacer(failure):
+    decision = decide(failure, Tries(), Circumstances(3, is_process_to_blame=True))
+    assert (decision.charge, decision.tries, decision.failure.pushback.blame) == ("nothing", Tries(), "worker")

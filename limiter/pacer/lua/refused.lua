@@ -39,7 +39,7 @@ elseif A.blame == 'kind' then
   kind_refused(state, slot, A)
 elseif A.blame == 'task' then
   cut_doubt(state)
-  if not state.cut then charge_wasted_turn(state, slot) end
+  if not state.cut then charge_wasted_turn(slot) end
 elseif A.action == 'daily' and just_after_midnight() then
   -- The provider's day may turn a little later than ours, and that must not cost the whole day.
   pause(NOW_US + LONGEST_PROBE_GAP_US, LONGEST_PROBE_GAP_US)

@@ -3,7 +3,7 @@
 -- Refusals are the quota's if nothing gets through, or if the calls that met them got through later: then they fell
 -- at random. Its `trust` is 'proved' once the second has been seen, and 'doubted' if after that, tasks were refused
 -- again while others got through.
--- Uses: pacer_meter, turns
+-- Uses: pacer_meter
 
 local CUT_FLOOR = 0.05
 -- A run of refusals is judged once it has this many and has lasted this long.
@@ -52,14 +52,13 @@ end
 
 -- Such a task uses no quota, but it does use a turn. Counted as one call, the bad tasks of fifty customers would leave
 -- another customer a fiftieth of the turns.
-local function charge_wasted_turn(state, slot)
+local function charge_wasted_turn(slot)
   local turn = slot.turn
   if not turn then return end
-  local key = turns_key(state.prefix, turn.rank, state.model)
-  redis.call('ZADD', key, 'XX', 'INCR', WASTED_TURN_COSTS * turn.tokens / turn.share, 'c' .. turn.customer)
+  redis.call('ZADD', turn.key, 'XX', 'INCR', WASTED_TURN_COSTS * turn.tokens / turn.share, 'c' .. turn.customer)
 end
 
--- Calls were cut off by a worker's own fault. Until it had a peer to be compared with, they looked like the quota's.
+-- Calls failed by a worker's own fault. Until that was known, they looked like the quota's.
 local function cut_acquit(state, reason)
   if state.cut and state.cut.reason == reason then state.cut, state.strain = nil, 0 end
   state.acquitted = {reason = reason, at_us = NOW_US}
