@@ -14,7 +14,7 @@ import redis
 from tokenpace.gemini.streams import WatchedStream
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.store import Store
-from tokenpace.tasks.broker.backend import CheckedResult
+from tokenpace.tasks.broker.results import CheckedResult
 from tokenpace.tasks.reading import Entries, News
 from tokenpace.tasks.vectors import read_vectors
 
@@ -41,6 +41,7 @@ class InferResult(CheckedResult):
                 self._end_if_overdue()
         if isinstance(result, dict) and result.get("embeddings", ()) is None:
             result["embeddings"] = read_vectors(self.app.limiter.store, self.id, result["count"])
+            self.note_read()
         return result
 
     async def aget(self, timeout: float | None = None, *, propagate: bool = True) -> Any:
