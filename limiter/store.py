@@ -6,8 +6,9 @@ Arguments and replies travel as MessagePack, because Redis's JSON encoder keeps 
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import msgpack
@@ -17,11 +18,12 @@ from redis.retry import Retry
 
 from tokenpace.config import ConfigError, Settings
 from tokenpace.config.redis_url import parse_redis_url
+from tokenpace.limiter.batches import Batcher, PackedChain
 from tokenpace.limiter.clock import FleetClock, ticks_us
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.notices import Notices
 from tokenpace.limiter.redis_connections import blocking_pool
-from tokenpace.limiter.scripts import Replies, Step, link
+from tokenpace.limiter.scripts import Common, Replies, Step, link, pack
 
 FORMAT_VERSION = 1
 
@@ -38,7 +40,7 @@ class Store:
         self._settings = settings
         self._clock = clock
         self.clock = FleetClock()
-        self._notices = Notices()
+        self._notices, self.batcher = Notices(), Batcher()
         pool = blocking_pool(
             settings,
             max_connections=32,
@@ -58,16 +60,23 @@ class Store:
     def run(self, step: Step[T]) -> T:
         return self.chain(step)[step]
 
-    def chain(self, *steps: Step[Any]) -> Replies:
-        """Run the steps as one script, up to the first that says stop."""
+    def chain(self, *steps: Step[Any], can_wait: bool = False) -> Replies:
+        """Run the steps as one script, up to the first that says stop. See batches.py for `can_wait`."""
         source, digest = link(tuple(step.script for step in steps))
-        answer = self._evaluate(source, digest, steps, is_again=False)
-        if answer is None:
-            if self.clock.testimony(ticks_us()) is None:
-                time.sleep(_WORKERS_HEARD_S)
-            answer = self._evaluate(source, digest, steps, is_again=True)
+        commons: list[Common] = []
+
+        def refer_to(value: object) -> int:
+            if not isinstance(value, Common):
+                raise TypeError(f"a script cannot take a {type(value).__name__}")
+            commons.append(value)
+            return value.number
+
+        packed = pack([[step.args for step in steps], [step.is_optional for step in steps]], refer_to)
+        answer = self.batcher.run(
+            digest, PackedChain(packed, commons, can_wait), partial(self._evaluate, source, digest)
+        )
         replies = {}
-        for step, reply in zip(steps, answer or (), strict=False):
+        for step, reply in zip(steps, answer, strict=False):
             if "step_error" in reply:
                 self._notices.warn(f"Went on without the step {step.script.path.stem!r}: {reply['step_error']}")
             else:
@@ -75,21 +84,26 @@ class Store:
                 replies[step] = step.parse(reply or {})
         return Replies(replies)
 
-    def _evaluate(self, source: str, digest: str, steps: tuple[Step[Any], ...], *, is_again: bool) -> list[Any] | None:
-        """The steps' replies. None if nothing ran, because Redis's clock may have stepped."""
+    def _evaluate(self, source: str, digest: str, chains: Sequence[PackedChain]) -> None:
+        answers = self._ask(source, digest, chains, is_again=False)
+        if answers is None:
+            if self.clock.testimony(ticks_us()) is None:
+                time.sleep(_WORKERS_HEARD_S)
+            answers = self._ask(source, digest, chains, is_again=True)
+        for chain, replies in zip(chains, answers or (), strict=False):
+            chain.replies = replies
+
+    def _ask(self, source: str, digest: str, chains: Sequence[PackedChain], *, is_again: bool) -> list[Any] | None:
+        """The replies of the chains that ran. None if none did, because Redis's clock may have stepped."""
         asked_us, now_us = ticks_us(), None if self._clock is None else round(self._clock() * 1e6)
-        frame = [self.prefix, [step.args for step in steps], [step.is_optional for step in steps]]
-        # Redis's MessagePack predates the binary type.
-        packed = msgpack.packb(
-            [*frame, self.clock.testimony(asked_us), is_again, now_us],
-            use_bin_type=False,
-            unicode_errors="backslashreplace",
-        )
+        heading = pack([self.prefix, len(chains), self.clock.testimony(asked_us), is_again, now_us])
+        commons = {common for chain in chains for common in chain.commons}
+        arguments = (0, heading, *(chain.packed for chain in chains), *(common.packed for common in commons))
         try:
             try:
-                raw = self.redis.execute_command("EVALSHA", digest, 0, packed, NEVER_DECODE=True)
+                raw = self.redis.execute_command("EVALSHA", digest, *arguments, NEVER_DECODE=True)
             except redis.exceptions.NoScriptError:
-                raw = self.redis.execute_command("EVAL", source, 0, packed, NEVER_DECODE=True)
+                raw = self.redis.execute_command("EVAL", source, *arguments, NEVER_DECODE=True)
         except redis.RedisError:
             with self.reachable():
                 raise

@@ -2,12 +2,14 @@
 -- Keys:      none declared; operations build theirs from P, since some depend on the clock or on stored state.
 --            clock  hash: offset (the steady clock less Redis's), last (a recent steady time), watched (set by workers,
 --                   which read the clock every second)
--- Arguments: one MessagePack list: the key prefix, each step's arguments, whether each step is optional, the caller's
---            testimony (see clock.py) if it has any, whether it is asking again, and optionally the time to use.
--- Reply:     a MessagePack list: the steps' replies, up to the first that says stop; NOW_US; the offset; and whether
---            that is the stored one. An optional step that failed replies {step_error}.
+-- Arguments: each in MessagePack. First {the key prefix, the number of chains, the caller's testimony (see clock.py) if
+--            it has any, whether it is asking again, and optionally the time to use}. Then for each chain {its steps'
+--            arguments, whether each step is optional}. Then {number, value} for each common argument.
+-- Reply:     a MessagePack list: for each chain, its steps' replies up to the first that says stop; NOW_US; the offset;
+--            and whether that is the stored one. An optional step that failed replies {step_error}.
+--            If the first chain fails, so does the script. A later one that fails is left out, with those after it.
 --            An empty list if nothing ran because the clock may have stepped: ask again.
-local P, ARGUMENTS, IS_OPTIONAL, TESTIMONY, IS_AGAIN, WALL_US = unpack(cmsgpack.unpack(ARGV[1]), 1, 6)
+local P, CHAINS, TESTIMONY, IS_AGAIN, WALL_US = unpack(cmsgpack.unpack(ARGV[1]), 1, 5)
 
 -- Gives the steady time and whether the stored offset was read, or nothing if in doubt.
 -- A step back shows by itself. A step forward looks like a quiet spell, so only a caller's own clock can tell.
@@ -38,18 +40,38 @@ if not WALL_US then
   NOW_US, was_compared = read_clock()
   if not NOW_US then return cmsgpack.pack({}) end
 end
-local SHARED, STEPS = {}, {}
+local STEPS, COMMON, AT_END, SHARED = {}, {}, {}, nil
+for i = CHAINS + 2, #ARGV do
+  local common = cmsgpack.unpack(ARGV[i])
+  COMMON[common[1]] = common[2]
+end
 
 --[[steps]]
 
-local replies = {}
-for i, step in ipairs(STEPS) do
-  if IS_OPTIONAL[i] then
-    local ran, reply = pcall(step, ARGUMENTS[i])
-    replies[i] = ran and (reply or {}) or {step_error = type(reply) == 'table' and reply.err or tostring(reply)}
-  else
-    replies[i] = step(ARGUMENTS[i]) or {}
+local function run_chain(arguments, is_optional)
+  local replies = {}
+  SHARED = {}
+  for i, step in ipairs(STEPS) do
+    if is_optional[i] then
+      local ran, reply = pcall(step, arguments[i])
+      replies[i] = ran and (reply or {}) or {step_error = type(reply) == 'table' and reply.err or tostring(reply)}
+    else
+      replies[i] = step(arguments[i]) or {}
+    end
+    if replies[i].stop then break end
   end
-  if replies[i].stop then break end
+  return replies
 end
-return cmsgpack.pack({replies, NOW_US, NOW_US - WALL_US, was_compared})
+
+local answers, failure = {}, nil
+for i = 1, CHAINS do
+  local ran, answer = pcall(run_chain, unpack(cmsgpack.unpack(ARGV[i + 1])))
+  if not ran then
+    failure = answer
+    break
+  end
+  answers[i] = answer
+end
+for record, write in pairs(AT_END) do write(record) end
+if #answers == 0 then return redis.error_reply(type(failure) == 'table' and failure.err or tostring(failure)) end
+return cmsgpack.pack({answers, NOW_US, NOW_US - WALL_US, was_compared})

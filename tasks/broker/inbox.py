@@ -24,6 +24,8 @@ from tokenpace.tasks.broker.record import WAITING_KEPT_S
 _FETCH, _ACK, _HAND_BACK, _HEARTBEAT = (Script(__file__, name) for name in ("fetch", "ack", "hand_back", "heartbeat"))
 _WAKE, _RESCORE = Script(__file__, "wake"), Script(__file__, "rescore")
 _REPORT_S = 6
+# With more tasks than this, and threads to spare, the ends of calls are worth gathering into batches.
+_BUSY = 48
 # How long the worker's report says why it left a task to others, and how many reasons it gives.
 _UNKNOWN_SHOWN_S, _MOST_UNKNOWN = 25.0, 3
 
@@ -99,6 +101,7 @@ class Inbox:
         self._wake_at: dict[str, int] = {}
         self._was_crowded = False
         self._unknown_at: dict[str, float] = {}
+        store.batcher.is_busy = lambda: len(self._deliveries) > _BUSY and not self._capacity.is_crowded
 
     def fetch(self, queues: list[str]) -> list[tuple[Delivery, str]]:
         self._queues = list(queues)
@@ -275,7 +278,7 @@ class Inbox:
         ]
         # A worker that is stopping need not wait for Redis: the lease lapses, and the message returns by itself.
         with suppress(RedisUnavailable):
-            retry_while_away(lambda: self._store.chain(*steps), gives_up=self.closing.is_set)
+            retry_while_away(lambda: self._store.chain(*steps, can_wait=True), gives_up=self.closing.is_set)
 
     def _wake_fetcher(self) -> None:
         # If this fails, the next fetch is still only a fraction of a second away.

@@ -178,7 +178,7 @@ def test_every_script_may_lose_its_reply_and_be_repeated(open_fleet, customer):
     with open_fleet(0, **QUICK) as fleet:
         (fleet.folder / "repeats.py").write_text(
             "from tokenpace.limiter.store import Store\nchain = Store.chain\n"
-            "def twice(self, *steps):\n"
+            "def twice(self, *steps, **options):\n"
             "    if steps[0].script.path.stem != 'fetch' or next(lose_fetch, False):\n"
             "        chain(self, *steps)\n"
             "    return chain(self, *steps)\n"

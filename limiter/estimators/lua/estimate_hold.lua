@@ -13,7 +13,7 @@ if not fit then return {} end
 if A.quantile then
   local xs, ys = read_calls(name)
   if #xs == 0 then return {} end
-  fit.regressed_slope = fit.slope
+  fit = {regressed_slope = fit.slope}
   refit(fit, xs, ys, A.quantile, basis_in_tokens(name))
 end
 return { value = fit_value(fit, basis), own = own, samples = fit.samples, fixed = fit.fixed, slope = fit.slope }

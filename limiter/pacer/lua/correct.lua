@@ -7,6 +7,8 @@
 -- Takes if given: settled
 -- Uses: pacer_slot, pacer_cut, pacer_kind, pacer_delay
 local REFUSAL_COUNTS_US = 300e6
+-- A customer's turn is not corrected for a smaller share of a call.
+local NEAR_ENOUGH = 0.02
 local slot = slot_read(A.id)
 if not slot then return end
 local state = pacer_load(A.quota)
@@ -30,7 +32,7 @@ if A.tokens then
   state.strain = math.max(state.strain - 0.02, 0)
   delay_learn(state, A.output, math.max(NOW_US - slot.start_us - A.late_us, 0), A.tokens)
   if slot.kind then kind_answered(state, slot) end
-  if slot.turn and A.tokens ~= slot.turn.tokens then
+  if slot.turn and math.abs(A.tokens - slot.turn.tokens) > NEAR_ENOUGH * A.tokens then
     local turn = slot.turn
     redis.call('ZADD', turn.key, 'XX', 'INCR', (A.tokens - turn.tokens) / turn.share, 'c' .. turn.customer)
   end

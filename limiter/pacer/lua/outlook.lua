@@ -5,7 +5,7 @@
 --            room (the tokens that the guard would admit), and stopped (why, if the quota sends nothing for now)
 -- Uses: pacer_meter
 local state = pacer_load(A.quota)
-local is_known = state.file ~= nil
+local is_known = state.file_seen_us ~= nil
 state.file = state.file or A.file
 local stopped, until_us = pacer_stopped(state)
 local factor, tpm = pacer_factor(state), pacer_limit(state, 'tpm')

@@ -1,15 +1,33 @@
 -- Small MessagePack records, and a cap on how many of a kind there are.
+-- A script reads and writes each record once, however many calls use it.
+local records, marked = {}, {}
+
 local function read_record(key)
-  local packed = redis.call('GET', key)
-  return packed and cmsgpack.unpack(packed)
+  if not records[key] then
+    local packed = redis.call('GET', key)
+    records[key] = {key = key, record = packed and cmsgpack.unpack(packed)}
+  end
+  return records[key].record
+end
+
+local function store_record(entry)
+  if entry.record then redis.call('SET', entry.key, cmsgpack.pack(entry.record), 'EX', entry.ttl_s) end
 end
 
 local function write_record(key, record, ttl_s)
-  redis.call('SET', key, cmsgpack.pack(record), 'EX', ttl_s)
+  local entry = records[key] or {key = key}
+  records[key], entry.record, entry.ttl_s, AT_END[entry] = entry, record, ttl_s, store_record
+end
+
+local function drop_record(key)
+  if records[key] then records[key].record = false end
+  redis.call('DEL', key)
 end
 
 -- `index` is a sorted set of names, by the time of their last use.
 local function mark_used(index, name, ttl_s)
+  if marked[index] == name then return end
+  marked[index] = name
   redis.call('ZADD', index, math.floor(NOW_US / 1000000), name)
   redis.call('EXPIRE', index, ttl_s)
 end

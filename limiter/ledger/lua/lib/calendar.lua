@@ -33,6 +33,8 @@ function Ledger.period(reset, day)
     local monday = day - (day + 3) % 7
     return monday, monday + 7
   end
+  local last = Ledger.last_month
+  if last and last[1] == reset and last[2] == day then return last[3], last[4] end
   local month = math.floor((day + 671) / 30.4375) + 1
   local from, to = reset_day(month, reset), nil
   for _ = 1, 3 do
@@ -40,5 +42,7 @@ function Ledger.period(reset, day)
     month = month - 1
     from, to = reset_day(month, reset), from
   end
-  return from, to or reset_day(month + 1, reset)
+  to = to or reset_day(month + 1, reset)
+  Ledger.last_month = {reset, day, from, to}
+  return from, to
 end

@@ -7,7 +7,7 @@
 
 local FOREVER_US = 2 ^ 53
 local FILE_ABANDONED_US = 60e6
--- By key, so that the steps of a chain decode each state once.
+-- By key, so that a script decodes each state once.
 local pacer_states = {}
 
 local function pacer_load(quota, is_writing)
@@ -22,11 +22,15 @@ local function pacer_load(quota, is_writing)
   return pacer_states[key]
 end
 
-local function pacer_save(state)
+local function pacer_write(state)
   local spend = state.meters.spend
   if spend and spend.is_shared then redis.call('SET', state.prefix .. 'pacer-spend', cmsgpack.pack(spend)) end
   state.meters.spend = nil
   redis.call('SET', state.prefix .. 'pacer:' .. state.model, cmsgpack.pack(state))
+end
+
+local function pacer_save(state)
+  AT_END[state] = pacer_write
 end
 
 -- The operator's word, else the file's; lowered for a while to what the provider said in a 429.
