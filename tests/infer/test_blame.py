@@ -10,6 +10,7 @@ import tomli_w
 from bench.servers import wait_for
 from tests.fleets import POLICY, ROOMY, answers, billed, limited, sent, wait_until_idle
 from tokenpace.config import parse_settings
+from tokenpace.gemini.health import Health, ProcessHealth
 from tokenpace.tasks import App, ProviderError
 from tokenpace.workers.dashboard import figures
 from tokenpace.workers.dashboard.monitor import Monitor
@@ -94,6 +95,22 @@ def test_a_broken_worker_takes_itself_out_and_costs_no_attempt_or_charge(fleet, 
         worker.terminate()
         worker.wait()
     assert fleet.limiter.value(customer) == billed(sent(fleet))
+
+
+@pytest.mark.parametrize(("fails_slowly", "text"), [(True, "can wait"), (False, "urgent")])
+def test_a_worker_that_is_out_takes_one_task_as_a_probe(fleet, fails_slowly, text):
+    queue, inbox = f"probed-{fails_slowly}", fleet.app.make_inbox(threads=500)
+    jobs = {
+        each: fleet.infer.apply_async([each], {"lane": lane}, queue=queue)
+        for each, lane in [("can wait", "bulk"), ("urgent", "interactive")]
+    }
+    health = Health()
+    health.fault, health.fails_slowly, inbox.health = "no network", fails_slowly, ProcessHealth([health])
+    inbox.health.hear_of_peers(has_healthy_peer=True)
+    [(probe, message)] = inbox.fetch([queue])
+    assert probe.is_probe and jobs[text].id in message and not inbox.fetch([queue])
+    inbox.hand_back(probe)
+    fleet.app.flows.purge(queue)
 
 
 def test_a_worker_leaves_a_model_or_a_plan_that_its_file_lacks(fleet, customer):
