@@ -107,6 +107,14 @@ def test_tokens_follow_shares_whatever_the_sizes_and_the_number_of_runs(app, cus
     assert served["small"] / served["large"] == pytest.approx(share, rel=0.1)
 
 
+def test_a_customer_with_a_flow_for_each_of_many_members_gets_one_share(app):
+    for number in range(600):
+        queue(app, 1, "x" * 4000, customer="crowd", member=f"m{number}")
+    queue(app, 250, "x" * 4000, customer="single")
+    served = serve_tokens(app, [app.make_inbox(threads=60)], 400_000)
+    assert served["crowd"] / served["single"] == pytest.approx(1, rel=0.1)
+
+
 def test_being_idle_earns_no_credit(app):
     inboxes = [app.make_inbox(threads=6)]
     queue(app, 200, customer="busy")

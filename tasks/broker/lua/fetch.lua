@@ -6,12 +6,9 @@
 --            stock (Celery's own lists), endpoint, is_only_endpoint (so it also takes tasks that name none),
 --            and the fields of Room in capacity.py
 -- Reply:     {messages = [[lease, message], ...]}
--- Uses: queue, apart, turns
+-- Uses: queue, apart, turns, order
 local MAX_BYTES = 8e6
--- Until a flow's rate is known: base64 and JSON make about seven bytes of a token.
-local USUAL_RATE = 0.15
 local FRESH_US = 2e6
-local CROWD = 16
 local messages, bytes = {}, 0
 
 local function has_slot(slots)
@@ -41,31 +38,6 @@ local function add_heads(lane, class, scored)
   end
 end
 
-local function customer_of(flow)
-  return flow:match('^[^\n]*\n[^\n]*\n([^\n]*)')
-end
-
--- A new flow goes first. If a crowd of them did, those with large calls would take the quota together, round after
--- round. So each starts some part of one call further back. Nor may a busy customer keep passing others with new flows,
--- as they could with one for each of their members.
-local function place_new_flows(lane)
-  local new = redis.call('ZCOUNT', lane.base, '-inf', '(0')
-  if new == 0 or new <= CROWD and lane.room > 0 then return end
-  local turns = lane.turns
-  local now = tonumber(redis.call('ZSCORE', turns, '')) or 0
-  for _, flow in ipairs(redis.call('ZRANGEBYSCORE', lane.base, '-inf', '(0', 'LIMIT', 0, 500)) do
-    local at = turns_next(turns, customer_of(flow))
-    if at > now then
-      redis.call('ZADD', lane.base, at, flow)
-    elseif new > CROWD then
-      local part = tonumber(redis.sha1hex(flow):sub(1, 4), 16) / 2 ^ 16
-      at = at + part * #(redis.call('LINDEX', queue_list(flow), -1) or '') * USUAL_RATE
-      redis.call('ZADD', turns, at, 'c' .. customer_of(flow))
-      redis.call('ZADD', lane.base, at, flow)
-    end
-  end
-end
-
 local function open_lane(rank, group, quota)
   local base = P .. 'queue-flows:' .. rank .. group
   local sets = redis.call('EXISTS', base, base .. CLASSES.large, base .. CLASSES.suspect, base .. CLASSES.alone)
@@ -73,7 +45,9 @@ local function open_lane(rank, group, quota)
   local lane = {rank = rank, group = group, base = base, heads = {}, has = {}}
   lane.turns = turns_key(prefix_for('endpoint', quota[2]), rank, quota[1])
   lane.room = A.group_room[rank .. group] or A.group_limit
+  lane.times, lane.now = {}, tonumber(redis.call('ZSCORE', lane.turns, '')) or 0
   place_new_flows(lane)
+  scatter_stale_flows(lane)
   for class, suffix in pairs(CLASSES) do
     if redis.call('EXISTS', base .. suffix) == 1 then
       for _, flow in ipairs(redis.call('ZRANGEBYSCORE', base .. suffix, ASLEEP, NOW_US, 'LIMIT', 0, 200)) do
@@ -100,20 +74,21 @@ local function serve(lane, head)
     head.room, head.is_empty = 0, true
     return
   end
-  if head.at < 0 then
-    head.at = turns_next(lane.turns, customer_of(head.flow))
-  end
+  head.at = math.max(head.at < 0 and lane.now or 0, due_at(lane, head))
   -- A guess, until the worker has sized the call and runs rescore.lua.
   head.rate = head.rate or tonumber(redis.call('HGET', P .. 'queue-rates', head.flow)) or USUAL_RATE
   head.at, head.taken = head.at + size * head.rate, head.taken + 1
+  lane.times[head.customer] = head.at
   head.room, lane.room = head.room and head.room - 1, lane.room - 1
   if head.class == 'suspect' then A.suspect_slots = A.suspect_slots - 1 end
 end
 
 local function serve_next(lane)
-  local best
+  local best, best_at = nil, math.huge
   for _, head in ipairs(lane.heads) do
-    if (not best or head.at < best.at) and may_take(lane, head) then best = head end
+    if head.at < best_at and due_at(lane, head) < best_at and may_take(lane, head) then
+      best, best_at = head, due_at(lane, head)
+    end
   end
   if best then serve(lane, best) end
   return best
