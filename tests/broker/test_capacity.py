@@ -112,7 +112,8 @@ def test_a_customer_with_a_flow_for_each_of_many_members_gets_one_share(app):
         queue(app, 1, "x" * 4000, customer="crowd", member=f"m{number}")
     queue(app, 250, "x" * 4000, customer="single")
     served = serve_tokens(app, [app.make_inbox(threads=60)], 400_000)
-    assert served["crowd"] / served["single"] == pytest.approx(1, rel=0.1)
+    # New flows go first, so one fetch's worth of them have a head start.
+    assert 0 <= served["crowd"] - served["single"] <= 40_000
 
 
 def test_being_idle_earns_no_credit(app):
