@@ -23,8 +23,8 @@ _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
 )
 _SHED = Script(__file__, "shed")
 _RENEW_BATCH = 2000
-# This gives events about a tenth of Redis's limit. The marks outlast any call that Redis could have lost.
-_LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 2500, 3600
+# This gives events about a twentieth of Redis's limit. The marks outlast any call that Redis could have lost.
+_LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 5000, 3600
 # A key of the caller's guards their own retries. Without one, only the store's single retry needs guarding.
 _KEYED_ALLOW_S, _UNKEYED_ALLOW_S = 86400, 120
 

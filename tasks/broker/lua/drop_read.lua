@@ -1,12 +1,14 @@
 -- Drop a batch of the results that were read longest ago, if they are over their budget or Redis is short of memory.
 -- Each is replaced by an error, which any Celery app can read. The oldest of those errors go too.
--- Keys:      Celery's results; call:<task> (see close.lua); the keys of streams and vectors; see lib/results.lua
+-- Keys:      Celery's results; call:<task> (see close.lua); queue-put:<publication> (see put.lua);
+--            the keys of streams and vectors; see lib/results.lua
 -- Arguments: result_prefix, error (as Celery's JSON), ttl_s, budget (bytes), budget_share and tight_share (of the
 --            limit), wanted (bytes that are about to be added)
 -- Reply:     {used, limit, more}
 -- Uses: memory, results
 local BATCH, ERROR_BYTES, MOST_FILTER_BYTES = 200, 700, 2 ^ 24
--- A repeat of a message comes soon or never, so the mark against it can go this much earlier.
+-- A repeat of a message comes soon or never, so the mark against it can go this much earlier. If memory is short,
+-- the marks go at once, and the error stands in for them.
 local CLOSED_EARLIER_S = 480
 local used, limit = memory_read()
 local budget, short = math.min(A.budget, limit * A.budget_share), used + A.wanted - limit * A.tight_share
@@ -33,7 +35,10 @@ local function drop(task)
   redis.call('SET', key, error_start .. rest, 'KEEPTTL')
   redis.call('DEL', P .. 'stream:' .. task, P .. 'stream-reader:' .. task, P .. 'vectors:' .. task)
   redis.call('ZADD', RESULTS_DROPPED, NOW_US, task)
-  if redis.call('HEXISTS', record, 'closed') == 1 then
+  local publication = redis.call('HGET', record, 'closed')
+  if publication and short > 0 then
+    redis.call('DEL', record, P .. 'queue-put:' .. publication)
+  elseif publication then
     redis.call('EXPIRE', record, redis.call('TTL', record) - CLOSED_EARLIER_S)
   end
   remember(task)
@@ -49,7 +54,7 @@ for i = 1, #oldest, 2 do
   over, count = over - drop(oldest[i]), count + 1
 end
 
-local spare = redis.call('ZCARD', RESULTS_DROPPED) - math.floor(budget / 8 / ERROR_BYTES)
+local spare = redis.call('ZCARD', RESULTS_DROPPED) - math.floor(budget / (short > 0 and 32 or 8) / ERROR_BYTES)
 if spare > 0 then
   local errors = redis.call('ZPOPMIN', RESULTS_DROPPED, math.min(spare, BATCH))
   for i = 1, #errors, 2 do
