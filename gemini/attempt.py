@@ -124,6 +124,8 @@ class Attempt:
     def conclude(
         self, admission: Admission, tries: Tries, reply: Reply, *, is_streamed: bool, reader_left: bool = False
     ) -> Conclusion:
+        # A busy event loop may come to a call some time after the gates have let it go.
+        reply.late_s += self._began_at - (self._since + admission.waited_s)
         return self.guide.review(reply, self._conclude(admission, tries, reply, is_streamed, reader_left))
 
     def _conclude(

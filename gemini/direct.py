@@ -49,7 +49,6 @@ class DirectCall:
                 itinerary.wait_until = self.caller.wait_until
                 self.attempt = itinerary.attempt(self.tries)
                 self.caller.is_patient = self.attempt.guide.is_patient
-                yield Pause(0)
                 return (yield from self.attempt.admitting(self.caller, wake))
             except GoElsewhere:
                 yield Pause(0, then_slow=True)

@@ -36,7 +36,16 @@ def ours(make_settings):
         (
             backend.Backend,
             RedisBackend,
-            {"final_results", "forget_all", "free_ids", "note_read", "long_dropped", "_insist", "_listen_afresh"},
+            {
+                "fail_queued",
+                "final_results",
+                "forget_all",
+                "free_ids",
+                "note_read",
+                "long_dropped",
+                "_insist",
+                "_listen_afresh",
+            },
         ),
         (results.CheckedResult, AsyncResult, {"is_foreign", "note_read"}),
         (backend.Backend.ResultConsumer, ResultConsumer, set()),

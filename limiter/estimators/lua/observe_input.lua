@@ -48,7 +48,7 @@ end
 -- A new set of declarations comes back at each turn of its conversation, so a miss on one is put right at once.
 local is_news = #row > CALLS_AT + 1 and A.estimated and math.abs(A.estimated - tokens) > 0.1 * tokens
 
-local function forget(key) redis.call('DEL', sums_key(prefix, A.model, key)) end
+local function forget(key) drop_record(sums_key(prefix, A.model, key)) end
 
 for group, key in pairs(A.keys) do
   local index = prefix .. group .. ':' .. A.model

@@ -4,7 +4,7 @@
 -- Reply:     entitlement; or stop, with problem ('plan' or 'entitlement'), customer, entitlement and plan.
 -- Gives: account
 -- Uses: policy
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 local account = Ledger.find(A.customer, A.entitlement)
 if account.problem then
   return {

@@ -4,6 +4,6 @@
 -- Arguments: policy, events (how many of the newest to keep), marks_s (how long to keep marks)
 -- Reply:     empty.
 -- Uses: policy, events, holds
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 Ledger.trim_events(tonumber(redis.call('GET', P .. 'events:seq') or 0), A.events)
 Ledger.drop_marks(WALL_US - A.marks_s * 1e6)

@@ -3,6 +3,6 @@
 -- Arguments: policy
 -- Reply:     expired (how many), more.
 -- Uses: policy, holds
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 local expired, more = Ledger.expire_overdue()
 return {expired = expired, more = more}

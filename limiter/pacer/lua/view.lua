@@ -4,7 +4,7 @@
 -- Reply:     the fields of PacerView in control.py, with times in microseconds and money in nano-USD
 -- Uses: pacer_meter, pacer_kind
 local state = pacer_load(A.quota)
-local known = state.file ~= nil
+local known = state.file_seen_us ~= nil
 state.file = state.file or A.file
 local stopped, until_us = pacer_stopped(state)
 local pause = state.pause

@@ -10,6 +10,8 @@ local SPEND_WINDOW_US = 600e6
 local LEAST_DELAY_US = 200e3
 -- The timestamp aims just under the quota, so that it sets the rhythm and the guard only trims.
 local AIM = 0.99
+-- By endpoint.
+local spend_meters = {}
 
 local function meter_span_us(state, name)
   return name == 'spend' and SPEND_WINDOW_US or state.file.window_us
@@ -46,23 +48,25 @@ end
 
 -- The meter, less what has left its window.
 local function meter_open(state, name)
-  local span_us, key = meter_span_us(state, name), meter_key(state, name)
+  local span_us = meter_span_us(state, name)
   local step_us = math.ceil(span_us / BUCKETS)
   local tail = math.floor((NOW_US - meter_kept_us(state, name)) / step_us)
   local meter = state.meters[name]
-  if name == 'spend' and not (meter and meter.is_shared) then
-    local packed = redis.call('GET', state.prefix .. 'pacer-spend')
-    meter = packed and cmsgpack.unpack(packed)
+  if name == 'spend' then
+    local packed = not spend_meters[state.prefix] and redis.call('GET', state.prefix .. 'pacer-spend')
+    meter = spend_meters[state.prefix] or packed and cmsgpack.unpack(packed)
   end
   meter = meter or {next_us = 0, next_ns = 0, sum = 0, head = 0, tail = 0, step_us = step_us}
-  state.meters[name], meter.is_shared = meter, name == 'spend' or nil
+  state.meters[name] = meter
+  if name == 'spend' then spend_meters[state.prefix], meter.is_shared = meter, true end
   if meter.head < tail or meter.step_us ~= step_us then
     -- When the window's length changes, what it held counts as sent now.
     local carried = meter.head * meter.step_us > NOW_US - meter.step_us * BUCKETS and meter.sum or 0
-    redis.call('DEL', key)
+    redis.call('DEL', meter_key(state, name))
     meter.sum, meter.tail, meter.head, meter.step_us = 0, tail, tail, step_us
     meter_add(state, name, NOW_US, carried)
   elseif tail > meter.tail then
+    local key = meter_key(state, name)
     meter_walk(key, meter.tail, tail - 1, function(bucket, amount)
       meter.sum = meter.sum - amount
       redis.call('HDEL', key, bucket)
@@ -100,10 +104,21 @@ local function history_key(state, block)
   return state.prefix .. 'pacer-history:' .. block .. ':' .. state.model
 end
 
+local history_totals = {}
+
+local function history_write(total)
+  if redis.call('HINCRBY', total.key, total.field, total.amount) == total.amount then
+    redis.call('EXPIRE', total.key, 7200)
+  end
+end
+
 local function history_add(state, at_us, figure, amount)
   if amount == 0 then return end
-  local key = history_key(state, math.floor(at_us / 600e6))
-  if redis.call('HINCRBY', key, math.floor(at_us / 10e6) .. ':' .. figure, amount) == amount then
-    redis.call('EXPIRE', key, 7200)
+  local step, totals = math.floor(at_us / 10e6), history_totals[state] or {}
+  local total = totals[figure]
+  if not (total and total.step == step) then
+    total = {step = step, key = history_key(state, math.floor(step / 60)), field = step .. ':' .. figure, amount = 0}
+    history_totals[state], totals[figure], AT_END[total] = totals, total, history_write
   end
+  total.amount = total.amount + amount
 end
