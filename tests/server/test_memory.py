@@ -132,7 +132,7 @@ def test_tasks_are_refused_while_there_is_room_for_the_rest(app):
 def test_workers_wait_while_unread_results_fill_redis(app, small):
     app.infer.delay("Hello")
     inbox, tasks = app.make_inbox(10), []
-    upkeep = Upkeep(app.limiter, inbox, "worker")
+    upkeep = Upkeep(app.limiter, inbox, name="worker", waits=app.waits)
     while small.client.info("memory")["used_memory"] < 11e6:
         tasks.append(answer(app, f"t{len(tasks)}").id)
     upkeep._beat()
