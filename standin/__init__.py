@@ -4,7 +4,7 @@ from tokenpace.standin.answers import answer_for
 from tokenpace.standin.client import StandIn
 from tokenpace.standin.embeddings import vector_for
 from tokenpace.standin.log import Arrival, Stats
-from tokenpace.standin.options import Fault, Options, Quota
+from tokenpace.standin.options import Batching, Fault, Options, Quota
 from tokenpace.standin.request import prompt_hash
 from tokenpace.standin.server import serve
 from tokenpace.standin.summary import QuotaUse, summarize
@@ -12,6 +12,7 @@ from tokenpace.standin.tokens import count_text
 
 __all__ = [
     "Arrival",
+    "Batching",
     "Fault",
     "Options",
     "Quota",

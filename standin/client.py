@@ -71,6 +71,10 @@ class StandIn:
     def stats(self) -> Stats:
         return Stats(**self._post("stats"))
 
+    def batches(self) -> Json:
+        """Every batch job's state and size, the files that are stored, and how often each step was asked for."""
+        return self._post("batches")
+
     def reset(self) -> None:
         """Go back to the state at launch: its options, and no log, faults, replays or used quota."""
         self._post("reset")

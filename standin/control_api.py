@@ -12,7 +12,7 @@ from tokenpace.standin.log import Arrival
 from tokenpace.standin.options import Fault, Options
 from tokenpace.standin.provider import Provider
 
-PATH = r"/_standin/(configure|fault|clear_faults|replay|log|stats|reset)"
+PATH = r"/_standin/(configure|fault|clear_faults|replay|log|stats|batches|reset)"
 # Small pages, so that reading a long log does not delay arrivals and distort their times.
 LOG_PAGE = 500
 
@@ -46,6 +46,8 @@ class ControlHandler(RequestHandler):
                 provider.reset()
             case "log":
                 return {"arrivals": ARRIVALS.dump_python(provider.log.read(int(data.get("offset", 0)), LOG_PAGE))}
+            case "batches":
+                return provider.batches.report()
             case "stats":
                 return asdict(provider.log.stats())
         return {}

@@ -17,6 +17,9 @@ ReplyKind = Literal[
     "blocked", "safety", "no_usage", "continuation", "empty", "not_json", "drop", "silent", "drip",
     "stream_cut", "stream_error", "stream_unfinished", "downgraded",
 ]  # fmt: skip
+BatchStep = Literal[
+    "start_upload", "upload", "create", "list", "get", "cancel", "download", "delete_file", "delete_job",
+]  # fmt: skip
 
 
 class Strict(BaseModel):
@@ -43,6 +46,29 @@ class Quota(Strict):
     output_price: NonNegativeFloat = 2.50
 
 
+class Batching(Strict):
+    """How batch jobs go. Their calls are logged with the tier "batch", and use none of a `Quota`."""
+
+    offered: bool = True
+    # Each job draws one. A job that stalls does nothing, or only its first half, until it is cancelled or expires.
+    fates: tuple[Literal["finish", "stall", "stall_halfway", "fail"], ...] = Field(("finish",), min_length=1)
+    seed: int = 0
+    pending_s: NonNegativeFloat = 0.2
+    running_s: PositiveFloat = 0.5
+    expire_s: PositiveFloat = 48 * 3600.0
+    cancel_s: NonNegativeFloat = 0.0  # until a cancelled job says so
+    partial_results: bool = False  # whether a cancelled job gives what it had done
+    shuffled: bool = True
+    failed_rate: float = Field(0.0, ge=0, le=1)
+    missing_rate: float = Field(0.0, ge=0, le=1)  # of lines that are billed and not returned
+    enqueued_tokens: PositiveInt | None = None  # for each model
+    most_jobs: PositiveInt = 100
+    listed_after_s: NonNegativeFloat = 0.0
+    page_size: PositiveInt = 50
+    # Steps that never reply, and whether they hang before or after taking effect.
+    hangs: dict[BatchStep, Literal["before", "after"]] = Field(default_factory=dict)
+
+
 class Options(Strict):
     quota: Quota = Quota()  # each model that `models` does not name gets its own copy
     models: dict[str, Quota] = Field(default_factory=dict)
@@ -55,6 +81,9 @@ class Options(Strict):
     dimensions: PositiveInt = 8  # of an embedding, unless the request says
     chunk_tokens: PositiveInt = 10
     stored_tokens: dict[str, NonNegativeInt] = Field(default_factory=dict)  # by file URI or cached content's name
+    batching: Batching = Batching()
+    flex_offered: bool = True  # if not, a flex call gets a 400
+    flex_queue_s: NonNegativeFloat = 0.0  # added to a flex call's latency
     keep_bodies: bool = False
     log_size: PositiveInt = 200_000
 

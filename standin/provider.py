@@ -1,12 +1,14 @@
 """The stand-in's state, and its decision on each call. It knows no sockets."""
 
 import json
+import time
 from collections import Counter, defaultdict
 from typing import cast, get_args
 
 from tokenpace.standin.answers import answer_part, default_output_tokens
+from tokenpace.standin.batches import BatchService
 from tokenpace.standin.embeddings import Embedded, embed
-from tokenpace.standin.errors import Refusal, invalid, refusal
+from tokenpace.standin.errors import Json, Refusal, invalid, refusal
 from tokenpace.standin.faults import Faults
 from tokenpace.standin.log import Arrival, Log
 from tokenpace.standin.options import ErrorKind, Fault, Options, Quota
@@ -34,6 +36,7 @@ class Provider:
         self.options = self._first_options
         self.log = Log()
         self.faults = Faults()
+        self.batches = BatchService(self._answer_in_batch)
         self.replays: dict[str, tuple[int, int, int]] = {}
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
 
@@ -59,6 +62,19 @@ class Provider:
         self._charge(arrival)
         arrival.billed = arrival.verb != "count"
         return reply
+
+    def _answer_in_batch(self, model: str, version: str, request: Json) -> Json:
+        arrival = self.log.begin(time.time(), model, "generate", "developer", self.options.log_size)
+        arrival.version, arrival.service_tier = version, "batch"
+        try:
+            reply = self.accept(arrival, json.dumps(request).encode(), None, "generateContent")
+            arrival.generated_tokens = reply.tokens
+            return reply.whole()
+        except Refusal as refused:
+            arrival.status = refused.code
+            raise
+        finally:
+            self.log.end(arrival, time.time())
 
     def scripted_refusal(self, kind: ErrorKind, fault: Fault, arrival: Arrival, prompt: str = "") -> Refusal:
         quota = self._quota(arrival.model)
@@ -111,6 +127,10 @@ class Provider:
         asked = vertex_tier if arrival.backend == "vertex" else request.service_tier
         if asked in ("flex", "priority") and arrival.fault != "downgraded":
             arrival.service_tier = asked
+        if asked == "flex":
+            if not options.flex_offered:
+                raise invalid("The flex tier is not supported for this model.")
+            times = (times[0] + options.flex_queue_s, times[1] + options.flex_queue_s)
         arrival.searches = min(int(steer.get("searches", 0)), _MAX_SEARCHES)
         _use_tools(arrival, request.tools, steer)
         used_maps = bool(arrival.searches) and request.tools == {"googleMaps"}
@@ -131,7 +151,7 @@ class Provider:
         )
 
     def _charge(self, arrival: Arrival) -> None:
-        if arrival.verb == "count":
+        if arrival.verb == "count" or arrival.service_tier == "batch":
             return
         quota = self._quota(arrival.model)
         tokens = weigh(quota, arrival.input_tokens, arrival.output_tokens, arrival.thinking_tokens)

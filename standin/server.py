@@ -6,15 +6,17 @@ import resource
 from collections.abc import Callable
 
 from tornado.httpserver import HTTPServer
+from tornado.ioloop import PeriodicCallback
 from tornado.netutil import bind_sockets
 from tornado.web import Application
 
-from tokenpace.standin import control_api, gemini_api
+from tokenpace.standin import batch_api, control_api, gemini_api
 from tokenpace.standin.options import Options
 from tokenpace.standin.provider import Provider
 
 _MAX_BODY_BYTES = 100 * 2**20
 _CONNECTIONS = 8192
+_BATCH_TICK_MS = 100
 
 
 def serve(
@@ -47,10 +49,15 @@ async def _run(provider: Provider, host: str, port: int, on_ready: Callable[[str
                 (path, gemini_api.GeminiHandler, {"provider": provider, "backend": backend})
                 for backend, path in gemini_api.PATHS.items()
             ),
+            *(
+                (path, batch_api.BatchHandler, {"provider": provider, "steps": steps})
+                for path, steps in batch_api.ROUTES.items()
+            ),
             (control_api.PATH, control_api.ControlHandler, {"provider": provider}),
         ],
         log_function=lambda _: None,
     )
+    PeriodicCallback(lambda: provider.batches.advance(provider.options.batching), _BATCH_TICK_MS).start()
     sockets = bind_sockets(port, host, backlog=_CONNECTIONS)
     HTTPServer(application, max_body_size=_MAX_BODY_BYTES).add_sockets(sockets)
     on_ready(f"http://{f'[{host}]' if ':' in host else host}:{sockets[0].getsockname()[1]}")

@@ -1,0 +1,139 @@
+"""The Developer API's files and batch jobs. It knows no sockets."""
+
+import json
+import random
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tokenpace.standin.errors import Json, Refusal, invalid
+from tokenpace.standin.options import Batching
+from tokenpace.standin.tokens import count_text
+
+_OPEN = ("PENDING", "RUNNING")
+
+
+@dataclass
+class StoredJob:
+    name: str
+    display_name: str
+    model: str
+    version: str
+    lines: list[Json]
+    tokens: int
+    fate: str
+    dice: random.Random
+    created_at: float = field(default_factory=time.time)
+    state: str = "PENDING"
+    cancelled_at: float | None = None
+    results: list[Json] = field(default_factory=list)
+    results_file: str | None = None
+    is_deleted: bool = False
+
+    def operation(self) -> Json:
+        answered = sum("response" in line for line in self.results)
+        counts = {
+            "requestCount": len(self.lines),
+            "successfulRequestCount": answered,
+            "failedRequestCount": len(self.results) - answered,
+            "pendingRequestCount": len(self.lines) - len(self.results),
+        }
+        metadata: Json = {"name": self.name, "displayName": self.display_name, "model": f"models/{self.model}"}
+        # Gemini writes these counts as text, and leaves out a zero.
+        metadata |= {"state": f"BATCH_STATE_{self.state}", "batchStats": {k: str(n) for k, n in counts.items() if n}}
+        if self.results_file:
+            metadata["output"] = {"responsesFile": self.results_file}
+        return {"name": self.name, "metadata": metadata, "done": self.state not in _OPEN}
+
+
+class BatchService:
+    def __init__(self, answer: Callable[[str, str, Json], Json]) -> None:
+        """`answer` takes a model, an API version and a request, and gives the response or raises a Refusal."""
+        self._answer = answer
+        self.files: dict[str, bytes] = {}
+        self.uploads: dict[str, bytearray] = {}
+        self.jobs: dict[str, StoredJob] = {}
+        # How often each step was asked for, and how many jobs the queue had no room for.
+        self.steps: Counter[str] = Counter()
+        self.refused = 0
+
+    def create(self, model: str, version: str, body: Json, options: Batching) -> StoredJob:
+        if not options.offered:
+            raise Refusal(400, "FAILED_PRECONDITION", "Precondition check failed.")
+        try:
+            batch = body["batch"]
+            lines = [json.loads(line) for line in self.file(batch["inputConfig"]["fileName"]).splitlines()]
+            turns = [turn for line in lines for turn in line["request"]["contents"]]
+            tokens = sum(count_text(part.get("text", "")) for turn in turns for part in turn["parts"])
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise invalid(f"The batch needs a file with a request on each line: {error!r}") from error
+        waiting = [job for job in self.jobs.values() if job.state in _OPEN]
+        enqueued = tokens + sum(job.tokens for job in waiting if job.model == model)
+        if len(waiting) >= options.most_jobs or enqueued > (options.enqueued_tokens or enqueued):
+            self.refused += 1
+            raise Refusal(429, "RESOURCE_EXHAUSTED", "You exceeded your current quota, please check your plan.")
+        dice = random.Random(f"{options.seed} {len(self.jobs)}")
+        name, fate = f"batches/{uuid.uuid4().hex}", dice.choice(options.fates)
+        job = self.jobs[name] = StoredJob(name, batch.get("displayName", ""), model, version, lines, tokens, fate, dice)
+        return job
+
+    def job(self, name: str) -> StoredJob:
+        if name not in self.jobs or self.jobs[name].is_deleted:
+            raise Refusal(404, "NOT_FOUND", "Requested entity was not found.")
+        return self.jobs[name]
+
+    def listed(self, options: Batching) -> list[StoredJob]:
+        """Newest first."""
+        before = time.time() - options.listed_after_s
+        return [job for job in reversed(self.jobs.values()) if job.created_at <= before and not job.is_deleted]
+
+    def file(self, name: str) -> bytes:
+        if name not in self.files:
+            raise Refusal(403, "PERMISSION_DENIED", "You do not have permission to access the File or it may not exist.")
+        return self.files[name]
+
+    def advance(self, options: Batching) -> None:
+        """Do the work that is due by now."""
+        now = time.time()
+        for job in [job for job in self.jobs.values() if job.state in _OPEN]:
+            running_s = now - job.created_at - options.pending_s
+            if job.cancelled_at is not None:
+                if now >= job.cancelled_at + options.cancel_s:
+                    self._end(job, "CANCELLED", options, has_file=options.partial_results)
+            elif now >= job.created_at + options.expire_s:
+                job.state = "EXPIRED"
+            elif running_s >= 0 and job.fate == "fail":
+                job.state = "FAILED"
+            elif running_s >= 0 and job.fate != "stall":
+                job.state = "RUNNING"
+                share = min(running_s / options.running_s, 0.5 if job.fate == "stall_halfway" else 1)
+                due = job.lines[len(job.results) : int(share * len(job.lines))]
+                job.results += [self._result(job, line, options) for line in due]
+                if share == 1:
+                    self._end(job, "SUCCEEDED", options, has_file=True)
+
+    def report(self) -> Json:
+        jobs = [
+            {"state": job.state, "rows": len(job.lines), "tokens": job.tokens, "is_deleted": job.is_deleted}
+            for job in self.jobs.values()
+        ]
+        return {"jobs": jobs, "files": list(self.files), "steps": self.steps, "refused": self.refused}
+
+    def _result(self, job: StoredJob, line: Json, options: Batching) -> Json:
+        try:
+            if job.dice.random() < options.failed_rate:
+                raise Refusal(13, "INTERNAL", "An internal error has occurred.")
+            return {"key": line.get("key"), "response": self._answer(job.model, job.version, line["request"])}
+        except Refusal as refused:
+            return {"key": line.get("key"), **refused.body}
+
+    def _end(self, job: StoredJob, state: str, options: Batching, *, has_file: bool) -> None:
+        job.state = state
+        if has_file:
+            lines = [line for line in job.results if job.dice.random() >= options.missing_rate]
+            if options.shuffled:
+                job.dice.shuffle(lines)
+            job.results_file = f"files/batch-{job.name.removeprefix('batches/')}"
+            self.files[job.results_file] = "".join(json.dumps(line) + "\n" for line in lines).encode()
