@@ -139,6 +139,11 @@ def candidate_as_sdk_data(backend: str, candidate: Json) -> Json:
     return response.candidates[0].model_dump(mode="json", exclude_none=True)
 
 
+def get_json(client: genai.Client, resource: str) -> Any:
+    """A resource as the provider sends it. The SDK's own type for a batch job leaves out its counts."""
+    return decode_reply(client._api_client.request("get", resource, {}).body or "{}")
+
+
 class SdkSender:
     """Posts a body once, to the address and with the credentials that the SDK chooses. Errors are the SDK's own."""
 

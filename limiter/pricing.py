@@ -29,6 +29,9 @@ _DEVELOPER_ONLY = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes.*Ver
 MEDIA = tuple(f"{side}_{kind}" for side in ("input", "output") for kind in ("audio", "image", "video"))
 # Times the standard price of tokens. The table has these for only a few models, and the same for each.
 SERVICE_TIERS = {"flex": 0.5, "standard": 1.0, "priority": 1.8}
+# A batch job is priced like a tier, but no request can ask for it.
+BATCH = "batch"
+_TIMES = SERVICE_TIERS | {BATCH: 0.5}
 
 
 class Terms(NamedTuple):
@@ -103,10 +106,12 @@ class Pricer:
         if (rates := self._rates(model, usage.input)) is None:
             return None
         cached = min(usage.cached, usage.input)
-        input_nano = (usage.input - cached) * rates.input + cached * rates.cached
+        # In a batch job the cache's discount does not always come on top, so the better of the two counts.
+        per_cached = min(rates.cached / _TIMES[BATCH], rates.input) if terms.service_tier == BATCH else rates.cached
+        input_nano = (usage.input - cached) * rates.input + cached * per_cached
         media_nano = sum(tokens * rates.surcharges.get(kind, 0) for kind, tokens in (media or {}).items())
         tokens_nano = media_nano + input_nano + (usage.output + usage.thinking) * rates.output
-        return round(rates.request + self._search_nano(model, terms) + tokens_nano * SERVICE_TIERS[terms.service_tier])
+        return round(rates.request + self._search_nano(model, terms) + tokens_nano * _TIMES[terms.service_tier])
 
     def tariff(self, model: str, input_tokens: int, terms: Terms = STANDARD, *, media_tokens: int = 0) -> Tariff | None:
         """`media_tokens` of the input are priced as the dearest kind of media."""
@@ -115,7 +120,7 @@ class Pricer:
         # A model that can answer in pictures or sound is held as if it would.
         output = rates.output + rates.highest_surcharge("output")
         input_nano = input_tokens * rates.input + (media_tokens and media_tokens * rates.highest_surcharge("input"))
-        fees, times = rates.request + self._search_nano(model, terms), SERVICE_TIERS[terms.service_tier]
+        fees, times = rates.request + self._search_nano(model, terms), _TIMES[terms.service_tier]
         return Tariff(input_tokens, math.ceil(fees + input_nano * times), output * times)
 
     def _search_nano(self, model: str, terms: Terms) -> float:

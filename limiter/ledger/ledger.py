@@ -121,11 +121,12 @@ class Ledger(Customers):
             except _OverdueHolds:
                 self.expire_overdue()
 
-    def renew(self, hold_ids: Sequence[str]) -> None:
-        """Give each hold that is still open a full `hold_ttl` from now."""
+    def renew(self, hold_ids: Sequence[str], ttl_s: float | None = None) -> None:
+        """Give each hold that is still open a full `hold_ttl` from now, or else `ttl_s`."""
+        ttl_us = self._ttl_us if ttl_s is None else round(ttl_s * 1e6)
         for start in range(0, len(hold_ids), _RENEW_BATCH):
             ids = list(hold_ids[start : start + _RENEW_BATCH])
-            self._store.run(Step(_RENEW, {"ids": ids, "ttl_us": self._ttl_us}, ignore))
+            self._store.run(Step(_RENEW, {"ids": ids, "ttl_us": ttl_us}, ignore))
 
     def totals(self) -> Totals:
         """Open holds, and the amount that they hold, over all customers."""

@@ -1,0 +1,115 @@
+"""The Developer API's batch jobs and their files. Each method blocks, and raises `JobCallFailed`."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import httpx2
+from google import genai
+from google.genai import errors, types
+
+from tokenpace.config import ConfigError
+from tokenpace.config.endpoint import Endpoint
+from tokenpace.gemini.redact import redact
+from tokenpace.gemini.reply import token_count
+from tokenpace.gemini.request import read
+from tokenpace.gemini.sdk import get_json
+
+_TIMEOUT_MS = 120_000
+_ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
+
+
+class JobCallFailed(Exception):
+    def __init__(self, message: str, status: int | None, *, may_have_acted: bool) -> None:
+        super().__init__(message)
+        self.status, self.may_have_acted = status, may_have_acted
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in (408, 429, 499) or (self.status >= 500 and self.status != 501)
+
+
+class JobStatus(NamedTuple):
+    # Such as "PENDING" or "SUCCEEDED".
+    state: str
+    results_file: str | None = None
+    # How many requests the provider has answered, and so bills. None if it does not say.
+    answered: int | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+
+class BatchJobs:
+    """A job and its input file both go by a `label` of the caller's, so that either can be found after a crash."""
+
+    def __init__(self, endpoint: Endpoint, api_version: str | None) -> None:
+        self._keys = [key for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY") if (key := os.getenv(name, "").strip())]
+        if not self._keys:
+            raise ConfigError("this process has no API key; set GEMINI_API_KEY")
+        options = types.HttpOptions(
+            base_url=endpoint.base_url,
+            api_version=api_version or endpoint.api_version,
+            timeout=_TIMEOUT_MS,
+            # A second try at creating a job would make a second job.
+            retry_options=types.HttpRetryOptions(attempts=1),
+        )
+        self._client = genai.Client(enterprise=False, api_key=self._keys[0], http_options=options)
+
+    def upload(self, label: str, lines: io.IOBase) -> None:
+        with self._calling():
+            self._client.files.upload(file=lines, config={"name": label, "display_name": label, "mime_type": "jsonl"})
+
+    def create(self, label: str, model: str) -> str:
+        """The provider's name for the new job."""
+        with self._calling():
+            job = self._client.batches.create(model=model, src=f"files/{label}", config={"display_name": label})
+            if not job.name:
+                raise ValueError("the reply names no job")
+            return job.name
+
+    def find(self, label: str) -> str | None:
+        with self._calling():
+            jobs = self._client.batches.list(config={"page_size": 100})
+            return next((job.name for job in jobs if job.display_name == label), None)
+
+    def status(self, name: str) -> JobStatus:
+        with self._calling():
+            operation = get_json(self._client, name)
+        metadata = read(operation, "metadata")
+        file = read(read(metadata, "output") or read(operation, "response"), "responsesFile")
+        counts = read(metadata, "batchStats")
+        answered = token_count(read(counts, "successfulRequestCount") or 0) if counts else None
+        return JobStatus(str(read(metadata, "state")).rpartition("STATE_")[2], file, answered)
+
+    def cancel(self, name: str) -> None:
+        with self._calling():
+            self._client.batches.cancel(name=name)
+
+    def download(self, file: str, to: io.IOBase) -> None:
+        with self._calling():
+            self._client.files.download(file=file, destination=to)
+
+    def delete_file(self, file: str) -> None:
+        with self._calling():
+            self._client.files.delete(name=file)
+
+    def delete_job(self, name: str) -> None:
+        with self._calling():
+            self._client.batches.delete(name=name)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.APIError as error:
+            status = error.code if isinstance(error.code, int) else 500
+            # The provider's own words can quote a request.
+            message = redact(f"HTTP {status} {error.status or ''}".strip(), [], self._keys)
+            raise JobCallFailed(message, status, may_have_acted=status >= 500 or status in (408, 499)) from None
+        except (httpx2.HTTPError, ValueError, KeyError) as error:
+            was_sent = not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
+            raise JobCallFailed(f"no usable reply ({type(error).__name__})", None, may_have_acted=was_sent) from None
