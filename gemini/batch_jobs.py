@@ -1,7 +1,6 @@
 """The Developer API's batch jobs and their files. Each method blocks, and raises `JobCallFailed`."""
 
 import io
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,9 +9,8 @@ import httpx2
 from google import genai
 from google.genai import errors, types
 
-from tokenpace.config import ConfigError
 from tokenpace.config.endpoint import Endpoint
-from tokenpace.gemini.redact import redact
+from tokenpace.gemini.provider import api_keys
 from tokenpace.gemini.reply import token_count
 from tokenpace.gemini.request import read
 from tokenpace.gemini.sdk import get_json
@@ -47,9 +45,6 @@ class BatchJobs:
     """A job and its input file both go by a `label` of the caller's, so that either can be found after a crash."""
 
     def __init__(self, endpoint: Endpoint, api_version: str | None) -> None:
-        self._keys = [key for name in ("GOOGLE_API_KEY", "GEMINI_API_KEY") if (key := os.getenv(name, "").strip())]
-        if not self._keys:
-            raise ConfigError("this process has no API key; set GEMINI_API_KEY")
         options = types.HttpOptions(
             base_url=endpoint.base_url,
             api_version=api_version or endpoint.api_version,
@@ -57,7 +52,7 @@ class BatchJobs:
             # A second try at creating a job would make a second job.
             retry_options=types.HttpRetryOptions(attempts=1),
         )
-        self._client = genai.Client(enterprise=False, api_key=self._keys[0], http_options=options)
+        self._client = genai.Client(enterprise=False, api_key=api_keys(endpoint)[0], http_options=options)
 
     def upload(self, label: str, lines: io.IOBase) -> None:
         with self._calling():
@@ -108,7 +103,7 @@ class BatchJobs:
         except errors.APIError as error:
             status = error.code if isinstance(error.code, int) else 500
             # The provider's own words can quote a request.
-            message = redact(f"HTTP {status} {error.status or ''}".strip(), [], self._keys)
+            message = f"HTTP {status} {error.status or ''}".strip()
             raise JobCallFailed(message, status, may_have_acted=status >= 500 or status in (408, 499)) from None
         except (httpx2.HTTPError, ValueError, KeyError) as error:
             was_sent = not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)

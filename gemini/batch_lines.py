@@ -96,7 +96,8 @@ def settle_line(gates: Gates, hold: Hold, form: LineForm, tokens: int, response:
     }
 
 
-def settle_lost_line(gates: Gates, hold: Hold, form: LineForm, usage: Usage) -> None:
-    """For a line that the provider may bill and has not returned."""
+def settle_lost_line(gates: Gates, hold: Hold, form: LineForm, usage: Usage) -> float:
+    """For a line that the provider may bill and has not returned. Gives the charge in USD."""
     cost_nano = gates.pricer.cost_nano(form.model, usage, terms=Terms(BATCH))
     gates.finish(Admission(hold.id, hold), Outcome(usage, cost_nano, is_estimate=True, task_id=hold.id))
+    return (cost_nano or 0) / 1e9

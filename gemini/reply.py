@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenpace.gemini.decoding import with_pairs_joined
 from tokenpace.gemini.refusals import Failure
@@ -33,6 +33,13 @@ _VERTEX_TIERS = {
 }
 
 
+class Received(NamedTuple):
+    """A response or a chunk, as it came."""
+
+    text: str
+    headers: dict[str, str]
+
+
 @dataclass(repr=False)
 class Reply:
     # The parts of each candidate, by its index.
@@ -54,6 +61,9 @@ class Reply:
     vectors: list[list[float]] = field(default_factory=list)
     truncated: list[int] = field(default_factory=list)
     failure: Failure | None = None
+    # The SDK's own, if the provider refused.
+    error: Exception | None = None
+    was_sent: bool = False
     # The whole body arrived, with or without a finish reason.
     is_whole: bool = False
     # Text has come since `counts` did.
