@@ -29,6 +29,7 @@ def commands(
         "sharing": [*two, *words],
         "routes": [*two, *words],
         "chaos": [],
+        "deadline": [],
         "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tokenpace.gemini.answer import answer_of
-from tokenpace.gemini.attempt import Attempt, Services
+from tokenpace.gemini.attempt import Attempt, Site
+from tokenpace.gemini.batch import as_batch_line
 from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.options import CallOptions
 from tokenpace.gemini.reply import Reply, is_response
@@ -39,22 +40,16 @@ def request_line(key: str, request: WireRequest) -> bytes:
     return json.dumps({"key": key, "request": request.body}).encode() + b"\n"
 
 
-class _LineRequest(WireRequest):
-    @property
-    def terms(self) -> Terms:
-        return super().terms._replace(service_tier=BATCH)
-
-
 class _UnpacedAttempt(Attempt):
     def _demand(self) -> Demand:
         return replace(super()._demand(), quota=None)
 
 
-def hold_line(services: Services, hold_id: str, request: WireRequest, options: CallOptions) -> tuple[Hold, int]:
+def hold_line(site: Site, hold_id: str, request: WireRequest, options: CallOptions) -> tuple[Hold, int]:
     """The hold, at the batch price, and the line's input tokens. Raises what `Attempt.admit` does."""
     # With no quota to protect, the estimate serves. A strict limit still has the input counted.
-    estimate = services.gates.inputs.estimate(request.model, request_features(request, options.language))
-    attempt = _UnpacedAttempt(services, _LineRequest(**vars(request)), replace(options, input_tokens=estimate.tokens))
+    estimate = site.gates.inputs.estimate(request.model, request_features(request, options.language))
+    attempt = _UnpacedAttempt(site, as_batch_line(request), replace(options, input_tokens=estimate.tokens))
     attempt.id = hold_id
     hold = attempt.admit(Caller()).hold
     assert hold is not None
@@ -84,7 +79,7 @@ def settle_line(gates: Gates, hold: Hold, form: LineForm, tokens: int, response:
     gates.finish(Admission(hold.id, hold), Outcome(usage, cost_nano, is_estimate, hold.id, context=context))
     return answer_of(reply, "developer", AnswerFormat(*form.answer_format)) | {
         "model": form.model,
-        "endpoint": gates.settings.gemini.name,
+        "endpoint": gates.settings.label,
         "tier": BATCH,
         "usage": {**usage._asdict(), "total": usage.total},
         "unbilled_input": unbilled,

@@ -91,7 +91,9 @@ class BatchService:
 
     def file(self, name: str) -> bytes:
         if name not in self.files:
-            raise Refusal(403, "PERMISSION_DENIED", "You do not have permission to access the File or it may not exist.")
+            raise Refusal(
+                403, "PERMISSION_DENIED", "You do not have permission to access the File or it may not exist."
+            )
         return self.files[name]
 
     def advance(self, options: Batching) -> None:

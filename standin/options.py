@@ -51,7 +51,7 @@ class Batching(Strict):
 
     offered: bool = True
     # Each job draws one. A job that stalls does nothing, or only its first half, until it is cancelled or expires.
-    fates: tuple[Literal["finish", "stall", "stall_halfway", "fail"], ...] = Field(("finish",), min_length=1)
+    fates: tuple[Literal["finish", "stall", "stall_halfway", "fail"], ...] = Field(default=("finish",), min_length=1)
     seed: int = 0
     pending_s: NonNegativeFloat = 0.2
     running_s: PositiveFloat = 0.5
@@ -59,8 +59,8 @@ class Batching(Strict):
     cancel_s: NonNegativeFloat = 0.0  # until a cancelled job says so
     partial_results: bool = False  # whether a cancelled job gives what it had done
     shuffled: bool = True
-    failed_rate: float = Field(0.0, ge=0, le=1)
-    missing_rate: float = Field(0.0, ge=0, le=1)  # of lines that are billed and not returned
+    failed_rate: float = Field(default=0.0, ge=0, le=1)
+    missing_rate: float = Field(default=0.0, ge=0, le=1)  # of lines that are billed and not returned
     enqueued_tokens: PositiveInt | None = None  # for each model
     most_jobs: PositiveInt = 100
     listed_after_s: NonNegativeFloat = 0.0

@@ -74,6 +74,10 @@ def run(
     limit: Annotated[
         int | None, Option(metavar="N", min=1, help="Only the first N rows, as a trial.", rich_help_panel=_MODEL)
     ] = None,
+    deadline: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Pay half where that still ends within this time: 24h.", rich_help_panel=_MODEL),
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Forecast tokens, time and cost; send nothing.", rich_help_panel=_MODEL)
     ] = False,
@@ -107,6 +111,7 @@ def run(
         retry_failed=retry_failed,
         changed=changed.value,
         limit=limit,
+        deadline=deadline,
         encoding=encoding,
         sheet=sheet,
         attach=attach or (),

@@ -1,7 +1,7 @@
 """The outcome of `tokenpace run`, which goes to standard output."""
 
 from tokenpace.tasks import bulk
-from tokenpace.tasks.bulk.sending.display import cost_text, duration_text, printable, usd_text
+from tokenpace.tasks.bulk.sending.display import cost_text, duration_text, printable, routes_text, usd_text
 
 _LONGEST_SHOWN = 20_000
 _LIMITS = {
@@ -17,6 +17,8 @@ def print_summary(job: bulk.Job, summary: bulk.Summary) -> None:
     counts = {"failed": summary.failed, "bad": summary.bad, "left": summary.left}
     others = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
     print(f"{summary.succeeded:,} of {summary.rows:,} rows succeeded{others}; {cost_text(summary.cost_usd)}.")
+    if summary.routes:
+        _print_routes(summary, summary.routes)
     print(f"Results are in {job.output}.")
     stops = {
         None: "",
@@ -34,6 +36,24 @@ def print_summary(job: bulk.Job, summary: bulk.Summary) -> None:
         "--retry-failed sends the failed rows again.": summary.failed,
         f'{summary.truncated:,} {cut} ("truncated").': summary.truncated,
         f"{summary.extra:,} results are for keys that the input no longer has; they are kept.": summary.extra,
+    }
+    for note in filter(notes.get, notes):
+        print(note)
+
+
+def _print_routes(summary: bulk.Summary, routes: bulk.Routes) -> None:
+    saved = ""
+    if summary.cost_usd is not None:
+        verb = "Saved" if routes.saved_usd >= 0 else "Lost"
+        saved = f" {verb} {usd_text(abs(routes.saved_usd))} against the standard price."
+    print(f"Answers by route: {routes_text(routes)}.{saved}")
+    twice = f'{routes.maybe_paid_twice:,} rows may have been paid twice ("maybe_paid_twice").'
+    notes = {
+        f"The deadline passed {duration_text(abs(routes.due_in_s))} ago.": routes.due_in_s < 0,
+        f"{routes.in_jobs:,} rows are in batch jobs, which go on; the next run collects them.": routes.in_jobs,
+        twice: routes.maybe_paid_twice,
+        f"Batch jobs cost about {usd_text(routes.lost_usd)} more, for answers that never came.": routes.lost_usd,
+        f"The files of {routes.jobs_to_clean:,} batch jobs are not yet deleted; run again.": routes.jobs_to_clean,
     }
     for note in filter(notes.get, notes):
         print(note)
@@ -57,14 +77,27 @@ def print_forecast(job: bulk.Job, forecast: bulk.Forecast) -> None:
         "Limit": _LIMITS[forecast.bound_by],
         "Cost": cost,
     }
+    if forecast.cheap_routes:
+        price = "half price" if forecast.cheap_cost_usd is None else usd_text(forecast.cheap_cost_usd)
+        ways = "flex calls and batch jobs" if "batch" in forecast.cheap_routes else "flex calls"
+        lines["Duration"] += " by standard calls"
+        lines["Cost"] += " at the standard price" * (forecast.cost_usd is not None)
+        lines["Cheapest"] = f"{price} by {ways}"
     for name, value in lines.items():
         print(f"{name:9} {value}")
+    if forecast.cheap_routes == ("flex",):
+        print("Batch jobs need the Developer API as the model's first endpoint; Vertex uses flex only.")
+    if forecast.shortfall:
+        print(forecast.shortfall)
     if forecast.left and not (forecast.input_known and forecast.output_known):
         print("These figures are guesses: no call like these has been seen.")
     if forecast.trial_rows:
         rows = f"{forecast.trial_rows} more trial row{'s' * (forecast.trial_rows > 1)}"
         print(f"The forecast needs {rows} to go by this run's answers: run with --limit {forecast.trial_limit}.")
-    if job.max_cost is not None and forecast.spent_usd + (forecast.cost_usd or 0) > job.max_cost:
+    if (
+        job.max_cost is not None
+        and forecast.spent_usd + (forecast.cheap_cost_usd or forecast.cost_usd or 0) > job.max_cost
+    ):
         print(f"--max-cost {job.max_cost} is likely to stop the run before its end.")
 
 

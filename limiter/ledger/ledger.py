@@ -1,5 +1,6 @@
 """The ledger: holding room for calls and recording what they used."""
 
+import hashlib
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -127,6 +128,12 @@ class Ledger(Customers):
         for start in range(0, len(hold_ids), _RENEW_BATCH):
             ids = list(hold_ids[start : start + _RENEW_BATCH])
             self._store.run(Step(_RENEW, {"ids": ids, "ttl_us": ttl_us}, ignore))
+
+    def was_erased(self, customer: str, since: float) -> bool:
+        """An erasure is remembered for a day."""
+        with self._store.reachable():
+            at_us = self._store.redis.get(self._store.key("erased", hashlib.sha1(customer.encode()).hexdigest()))
+        return at_us is not None and int(at_us) >= since * 1e6
 
     def totals(self) -> Totals:
         """Open holds, and the amount that they hold, over all customers."""

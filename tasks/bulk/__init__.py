@@ -4,7 +4,7 @@ from tokenpace.tasks.bulk.forecasting.forecast import Forecast, forecast
 from tokenpace.tasks.bulk.job import BulkError, Job
 from tokenpace.tasks.bulk.joining.join import Joined, frame, join
 from tokenpace.tasks.bulk.runner import run
-from tokenpace.tasks.bulk.sending.progress import Progress, Summary
+from tokenpace.tasks.bulk.sending.progress import Progress, Routes, Summary
 from tokenpace.tasks.bulk.worklist import Problem
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Joined",
     "Problem",
     "Progress",
+    "Routes",
     "Summary",
     "forecast",
     "frame",

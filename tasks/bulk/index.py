@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
 from tokenpace.tasks.bulk.output import Entry, Output
@@ -13,7 +13,8 @@ _TABLES = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -24000;
     CREATE TABLE rows (
-        line INTEGER PRIMARY KEY, key TEXT, fingerprint, size_bytes, keyless, problem, whole_key TEXT, todo DEFAULT 0
+        line INTEGER PRIMARY KEY, key TEXT, fingerprint, size_bytes, keyless, problem, whole_key TEXT, todo DEFAULT 0,
+        mark
     );
     CREATE TABLE lines (
         key TEXT PRIMARY KEY, offset, fingerprint, task_id, failed, cost_usd, generated, input_tokens, sent_line,
@@ -53,15 +54,15 @@ REPLACE_LINE = "REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 class KeyIndex:
     """Gives each row its final key. `in_flight` has the keys that were sent and have no line yet."""
 
-    def __init__(self, source: RowMaker, output: Output, in_flight: Collection[str] = ()) -> None:
+    def __init__(self, source: RowMaker, output: Output, in_flight: Iterable[str] = ()) -> None:
         self._db = db = sqlite3.connect("")
         try:
             db.create_function("whereabouts", 1, lambda line: _storable(str(source.inputs.whereabouts(line))))
             db.executescript(_TABLES)
-            db.executemany("INSERT INTO in_flight VALUES (?)", ([key] for key in in_flight))
+            db.executemany("REPLACE INTO in_flight VALUES (?)", ([key] for key in in_flight))
             self._lines_written = db.executemany(REPLACE_LINE, output.read()).rowcount
             columns = map(_columns, map(source.row, source.records()))
-            self.rows = db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, 0)", columns).rowcount
+            self.rows = db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, 0, 0)", columns).rowcount
             db.execute("CREATE INDEX by_key ON rows (key)")
             db.execute(_WHOLE_KEYS)
             db.executescript(_REPEATS)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenpace.config import TokenpaceError
+from tokenpace.config.fields import parse_duration
 from tokenpace.tasks.bulk.given import GivenRows, paths_or_rows
 
 
@@ -41,10 +42,13 @@ class Job:
     member: str | None = None
     tags: Mapping[str, str] | None = None
     embed: bool = False
+    deadline: str | float | None = None
 
     def __post_init__(self) -> None:
         if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and 0 < self.max_cost < math.inf):
             raise BulkError("the maximum cost must be a number of US dollars above zero")
+        if self.deadline_s and self.embed:
+            raise BulkError("embeddings have no half-price route here; leave out --deadline, or --embed")
         if self.changed not in ("stop", "redo", "keep"):
             raise BulkError("changed must be stop, redo or keep")
         if self.limit is not None and not (type(self.limit) is int and 0 < self.limit < 10**15):
@@ -56,6 +60,16 @@ class Job:
                 raise BulkError(f"the input must be paths, a DataFrame or an iterable of rows: {error}") from error
         if any(Path(name).resolve() == self.output_path for name in self.input_names):
             raise BulkError(f"{self.output} is the input; name another file for the output")
+
+    @property
+    def deadline_s(self) -> float | None:
+        try:
+            span_s = None if self.deadline is None else parse_duration(self.deadline)
+        except ValueError as error:
+            raise BulkError(f"the deadline: {error}") from None
+        if span_s and span_s > 365 * 86400:
+            raise BulkError("the deadline must be within a year")
+        return span_s
 
     @property
     def input_names(self) -> list[str]:

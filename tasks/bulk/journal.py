@@ -40,12 +40,12 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            self._db = sqlite3.connect(path, timeout=0)
+            self.db = sqlite3.connect(path, timeout=0)
         except sqlite3.Error:
             raise BulkError(f"cannot write in {path.parent}; check that it exists and is yours to write") from None
         try:
             # The lock is then kept until the connection closes or the process dies.
-            self._db.executescript("""
+            self.db.executescript("""
                 PRAGMA locking_mode = EXCLUSIVE;
                 BEGIN EXCLUSIVE;
                 CREATE TABLE IF NOT EXISTS run (id);
@@ -54,18 +54,18 @@ class Journal:
                 CREATE TABLE IF NOT EXISTS erased (customer PRIMARY KEY);
                 COMMIT;
             """)
-            if not self._db.execute("SELECT 1 FROM pragma_table_info('notes') WHERE name = 'server'").fetchall():
-                self._db.execute("ALTER TABLE notes ADD COLUMN server")
+            if not self.db.execute("SELECT 1 FROM pragma_table_info('notes') WHERE name = 'server'").fetchall():
+                self.db.execute("ALTER TABLE notes ADD COLUMN server")
         except sqlite3.DatabaseError as error:
-            self._db.close()
+            self.db.close()
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise BulkError(f"another run is writing {path.with_suffix('')}; stop it, or wait for it") from None
             raise BulkError(f"{path}: {error}; move it away, and only rows in flight are sent again") from None
-        with self._db:
-            self._db.execute("INSERT INTO run SELECT ? WHERE NOT EXISTS (SELECT 1 FROM run)", [uuid.uuid4().hex])
-        self.run_id: str = self._db.execute("SELECT id FROM run").fetchone()[0]
+        with self.db:
+            self.db.execute("INSERT INTO run SELECT ? WHERE NOT EXISTS (SELECT 1 FROM run)", [uuid.uuid4().hex])
+        self.run_id: str = self.db.execute("SELECT id FROM run").fetchone()[0]
         # In the order of sending.
-        self.notes = {row[0]: Note(*row) for row in self._db.execute("SELECT * FROM notes ORDER BY rowid")}
+        self.notes = {row[0]: Note(*row) for row in self.db.execute("SELECT * FROM notes ORDER BY rowid")}
         self.keys = {note.key for note in self.notes.values()}
         self.size_bytes = sum(note.size_bytes for note in self.notes.values())
 
@@ -81,38 +81,38 @@ class Journal:
         return tasks
 
     def keep(self, recipe: Recipe) -> None:
-        with self._db:
-            self._db.execute("REPLACE INTO recipe (rowid, fields) VALUES (1, ?)", [json.dumps(vars(recipe))])
+        with self.db:
+            self.db.execute("REPLACE INTO recipe (rowid, fields) VALUES (1, ?)", [json.dumps(vars(recipe))])
 
     def note_erasure(self, customer: str) -> None:
-        with self._db:
-            self._db.execute("REPLACE INTO erased VALUES (?)", [digest(customer)])
+        with self.db:
+            self.db.execute("REPLACE INTO erased VALUES (?)", [digest(customer)])
 
     def refuse_erased(self, customer: str | None) -> None:
         """One more call would make a new customer of the same name, also when a script repeats the command."""
-        if customer and self._db.execute("SELECT 1 FROM erased WHERE customer = ?", [digest(customer)]).fetchall():
+        if customer and self.db.execute("SELECT 1 FROM erased WHERE customer = ?", [digest(customer)]).fetchall():
             raise BulkError(
                 f"customer {customer!r} was erased during this run, so nothing more is sent for them; to go on, "
                 f"pass --retry-failed, and name another --customer or, if this one is back, delete {self._path}"
             )
 
     def add(self, notes: Collection[Note]) -> None:
-        with self._db:
-            self._db.executemany("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?, ?)", notes)
+        with self.db:
+            self.db.executemany("INSERT INTO notes VALUES (?, ?, ?, ?, ?, ?, ?)", notes)
         for note in notes:
             self.notes[note.task_id] = note
             self.keys.add(note.key)
             self.size_bytes += note.size_bytes
 
     def strike(self, task_ids: Collection[str]) -> None:
-        with self._db:
-            self._db.executemany("DELETE FROM notes WHERE task_id = ?", ([task_id] for task_id in task_ids))
+        with self.db:
+            self.db.executemany("DELETE FROM notes WHERE task_id = ?", ([task_id] for task_id in task_ids))
         for note in map(self.notes.pop, task_ids):
             self.keys.remove(note.key)
             self.size_bytes -= note.size_bytes
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
 
 
 def kept_recipe(path: Path) -> Recipe:

@@ -43,6 +43,8 @@ class Source(RowMaker):
             type(length) is int and length > 0
         ):
             raise BulkError("output_dimensionality must be a whole number above zero")
+        if job.deadline is not None and "service_tier" in self.config:
+            raise BulkError("a run with a deadline chooses each row's tier; leave out service_tier, or --deadline")
         if "response_json_schema" in self.config:
             check_schema(self.config["response_json_schema"])
         if self.config:

@@ -14,7 +14,8 @@ from tokenpace.tasks.bulk.source import Source
 _NO_LIMIT = 2**63 - 1
 _NEXT = """
     SELECT line, key, fingerprint FROM rows
-    WHERE line > ? AND line <= ? AND size_bytes > ? AND todo AND problem ISNULL ORDER BY line LIMIT 1 OFFSET ?
+    WHERE line > ? AND line <= ? AND size_bytes > ? AND todo AND problem ISNULL AND (1 << mark) & ?
+    ORDER BY line LIMIT 1 OFFSET ?
 """
 _ANSWERED = "FROM rows JOIN lines USING (key) WHERE problem ISNULL"
 # Whether a line answers its row as the row would be sent now.
@@ -50,7 +51,7 @@ class Worklist(KeyIndex):
     `left` counts the rows that this run may send, and `past_limit` those that its limit keeps for a later one.
     """
 
-    def __init__(self, job: Job, source: Source, output: Output, in_flight: Collection[str] = ()) -> None:
+    def __init__(self, job: Job, source: Source, output: Output, in_flight: Iterable[str] = ()) -> None:
         super().__init__(source, output, in_flight)
         self._job, self._source, self.servers = job, source, source.servers
         try:
@@ -124,10 +125,12 @@ class Worklist(KeyIndex):
         for line, key, fingerprint, problem in self._db.execute(query):
             yield Note("", key, fingerprint, line, 0, "", self.servers.current), problem
 
-    def rows_to_send(self, every: int = 1, over_bytes: float = -1) -> Iterator[Row | None]:
+    def rows_to_send(
+        self, every: int = 1, over_bytes: float = -1, marks: Collection[int] = range(8)
+    ) -> Iterator[Row | None]:
         """One pass over the input. It gives None now and then while skipping, so that the caller is not held up."""
         records, line = iter(self._source.records()), 0
-        while found := self._one(_NEXT, line, self._last_line, over_bytes, every - 1):
+        while found := self._one(_NEXT, line, self._last_line, over_bytes, sum(1 << mark for mark in marks), every - 1):
             line, key, fingerprint = found
             for skipped, record in enumerate(records, 1):
                 if record.line >= line:
@@ -144,6 +147,13 @@ class Worklist(KeyIndex):
     def is_todo(self, line: int) -> bool:
         return bool(self._one("SELECT todo FROM rows WHERE line = ?", line)[0])
 
+    def mark(self, key: str, *, add: int = 0, drop: int = 0) -> None:
+        """A mark is three bits by which a run with a deadline sorts rows among its routes."""
+        self._db.execute("UPDATE rows SET mark = (mark | ?) & ~? WHERE key = ?", (add, drop, key))
+
+    def mark_of(self, line: int) -> int:
+        return int(self._one("SELECT mark FROM rows WHERE line = ?", line)[0])
+
     def refuse(self, row: Row, problem: str) -> None:
         """Count a row that was left to send as bad."""
         self._db.execute("UPDATE rows SET problem = ? WHERE line = ?", (problem, row.line))
@@ -151,7 +161,7 @@ class Worklist(KeyIndex):
 
     def limit_to_send(self, count: int) -> int:
         """The limit under which a run would send this many rows."""
-        found = self._one(_NEXT, 0, _NO_LIMIT, -1, count - 1)
+        found = self._one(_NEXT, 0, _NO_LIMIT, -1, -1, count - 1)
         # A row that only the forecast refuses has a size, and a run counts it.
         query = "SELECT count(key) FROM rows WHERE line <= ? AND size_bytes"
         return int(self._one(query, found[0] if found else _NO_LIMIT)[0])

@@ -73,7 +73,7 @@ def test_a_crash_after_any_step_repeats_nothing(fleet, files, monkeypatch, owner
         first = list(first)[:30] if step == "append" else first
         real(self, first, *more)
         if first:
-            patch.setattr(runner._Loop, "_recall", lambda _: None)
+            patch.setattr(runner.Loop, "_recall", lambda _: None)
             raise Crash
 
     with monkeypatch.context() as patch, pytest.raises(Crash):

@@ -38,7 +38,7 @@ def test_a_crash_around_any_step_loses_and_repeats_nothing(fleet, files, monkeyp
             result = real(self, first, *more)
         if len(turns) == turn:
             # As with kill -9, nothing is taken back on the way out.
-            patch.setattr(runner._Loop, "_recall", lambda _: None)
+            patch.setattr(runner.Loop, "_recall", lambda _: None)
             raise Crash
         return result
 

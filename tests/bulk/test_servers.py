@@ -64,7 +64,7 @@ def test_results_that_a_killed_run_left_in_redis_keep_their_server(fleet, files,
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Journal, "add", lambda self, notes: add(self, [note._replace(server=server) for note in notes]))
-        patch.setattr(runner._Loop, "_recall", lambda _: None)
+        patch.setattr(runner.Loop, "_recall", lambda _: None)
         bulk.run(files.job(), app=fleet.app, on_progress=crash)
     files.output.unlink()
     assert bulk.run(files.job(), app=fleet.app).ok and len(files.calls()) == calls

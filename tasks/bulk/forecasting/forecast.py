@@ -15,6 +15,8 @@ from tokenpace.tasks.bulk.forecasting.answers import FEWEST, Lengths, ledger_mea
 from tokenpace.tasks.bulk.forecasting.preview import longest_prompt, prompt_text
 from tokenpace.tasks.bulk.job import Job, file_errors
 from tokenpace.tasks.bulk.output import output_of
+from tokenpace.tasks.bulk.routes.margins import Margins
+from tokenpace.tasks.bulk.routes.offers import without_jobs
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.own_stack import OwnStack
 from tokenpace.tasks.bulk.sending.spending import RowSize, price_usd, require_price, size_row
@@ -58,6 +60,11 @@ class Forecast:
     # Of the first row that is left.
     first_key: str | None = None
     first_prompt: str | None = None
+    # With a deadline: the likely cost if every row goes at half price, and the routes that offer that.
+    cheap_cost_usd: float | None = None
+    cheap_routes: tuple[str, ...] = ()
+    # Why the deadline cannot be met, and the quota that would meet it.
+    shortfall: str | None = None
 
 
 def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem], object] = lambda _: None) -> Forecast:
@@ -77,7 +84,7 @@ def forecast(job: Job, *, app: App | None = None, on_problem: Callable[[Problem]
 def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Callable[[Problem], object]) -> Forecast:
     limiter = app.limiter
     workers = app.flows.census().workers
-    view = _quota(app, model, has_workers=bool(workers))
+    view = quota_in_force(app, model, has_workers=bool(workers))
     window = longest_prompt(model, embeds=job.embed)
 
     def sizes_of(rows: Iterable[Row | None]) -> Iterator[tuple[RowSize, int]]:
@@ -133,9 +140,9 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
         requests = request_count(worklist.left, input_tokens, view)
         # The Developer API counts each input as a request.
         counted = worklist.left if app.settings.gemini.backend == "developer" else requests
-    durations = _durations_s(view, requests, counted, weighed, cost, threads)
+    durations = durations_s(view, requests, counted, weighed, cost, threads)
     bound_by = max(durations, key=lambda name: durations[name])
-    return Forecast(
+    standard = Forecast(
         model=model,
         rows=worklist.rows,
         bad=worklist.bad,
@@ -156,6 +163,15 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
         first_key=first.key if first else None,
         first_prompt=prompt_text(app.settings, model, first) if first else None,
     )
+    if (span_s := job.deadline_s) is None:
+        return standard
+    as_flex = [(tokens, output, terms._replace(service_tier="flex")) for tokens, output, terms in cases[1]]
+    return replace(
+        standard,
+        cheap_cost_usd=by_rows * sum(price_usd(limiter, model, *call) or 0 for call in as_flex) if is_priced else None,
+        cheap_routes=("flex",) if without_jobs(app.settings, model) else ("flex", "batch"),
+        shortfall=Margins(span_s, app.settings.call_timeout).shortfall(durations, limits_of(view, threads), span_s),
+    )
 
 
 def _media_surcharge_usd(app: App, model: str, tokens: int) -> float:
@@ -171,7 +187,7 @@ def _too_large(app: App, model: str, tokens: int, window: int, view: PacerView) 
     return None
 
 
-def _quota(app: App, model: str, *, has_workers: bool) -> PacerView:
+def quota_in_force(app: App, model: str, *, has_workers: bool) -> PacerView:
     """With no worker, Redis has the last one's quota, and the next will bring that of these settings."""
     view, table = PacerControl(app.limiter.store, app.settings).view(model), app.settings.models[model]
     if has_workers or view.source != "file":
@@ -201,7 +217,12 @@ def _spread(app: App, job: Job, model: str, mean_input: float, mean_output: floa
     return max(min(low, 0.9), 0), 1.0, max(high, 1.1)
 
 
-def _durations_s(
+def limits_of(view: PacerView, threads: int) -> dict[str, float]:
+    """The figure of each limit that `durations_s` names."""
+    return {name: getattr(view, name) for name in ("tpm", "rpm", "rpd", "spend_per_10m")} | {"threads": threads}
+
+
+def durations_s(
     view: PacerView, requests: int, calls: int, tokens: int, cost_usd: float, threads: int
 ) -> dict[str, float]:
     """How long each limit alone would make the run take. `calls` is what the quota counts the requests as."""

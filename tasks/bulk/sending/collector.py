@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from tokenpace.tasks.broker import Flow
-from tokenpace.tasks.broker.backend import stored_error
+from tokenpace.tasks.broker.backend import Meta, stored_error
 from tokenpace.tasks.bulk.embeddings import vector_fields
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.output import Output
@@ -60,6 +60,8 @@ class Collector:
                     # An earlier run's denial says nothing of the budget now.
                     if task_id not in self._inherited:
                         self.denial = stored_error(meta)[1]
+                elif self._goes_again(notes[0], meta):
+                    denied.append(task_id)
                 elif meta["status"] == "SUCCESS" and "embeddings" in meta["result"]:
                     ended += zip(notes, vector_fields(meta["result"], [note.size_bytes for note in notes]), strict=True)
                 elif len(notes) > 1:
@@ -87,6 +89,11 @@ class Collector:
             parsed = Flow.parse(flow)
             assert parsed
             self._journal.note_erasure(parsed.customer)
+        self.write(ended)
+        self._release([note for note, _ in ended])
+
+    def write(self, ended: list[tuple[Note, Line]]) -> None:
+        """Those that the output does not have yet."""
         fresh = [(note, fields) for note, fields in ended if not self._is_written(note)]
         self._write(fresh)
         for note, fields in fresh:
@@ -94,7 +101,6 @@ class Collector:
             if "error" in fields and fields["error"]["kind"] != "erased":
                 position = self._worklist.position(note)
                 self._on_problem(self._worklist.problem(position, note.key, fields["error"]["message"]))
-        self._release([note for note, _ in ended])
 
     def audit(self) -> None:
         """Strike out the tasks of which Redis has neither a message nor a result, so that their rows are sent again."""
@@ -110,6 +116,10 @@ class Collector:
         self._remote.free(lost)
         self._journal.strike([note.task_id for task in lost for note in tasks[task]])
         self._inherited -= lost
+
+    def _goes_again(self, note: Note, meta: Meta) -> bool:
+        """Whether a task that has ended leaves its row to be sent by another route."""
+        return False
 
     def _release(self, notes: list[Note]) -> None:
         tasks = {note.task for note in notes}

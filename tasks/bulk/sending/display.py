@@ -8,7 +8,7 @@ import unicodedata
 from rich.console import Console
 
 from tokenpace.tasks.bulk.job import Job
-from tokenpace.tasks.bulk.sending.progress import Progress
+from tokenpace.tasks.bulk.sending.progress import Progress, Routes
 from tokenpace.tasks.bulk.worklist import Problem
 
 _LOG_EVERY_S = 5.0
@@ -94,11 +94,27 @@ def progress_line(progress: Progress, columns: int, *, with_bar: bool = False) -
         (percent, usd, failed, left),
         (percent, left),
     ]
+    if routes := progress.routes:
+        split = routes_text(routes)
+        due = f"due in {duration_text(routes.due_in_s)}" if routes.due_in_s > 0 else "overdue"
+        failed = failed if progress.failed + progress.bad else ""
+        forms = [
+            (rows, split, share, usd, failed, due),
+            (percent, split, usd, failed, due),
+            (percent, split, due),
+            (percent, split),
+            (percent, due),
+        ]
     lines = (", ".join(filter(None, form)) for form in forms)
     line = next((line for line in lines if len(line) <= columns), percent[:columns])
     if with_bar and (width := min(columns - len(line) - 3, _BAR_COLUMNS)) >= 5:
         return f"[{'#' * (width * done // total):{width}}] {line}"
     return line
+
+
+def routes_text(routes: Routes) -> str:
+    waiting = {"batch": f" (+{routes.in_jobs:,})" if routes.in_jobs else ""}
+    return ", ".join(f"{name} {count:,}{waiting.get(name, '')}" for name, count in routes.rows.items())
 
 
 def _terminal_columns() -> int:

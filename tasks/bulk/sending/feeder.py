@@ -91,7 +91,7 @@ class Feeder:
                 break
             if row is None:
                 return batch, True
-            if row.key not in self._journal.keys and self._worklist.is_todo(row.line):
+            if self._is_to_send(row):
                 note, held_bytes = self._note(row), self._journal.size_bytes + size_bytes
                 if held_bytes and held_bytes + row.size_bytes > MAX_BYTES:
                     break
@@ -102,6 +102,12 @@ class Feeder:
                 size_bytes += row.size_bytes
             self._next = None
         return batch, False
+
+    def _is_to_send(self, row: Row) -> bool:
+        return row.key not in self._journal.keys and self._worklist.is_todo(row.line)
+
+    def _send_one(self, note: Note, row: Row) -> None:
+        self._remote.send(note.task_id, row)
 
     def _note(self, row: Row) -> Note:
         """The id is the same until the row gets a line, so a worker finds what an earlier delivery left."""
@@ -120,7 +126,7 @@ class Feeder:
         for note, row in batch:
             if note.task_id not in ended:
                 try:
-                    self._remote.send(note.task_id, row)
+                    self._send_one(note, row)
                     self._queued += 1
                 except InvalidRequest as error:
                     self._collector.finish([(note, error_fields(error.fields.get("kind", "invalid"), str(error)))])

@@ -24,6 +24,7 @@ from tokenpace.tasks.bulk.rows import digest
 _HELPER = "tokenpace.cli.stack.helper"
 # A run's own worker serves no other tasks, and its name says so.
 _OWN_NAME = "bulk-run-"
+_SHORT_WAIT_S = 0.5
 
 
 def own_queue(settings: Settings, job: Job) -> str:
@@ -54,6 +55,7 @@ class OwnStack:
         self._settings, self._queue = settings, queue
         self._helper: subprocess.Popen[bytes] | None = None
         self._is_stopping = False
+        self.waits_for_calls = True
 
     def __enter__(self) -> Self:
         settings = self._settings
@@ -95,7 +97,10 @@ class OwnStack:
         if helper := self._helper:
             try:
                 # Said in words, since a child that the user's program forked would keep the pipe open.
-                helper.communicate(b"leave\n")
+                helper.communicate(b"leave\n", timeout=None if self.waits_for_calls else _SHORT_WAIT_S)
+            except subprocess.TimeoutExpired:
+                helper.send_signal(signal.SIGTERM)
+                helper.communicate()
             except KeyboardInterrupt:
                 helper.send_signal(signal.SIGTERM)
                 helper.wait()

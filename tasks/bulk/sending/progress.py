@@ -41,6 +41,26 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Routes:
+    """Of a run with a deadline. The counts and sums take in what earlier runs wrote."""
+
+    # Answers by the route that gave them: "batch", "flex" and "standard".
+    rows: dict[str, int]
+    # Of the rows that are left, how many are in batch jobs.
+    in_jobs: int
+    # Against the standard price, after `lost_usd`: the estimate for what jobs billed and did not return.
+    saved_usd: float
+    lost_usd: float
+    maybe_paid_twice: int
+    # Below zero once the deadline has passed.
+    due_in_s: float
+    # Why the deadline cannot be met, and the quota that would meet it.
+    shortfall: str | None
+    # Jobs whose files the provider has yet to delete.
+    jobs_to_clean: int
+
+
+@dataclass(frozen=True)
 class Progress(Tally):
     # Of the whole fleet, since the quota is shared. All three are None while Redis is away.
     workers: int | None
@@ -54,6 +74,7 @@ class Progress(Tally):
     could_overshoot: bool = False
     # Of those left, how many the limit keeps for a later run.
     past_limit: int = 0
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +85,7 @@ class Summary(Tally):
     extra: int
     stopped: Stop | None
     stop_detail: str | None
+    routes: Routes | None = None
 
     @property
     def ok(self) -> bool:
@@ -123,7 +145,7 @@ class Watch:
         left = worklist.left + worklist.past_limit
         return Tally(worklist.rows, worklist.succeeded, worklist.failed, worklist.bad, left, in_flight, cost_usd)
 
-    def progress(self, in_flight: int, outage: RedisUnavailable | None) -> Progress:
+    def progress(self, in_flight: int, outage: RedisUnavailable | None, routes: Routes | None = None) -> Progress:
         workers = tokens = quota = view = None
         waiting_for = None if outage is None else str(outage)
         if not outage:
@@ -146,4 +168,5 @@ class Watch:
             waiting_for=waiting_for,
             could_overshoot=self._ceiling is not None and self._ceiling.could_overshoot,
             past_limit=self._worklist.past_limit,
+            routes=routes,
         )

@@ -15,19 +15,20 @@ _KEYWORDS = ("model", "customer", "member", "tags", "entitlement", "lane")
 
 class Remote:
     def __init__(self, app: App, common: InferArguments, run_id: str, queue: str) -> None:
-        self._app, self._store, self._run_id, self._queue = app, app.limiter.store, run_id, queue
+        self._app, self._store, self._run_id, self.queue = app, app.limiter.store, run_id, queue
         self._keywords = {name: getattr(common, name) for name in _KEYWORDS}
         self.broker, self.customer = app.flows, common.customer
         self.flow = common.flow(queue, app.settings.gemini.name, run_id).name
 
-    def send(self, task_id: str, row: Row) -> None:
+    def send(self, task_id: str, row: Row, expires: float | None = None) -> None:
         with self._store.reachable():
             self._app.send_task(
                 EMBED_NAME if row.embeds else TASK_NAME,
                 [row.contents],
                 self._keywords | {"config": row.config or None},
                 task_id=task_id,
-                queue=self._queue,
+                queue=self.queue,
+                expires=expires,
                 # The option keeps this process from subscribing to the result; the header has it stored anyway.
                 ignore_result=True,
                 headers={headers.SHARE: self._run_id, "ignore_result": False},

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tokenpace.config import Settings
+from tokenpace.gemini.batch import as_batch_line
 from tokenpace.gemini.request import WireRequest
 from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call, largest_input, request_features, shown_input
 from tokenpace.limiter import Limiter
@@ -47,13 +48,14 @@ def wire_request(settings: Settings, model: str, row: Row) -> WireRequest:
     return to_wire(settings.gemini, model, row.contents, row.config)
 
 
-def size_row(limiter: Limiter, model: str, row: Row) -> RowSize:
+def size_row(limiter: Limiter, model: str, row: Row, *, in_job: bool = False) -> RowSize:
     try:
         request = wire_request(limiter.settings, model, row)
     except InvalidRequest as error:
         # The worker will refuse it too, at no cost.
         return RowSize.refused(str(error))
     request = request.with_output_limit(limiter.settings.models[model].max_output_tokens)
+    request = as_batch_line(request) if in_job else request
     features = request_features(request, None)
     estimate = limiter.inputs.estimate(model, features)
     largest, tariff = largest_call(limiter.pricer, request, largest_input(request, features, estimate), features)
@@ -84,9 +86,9 @@ def require_price(limiter: Limiter, model: str) -> None:
         raise BulkError(f"a maximum cost cannot be kept, since model {model!r} has no known price; {fix}")
 
 
-class _Reserve(NamedTuple):
-    likely_usd: float
-    largest_usd: float
+class Reserve(NamedTuple):
+    likely_usd: float = 0.0
+    largest_usd: float = 0.0
 
 
 class Ceiling:
@@ -94,7 +96,9 @@ class Ceiling:
 
     def __init__(self, limiter: Limiter, model: str, max_cost_usd: float) -> None:
         self._limiter, self._model, self._max_usd = limiter, model, max_cost_usd
-        self._reserved: dict[str, _Reserve] = {}
+        self._reserved: dict[str, Reserve] = {}
+        # For the rows in batch jobs, and for what jobs were charged and did not return.
+        self.in_jobs = Reserve()
         self._free_usd = self._free_at_worst_usd = 0.0
         self._allowed_output = self._longest_output = 0
         # The last row was held back by the overshoot bound alone.
@@ -103,27 +107,35 @@ class Ceiling:
     def update(self, spent_usd: float, in_flight: list[str], answers: int, most_generated: int) -> None:
         """`in_flight` has the rows' keys."""
         # A task from an earlier run was sized by nobody, so it takes all the room until it ends.
-        unknown = _Reserve(self._max_usd, self._max_usd)
+        unknown = Reserve(self._max_usd, self._max_usd)
         self._reserved = {key: self._reserved.get(key, unknown) for key in in_flight}
-        self._free_usd = self._max_usd - spent_usd - sum(each.likely_usd for each in self._reserved.values())
-        self._free_at_worst_usd = self._max_usd - spent_usd - sum(each.largest_usd for each in self._reserved.values())
+        reserves = [self.in_jobs, *self._reserved.values()]
+        self._free_usd = self._max_usd - spent_usd - sum(each.likely_usd for each in reserves)
+        self._free_at_worst_usd = self._max_usd - spent_usd - sum(each.largest_usd for each in reserves)
         self._longest_output = most_generated
         self._allowed_output = max(2 * most_generated, COLD_OUTPUT if answers < _WARM_ANSWERS else 0)
 
     def admit(self, key: str, row: Row) -> bool:
-        size = size_row(self._limiter, self._model, row)
+        if reserve := self._reserve(size_row(self._limiter, self._model, row), may_go_alone=True):
+            self._reserved[key] = reserve
+        return reserve is not None
+
+    def admit_to_job(self, row: Row) -> Reserve | None:
+        """The caller adds the reserve to `in_jobs` before the next `update`."""
+        return self._reserve(size_row(self._limiter, self._model, row, in_job=True), may_go_alone=False)
+
+    def _reserve(self, size: RowSize, *, may_go_alone: bool) -> Reserve | None:
         reserve = needed = self._price(size, self._allowed_output, size.terms.dearest)
-        if not self._reserved:
+        if may_go_alone and not self._reserved:
             # A row that goes alone needs less, or a small sum would send nothing.
             needed = self._price(size, self._longest_output, size.terms.cautious)
         overshoot_usd = max(self._limiter.settings.overshoot * self._max_usd, size.largest_usd)
         self.could_overshoot = needed <= self._free_usd and size.largest_usd - self._free_at_worst_usd > overshoot_usd
         if needed > self._free_usd or self.could_overshoot:
-            return False
-        self._reserved[key] = _Reserve(reserve, size.largest_usd)
+            return None
         self._free_usd -= reserve
         self._free_at_worst_usd -= size.largest_usd
-        return True
+        return Reserve(reserve, size.largest_usd)
 
     def _price(self, size: RowSize, unbounded_output: int, terms: Terms) -> float:
         if size.media_tokens:

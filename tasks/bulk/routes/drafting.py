@@ -1,0 +1,148 @@
+"""Filling one batch job: each row is held for on the ledger, noted in the journal, and written to the job's file."""
+
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO
+
+from tokenpace.gemini.attempt import Site
+from tokenpace.gemini.batch_jobs import BatchJobs
+from tokenpace.gemini.batch_lines import LineForm, fits_a_job, hold_line, request_line
+from tokenpace.gemini.counting import CountLater
+from tokenpace.gemini.provider import Gemini
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest
+from tokenpace.tasks.application import App
+from tokenpace.tasks.bulk.journal import Journal
+from tokenpace.tasks.bulk.routes.book import JobBook, JobEntry, JobRow
+from tokenpace.tasks.bulk.routes.calls import IN_JOB, NO_BATCH, NO_FLEX, mark_rows
+from tokenpace.tasks.bulk.routes.plan import Plan
+from tokenpace.tasks.bulk.rows import Row
+from tokenpace.tasks.bulk.sending.collector import Collector
+from tokenpace.tasks.bulk.sending.spending import Ceiling, Reserve, wire_request
+from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.worklist import Worklist
+
+# A generator that gives way to the run's loop at each yield, with True if it has more to do at once.
+Steps = Generator[bool, None, None]
+
+# At most this many rows are held for and not yet in the journal.
+CHUNK_ROWS = 200
+_CHUNK_S = 0.1
+# A tenth of what the provider takes in one file.
+_MOST_BYTES = 200_000_000
+# Long enough for any upload. The holds are renewed before the job is created.
+_DRAFT_HOLD_S = 6 * 3600.0
+
+
+@dataclass
+class Workshop:
+    """What a run's batch jobs share."""
+
+    app: App
+    source: Source
+    worklist: Worklist
+    journal: Journal
+    book: JobBook
+    plan: Plan
+    collector: Collector
+    ceiling: Ceiling | None
+
+    @cached_property
+    def site(self) -> Site:
+        """The first endpoint, which gets all jobs. Raises `ConfigError` if this process has no key for it."""
+        return Site(self.app.limiter.gates, Gemini(self.app.settings))
+
+    def provider(self, job: JobEntry) -> BatchJobs:
+        return BatchJobs(self.app.settings.gemini, job.api_version)
+
+    def release(self, hold_ids: list[str]) -> None:
+        limiter = self.app.limiter
+        for start in range(0, len(hold_ids), CHUNK_ROWS):
+            limiter.store.chain(*map(limiter.ledger.release_step, hold_ids[start : start + CHUNK_ROWS]))
+
+    def take_out(self, job: JobEntry, rows: list[JobRow], *, in_doubt: bool = False, lost_usd: float = 0.0) -> None:
+        """For rows whose holds have ended. Those without an answer are free to go again."""
+        self.book.remove(job, rows, in_doubt=in_doubt, lost_usd=lost_usd)
+        mark_rows(self.worklist, [row.key for row in rows], drop=IN_JOB)
+
+
+class _NoMoney(Exception):
+    """The row does not fit beside what is held."""
+
+
+class Drafter:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        # It goes on from job to job, so that the input is not read from its start for each.
+        self._pass: Iterator[Row | None] = iter(())
+
+    def fill(self, job: JobEntry, file: IO[bytes], most_rows: int, most_tokens: float) -> Steps:
+        shop, tokens, is_new_pass = self._shop, 0, False
+        # Where each row's line ends in the file.
+        ends: list[int] = []
+        chunk: list[JobRow] = []
+        pause_at = time.monotonic() + _CHUNK_S
+        while len(ends) < most_rows and tokens < most_tokens and file.tell() < _MOST_BYTES:
+            try:
+                row = next(self._pass)
+            except StopIteration:
+                if is_new_pass:
+                    break
+                self._note(job, chunk)
+                chunk = []
+                self._pass, is_new_pass = shop.worklist.rows_to_send(marks=(0, NO_FLEX)), True
+                continue
+            try:
+                if row and (added := self._add(job, file, row, len(ends))):
+                    chunk.append(added)
+                    ends.append(file.tell())
+                    tokens += added.tokens
+            except _NoMoney:
+                job.is_short_of_money = True
+                if row and row.key and not (shop.book.load.rows or ends or shop.journal.notes):
+                    # Nothing of this run is in its way, so a call may try, and say why the run must stop.
+                    shop.worklist.mark(row.key, add=NO_BATCH)
+                break
+            if len(chunk) == CHUNK_ROWS or time.monotonic() >= pause_at:
+                self._note(job, chunk)
+                yield True
+                chunk, pause_at = [], time.monotonic() + _CHUNK_S
+        self._note(job, chunk)
+        if job.is_short_of_money and ends:
+            # A job keeps its holds for hours, so it leaves room for calls: this run's, and the customer's own.
+            kept = (len(ends) + 1) // 2
+            surplus = shop.book.rows(job)[kept:]
+            shop.release([row.hold.id for row in surplus])
+            shop.take_out(job, surplus)
+            file.truncate(ends[kept - 1])
+
+    def _add(self, job: JobEntry, file: IO[bytes], row: Row, place: int) -> JobRow | None:
+        shop, settings, model = self._shop, self._shop.app.settings, self._shop.source.model
+        assert row.key is not None
+        if row.key in shop.journal.keys or not shop.worklist.is_todo(row.line):
+            return None
+        try:
+            request = wire_request(settings, model, row).with_output_limit(settings.models[model].max_output_tokens)
+            if not fits_a_job(request, job.api_version):
+                raise InvalidRequest("the row needs a call of its own")
+            if (reserve := shop.ceiling.admit_to_job(row) if shop.ceiling else Reserve()) is None:
+                raise _NoMoney
+            hold, tokens = hold_line(shop.site, job.hold_id(place), request, shop.source.common)
+        except BudgetExceeded:
+            raise _NoMoney from None
+        except (InvalidRequest, CountLater):
+            # A worker will answer it, or say what is wrong with it.
+            shop.worklist.mark(row.key, add=NO_BATCH)
+            return None
+        if (form := list(LineForm.of(request))) not in job.forms:
+            job.forms.append(form)
+        file.write(request_line(str(place), request))
+        return JobRow(
+            place, row.key, row.fingerprint, row.line, row.size_bytes, tokens, job.forms.index(form), *reserve, hold
+        )
+
+    def _note(self, job: JobEntry, chunk: list[JobRow]) -> None:
+        self._shop.book.save(job, chunk)
+        mark_rows(self._shop.worklist, [row.key for row in chunk], add=IN_JOB)
+        self._shop.app.limiter.ledger.renew([row.hold.id for row in chunk], _DRAFT_HOLD_S)

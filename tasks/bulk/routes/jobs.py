@@ -1,0 +1,122 @@
+"""The batch route: how many jobs are open, how large the next may be, and whether the provider takes any."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable
+from functools import partial
+
+from tokenpace.config import ConfigError
+from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.tasks.bulk.job import BulkError
+from tokenpace.tasks.bulk.routes.book import JobEntry
+from tokenpace.tasks.bulk.routes.calls import IN_JOB, mark_rows
+from tokenpace.tasks.bulk.routes.drafting import Drafter, Steps, Workshop
+from tokenpace.tasks.bulk.routes.life import JobLife, Verdict
+from tokenpace.tasks.bulk.routes.offers import without_jobs
+from tokenpace.tasks.bulk.rows import Row
+from tokenpace.tasks.bulk.sending.spending import wire_request
+
+# Half of a project's hundred jobs. Together these also bound the holds in Redis, and the files at 10 GB of 20.
+_MOST_JOBS, _MOST_ROWS = 50, 10_000
+# A run is split into at least this many jobs, so that it can cancel some and keep the rest.
+_LEAST_JOBS, FEWEST_ROWS = 8, 20
+# A third of the smallest queue that the provider documents. Jobs grow as the queue proves larger.
+_FIRST_TOKENS = 1_000_000.0
+_MOST_FRUITLESS = 3
+
+
+class BatchRoute:
+    def __init__(self, shop: Workshop, say: Callable[[str], object], *, is_wanted: bool) -> None:
+        self._shop, self._say, self._drafter = shop, say, Drafter(shop)
+        self._lives: dict[JobLife, Steps] = {}
+        self._job_rows = min(max(math.ceil(shop.worklist.left / _LEAST_JOBS), FEWEST_ROWS), _MOST_ROWS)
+        self._job_tokens = _FIRST_TOKENS
+        # Until `_rest_until`, no job is begun while more tokens than this are in the provider's queue.
+        self._room_tokens, self._rest_until = math.inf, 0.0
+        self._fruitless = 0
+        # It takes new jobs, now or later.
+        self.is_open = is_wanted
+        for job in shop.book.jobs():
+            if shop.worklist.servers.matches(job.server):
+                shop.book.weigh(job)
+                mark_rows(shop.worklist, [row.key for row in shop.book.rows(job)], add=IN_JOB)
+                self._begin(job)
+            else:
+                say(f"A batch job at {job.server} is left as it is, for a run on that server to collect.")
+        self._check_offered()
+
+    @property
+    def lives(self) -> list[JobLife]:
+        return list(self._lives)
+
+    @property
+    def with_rows(self) -> list[JobLife]:
+        return [life for life in self._lives if life.job.stage != "cleaning"]
+
+    def tend(self) -> bool:
+        """Take each job as far as it can go. True if there is more to do at once."""
+        has_more = False
+        for life, steps in list(self._lives.items()):
+            try:
+                has_more |= next(steps)
+            except StopIteration:
+                del self._lives[life]
+            except RedisUnavailable:
+                self._lives[life] = life.steps()
+                raise
+        return has_more
+
+    def offer(self, rows: int) -> None:
+        """Begin a job with up to this many rows, if there is room for one."""
+        shop, queued_tokens, open_jobs = self._shop, self._shop.book.load.tokens, self.with_rows
+        is_resting = time.monotonic() < self._rest_until and queued_tokens >= self._room_tokens
+        is_busy = any(life.job.stage != "running" or life.job.is_short_of_money for life in open_jobs)
+        if not self.is_open or is_resting or is_busy or len(open_jobs) >= _MOST_JOBS:
+            return
+        plain = wire_request(shop.app.settings, shop.source.model, Row(0, None, "", 0, "-", shop.source.config))
+        job = JobEntry(f"tokenpace-{secrets.token_hex(12)}", shop.worklist.servers.current, plain.api_version)
+        shop.book.save(job)
+        tokens = max(self._job_tokens, queued_tokens / _LEAST_JOBS)
+        self._begin(job, partial(self._drafter.fill, most_rows=min(rows, self._job_rows), most_tokens=tokens))
+
+    def _begin(self, job: JobEntry, fill: Callable[..., Steps] | None = None) -> None:
+        life = JobLife(self._shop, job, partial(self._hear, job))
+        self._lives[life] = life.steps(fill)
+
+    def _check_offered(self) -> None:
+        if why := without_jobs(self._shop.app.settings, self._shop.source.model):
+            self._close(f"There will be no batch jobs: {why}.")
+        if self.is_open or self._lives:
+            try:
+                _ = self._shop.site
+            except ConfigError as error:
+                if self._lives:
+                    raise BulkError(f"an earlier run's batch jobs cannot be collected: {error}") from None
+                self._close(f"The run goes on without batch jobs, which this process must send itself: {error}.")
+
+    def _hear(self, job: JobEntry, verdict: Verdict, detail: str) -> None:
+        book, step_s = self._shop.book, self._shop.plan.margins.step_s
+        if verdict == "not_offered":
+            self._close(f"The provider takes no batch jobs ({detail}), so the run goes on without them.")
+        elif verdict == "answered":
+            self._fruitless = 0
+        elif verdict == "fruitless":
+            self._fruitless += 1
+            if self._fruitless >= _MOST_FRUITLESS:
+                self._close(f"Batch jobs keep ending with no answers ({detail}), so the run goes on without them.")
+        elif verdict == "full":
+            own_tokens = book.loads[job.label].tokens
+            self._room_tokens, self._rest_until = book.load.tokens - own_tokens, time.monotonic() + step_s
+            if not self._room_tokens:
+                # It was refused with none of this run's jobs in the queue, so it may be too large by itself.
+                self._job_tokens, self._rest_until = own_tokens / 2, time.monotonic() + step_s / 10
+        else:
+            self._room_tokens, self._rest_until = 0, time.monotonic() + step_s / 10
+            if verdict == "unreachable":
+                self._say(f"The batch service gives no answer ({detail}); the run keeps asking.")
+
+    def _close(self, why: str) -> None:
+        if self.is_open:
+            self._say(why)
+        self.is_open = False

@@ -1,0 +1,188 @@
+"""The loop of a run with a deadline, which decides at each turn where rows go and which jobs must give theirs back."""
+
+import math
+import time
+from collections.abc import Callable
+
+from tokenpace.tasks.bulk.job import BulkError
+from tokenpace.tasks.bulk.routes.calls import (
+    NO_BATCH,
+    NO_FLEX,
+    FlexRoute,
+    RoutedFeeder,
+    flex_notes,
+)
+from tokenpace.tasks.bulk.routes.drafting import Workshop
+from tokenpace.tasks.bulk.routes.jobs import FEWEST_ROWS, BatchRoute
+from tokenpace.tasks.bulk.routes.savings import Savings
+from tokenpace.tasks.bulk.sending.loop import Loop
+from tokenpace.tasks.bulk.sending.progress import Routes
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.sending.spending import Reserve
+
+_MARKS = {0, NO_FLEX, NO_BATCH, NO_FLEX + NO_BATCH}
+_LOOK_S = 2.0
+# How long a run with no rows left waits for the provider to delete its files.
+_CLEANING_S = 10.0
+
+
+class RoutedLoop(Loop):
+    def __init__(
+        self, shop: Workshop, remote: Remote, flex: FlexRoute, savings: Savings, say: Callable[[str], object]
+    ) -> None:
+        parts = shop.worklist, shop.journal, remote, shop.collector
+        self._routed = RoutedFeeder(*parts, shop.ceiling, plan=shop.plan, flex=flex, unsent=self._unsent)
+        super().__init__(*parts, self._routed)
+        self._shop, self._plan, self._flex, self._savings = shop, shop.plan, flex, savings
+        self._said: set[str] = set()
+        self._display = say
+        self._has_deadline = flex.is_wanted
+        self._batch = BatchRoute(shop, self._say, is_wanted=self._has_deadline)
+        self._begun_at = min([time.time(), *(life.job.begun_at for life in self._batch.lives)])
+        self._audit_s = min(self._audit_s, 2 * self._plan.margins.poll_s)
+        self._look_at, self._leave_at = 0.0, math.inf
+        # Since when rows go at the standard price.
+        self._hurried_at: float | None = None
+        self._shortfall: str | None = None
+        self._is_erased = self._was_flex_open = False
+
+    @property
+    def has_work(self) -> bool:
+        return super().has_work or bool(self._batch.lives)
+
+    def routes(self, *, is_final: bool = False) -> Routes:
+        book, savings = self._shop.book, self._savings
+        if is_final:
+            savings.count_afresh()
+            if not self._worklist.left and not self._journal.notes:
+                book.finish()
+        return Routes(
+            rows=dict(savings.rows),
+            in_jobs=book.load.rows,
+            saved_usd=round(savings.saved_usd - book.lost_usd, 9),
+            lost_usd=round(book.lost_usd, 9),
+            maybe_paid_twice=savings.paid_twice,
+            due_in_s=self._plan.left_s,
+            shortfall=self._shortfall,
+            jobs_to_clean=len(self._batch.lives) - len(self._batch.with_rows),
+        )
+
+    def _goes_on(self) -> bool:
+        # Jobs need no process, so an interrupted run leaves those that the provider has.
+        leaves_jobs = self.stopped == "interrupted" and not self._is_erased
+        if super()._goes_on() or any(not leaves_jobs or life.job.stage != "running" for life in self._batch.with_rows):
+            return True
+        cleaning = [life for life in self._batch.lives if life.job.stage == "cleaning"]
+        for life in cleaning:
+            life.is_last_look = True
+        self._leave_at = min(self._leave_at, time.monotonic() + _CLEANING_S)
+        return bool(cleaning) and time.monotonic() < self._leave_at
+
+    def _is_waiting(self) -> bool:
+        return super()._is_waiting() or self._shop.book.load.rows > 0
+
+    def _fed_flows(self) -> set[str]:
+        return super()._fed_flows() | (set() if self._hurried_at else {self._flex.remote.flow})
+
+    def _turn(self) -> bool:
+        if time.monotonic() >= self._look_at:
+            self._look()
+        self._steer()
+        if ceiling := self._shop.ceiling:
+            book = self._shop.book
+            ceiling.in_jobs = Reserve(book.load.likely_usd + book.lost_usd, book.load.largest_usd + book.lost_usd)
+        try:
+            has_more = super()._turn()
+        except BulkError:
+            # An erased customer's jobs must still be cancelled, and their files deleted.
+            if not self._check_erased():
+                raise
+            has_more = True
+        self._cancel_jobs()
+        self._offer_job()
+        return self._batch.tend() | has_more
+
+    def _look(self) -> None:
+        plan, is_first = self._plan, not self._look_at
+        if is_first:
+            plan.take_sample()
+        broker, flex = self._remote.broker, len(flex_notes(self._journal))
+        flex_queued, queued = broker.length(self._flex.remote.flow), broker.length(self._remote.flow)
+        plan.update(max(len(self._journal.notes) - flex_queued - queued, 0), max(flex - flex_queued, 0))
+        self._look_at = time.monotonic() + min(_LOOK_S, 2 * plan.margins.poll_s)
+        self._check_erased()
+        # An estimate that proves too low is worth a word too, but not a few seconds lost at the very end.
+        is_news = is_first or -plan.slack_s > plan.spare_s + plan.margins.step_s
+        if self._has_deadline and plan.shortfall and self._worklist.left and is_news and not self._shortfall:
+            self._shortfall = plan.shortfall
+            more = ", and batch jobs may still finish it in time" if self._batch.is_open else ""
+            self._say(f"{plan.shortfall} The run goes as fast as it can{more}.")
+
+    def _steer(self) -> None:
+        plan, flex, now = self._plan, self._flex, time.monotonic()
+        if plan.slack_s <= 0:
+            self._hurried_at = self._hurried_at or now
+        elif plan.slack_s > plan.margins.step_s:
+            self._hurried_at = None
+        waiting = flex_notes(self._journal)
+        begins_rest = flex.take_stock(has_rows=bool(waiting), can_rest=self._has_time_for_jobs())
+        if waiting and (begins_rest or self._hurried_at):
+            self._remote.broker.recall([flex.remote.flow])
+        if waiting and self._hurried_at and min(now - self._hurried_at, -plan.slack_s) > plan.spare_s / 2:
+            # A call that has left cannot be taken back, so its row is sent a second time.
+            self.collector.collect()
+            waiting = flex_notes(self._journal)
+            self._shop.book.doubt(note.key for note in waiting)
+            self._journal.strike([note.task_id for note in waiting])
+            flex.is_wanted, self.has_abandoned_calls = False, bool(waiting)
+        if self._was_flex_open and flex.is_wanted and not flex.is_open:
+            self._say("The provider rejects flex calls, so the run goes on without them.")
+        self._was_flex_open = flex.is_open
+        if self._hurried_at:
+            self._routed.steer(set(), _MARKS)
+            return
+        for_flex = {0, NO_BATCH} if flex.is_open else set()
+        for_jobs = {0, NO_FLEX} if self._has_time_for_jobs() else set()
+        self._routed.steer(for_flex - for_jobs if flex.is_resting else for_flex, _MARKS - for_flex - for_jobs)
+
+    def _has_time_for_jobs(self) -> bool:
+        return self._batch.is_open and self._plan.slack_s > 3 * self._plan.margins.step_s
+
+    def _offer_job(self) -> None:
+        """Flex keeps the rows that it will soon have done. With no slack, jobs get only what calls cannot reach."""
+        plan, has_time = self._plan, self._has_time_for_jobs()
+        kept = self._flex.rows_a_step if has_time else plan.rows_in(plan.left_s - plan.spare_s)
+        rows = self._unsent() - kept
+        if not self.stopped and plan.left_s > 3 * plan.margins.step_s and rows >= (FEWEST_ROWS if kept else 1):
+            self._batch.offer(rows)
+
+    def _cancel_jobs(self) -> None:
+        """Once slack is short, and then only as fast as calls can take over, since any job may still finish."""
+        plan, step_s, loads = self._plan, self._plan.margins.step_s, self._shop.book.loads
+        lives = self._batch.with_rows
+        for life in lives:
+            if self._is_erased or (self.stopped and life.job.stage == "drafting"):
+                life.cancel()
+        kept = [life for life in lives if not life.is_cancelled]
+        if not kept or plan.slack_s > 1.5 * step_s or self.stopped == "interrupted":
+            return
+        for_calls = self._worklist.left - sum(loads[life.job.label].rows for life in kept)
+        needs_money = self._routed.is_capped or any(life.job.is_short_of_money for life in kept)
+        if plan.time_for(for_calls) < 1.5 * step_s or needs_money or self.stopped:
+            min(reversed(kept), key=lambda life: life.progress).cancel()
+            self._batch.is_open = False
+
+    def _check_erased(self) -> bool:
+        customer = self._remote.customer
+        if customer and not self._is_erased and self._shop.app.limiter.ledger.was_erased(customer, self._begun_at):
+            self._journal.note_erasure(customer)
+            self._is_erased, self.stopped = True, "interrupted"
+        return self._is_erased
+
+    def _unsent(self) -> int:
+        return int(self._worklist.left - self._shop.book.load.rows - len(self._journal.notes))
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._display(text)

@@ -1,0 +1,103 @@
+"""Feeding and collecting in turns, until the rows are done or the run must stop."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.tasks.bulk.journal import Journal
+from tokenpace.tasks.bulk.sending.collector import Collector
+from tokenpace.tasks.bulk.sending.feeder import Feeder
+from tokenpace.tasks.bulk.sending.progress import Routes, Stop
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.worklist import Worklist
+
+_TICK_S, _REPORT_S, _AUDIT_S = 0.05, 0.5, 2.0
+# How long an interrupted run waits for the rows that workers hold.
+_GRACE_S = 15.0
+
+
+class Loop:
+    def __init__(
+        self, worklist: Worklist, journal: Journal, remote: Remote, collector: Collector, feeder: Feeder
+    ) -> None:
+        self._worklist, self._journal, self._remote = worklist, journal, remote
+        self.collector, self._feeder = collector, feeder
+        self._audit_at, self._audit_s = 0.0, _AUDIT_S
+        self.stopped: Stop | None = None
+        # Workers have calls whose answers nobody waits for.
+        self.has_abandoned_calls = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._worklist.left or self._journal.notes)
+
+    def routes(self, *, is_final: bool = False) -> Routes | None:
+        """Only a run with a deadline has any."""
+        return None
+
+    def run(self, stop: threading.Event, report: Callable[[RedisUnavailable | None], object]) -> None:
+        # What an earlier run queued may since have changed or left the input, or exceed a lower maximum cost.
+        self._recall()
+        try:
+            self._turn_until_done(stop, report)
+        finally:
+            with suppress(RedisUnavailable):
+                self._recall()
+
+    def _turn_until_done(self, stop: threading.Event, report: Callable[[RedisUnavailable | None], object]) -> None:
+        report_at, leave_at = 0.0, float("inf")
+        while self._goes_on() and time.monotonic() < leave_at:
+            if stop.is_set():
+                self.stopped, leave_at = self.stopped or "interrupted", min(leave_at, time.monotonic() + _GRACE_S)
+            try:
+                has_more = self._turn()
+                if time.monotonic() >= report_at:
+                    report_at = time.monotonic() + _REPORT_S
+                    report(None)
+            except RedisUnavailable as outage:
+                report(outage)
+                if stop.is_set():
+                    return
+                has_more, self._audit_at = False, 0.0
+                time.sleep(_REPORT_S)
+            if not has_more:
+                # Each turn asks after every task in flight, so with thousands of them it turns less often.
+                time.sleep(min(_TICK_S * (1 + len(self._journal.notes) / 2000), _REPORT_S))
+
+    def _turn(self) -> bool:
+        if self.stopped:
+            # Workers may hand rows back at any time.
+            self._recall()
+            self.collector.audit()
+            return False
+        queued = sum(map(self._remote.broker.length, self._fed_flows()))
+        if time.monotonic() >= self._audit_at:
+            # An earlier run's rows may come back to a queue that no worker serves any more.
+            self._remote.broker.recall(self._journal.flows - self._fed_flows())
+            self.collector.audit()
+            self._audit_at = time.monotonic() + self._audit_s
+        else:
+            self.collector.collect(skip_newest=queued)
+        self._journal.refuse_erased(self._remote.customer)
+        if self.collector.denial:
+            self.stopped = "budget"
+            return True
+        has_more = self._feeder.top_up(queued)
+        if self._feeder.is_capped and not self._is_waiting():
+            self.stopped = "max_cost"
+        return has_more
+
+    def _goes_on(self) -> bool:
+        return bool(self._journal.notes or (self._worklist.left and not self.stopped))
+
+    def _is_waiting(self) -> bool:
+        """Whether any row is on its way."""
+        return bool(self._journal.notes)
+
+    def _fed_flows(self) -> set[str]:
+        return {self._remote.flow}
+
+    def _recall(self) -> None:
+        self._remote.broker.recall(self._journal.flows)
