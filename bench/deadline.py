@@ -115,13 +115,13 @@ class Trial:
 
 
 def cost(fleet: Fleet, args: argparse.Namespace) -> str:
-    rows = 5 * args.rows
+    rows = 4 * args.rows
     results = {
         "All standard": Trial(fleet, rows).run(None),
         "One plain batch job": Trial(fleet, rows).run_as_one_job(),
         "Deadline 120 s": Trial(fleet, rows).run(120),
         "Deadline 120 s, no batch jobs offered": Trial(fleet, rows, 0, ({"offered": False}, {}, {})).run(120),
-        "Deadline 20 s, which the quota cannot meet": Trial(fleet, rows).run(20),
+        "Deadline 15 s, which the quota alone cannot meet": Trial(fleet, rows).run(15),
     }
     lines = [[name, f"{each.seconds:.1f} s", f"{each.cost_share:.1%}", each.wrong] for name, each in results.items()]
     return table([f"{rows:,} rows", "Time", "Cost", "Wrong or missing answers"], lines)

@@ -1,9 +1,11 @@
 """The loop of a run with a deadline, which decides at each turn where rows go and which jobs must give theirs back."""
 
 import math
+import threading
 import time
 from collections.abc import Callable
 
+from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.routes.calls import (
     NO_BATCH,
@@ -66,6 +68,10 @@ class RoutedLoop(Loop):
             shortfall=self._shortfall,
             jobs_to_clean=len(self._batch.lives) - len(self._batch.with_rows),
         )
+
+    def run(self, stop: threading.Event, report: Callable[[RedisUnavailable | None], object]) -> None:
+        self._look()
+        super().run(stop, report)
 
     def _goes_on(self) -> bool:
         # Jobs need no process, so an interrupted run leaves those that the provider has.
@@ -153,7 +159,9 @@ class RoutedLoop(Loop):
         plan, has_time = self._plan, self._has_time_for_jobs()
         kept = self._flex.rows_a_step if has_time else plan.rows_in(plan.left_s - plan.spare_s)
         rows = self._unsent() - kept
-        if not self.stopped and plan.left_s > 3 * plan.margins.step_s and rows >= (FEWEST_ROWS if kept else 1):
+        # While flex may still take rows or give them back, a few are not worth a job.
+        fewest = FEWEST_ROWS if kept or flex_notes(self._journal) else 1
+        if not self.stopped and plan.left_s > 3 * plan.margins.step_s and rows >= fewest:
             self._batch.offer(rows)
 
     def _cancel_jobs(self) -> None:

@@ -1,0 +1,206 @@
+"""Runs with a deadline. Whether they end in time is for bench/deadline.py; these count rows, money and files."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from bench.servers import wait_for
+from tests.bulk.conftest import PRICES
+from tokenpace.cli.run.view import print_forecast, print_summary
+from tokenpace.gemini.batch_jobs import BatchJobs
+from tokenpace.standin import Batching, prompt_hash
+from tokenpace.tasks import App, bulk
+from tokenpace.tasks.bulk import runner
+from tokenpace.tasks.bulk.output import Output
+from tokenpace.tasks.bulk.routes.book import JobBook
+from tokenpace.tasks.bulk.sending.display import progress_line
+
+SHORT = {"max_output_tokens": 60}
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.fixture
+def provider(fleet, standin):
+    """Sets how jobs go. Flex is off unless asked for, so that rows need the jobs. Nothing may be left behind."""
+
+    def configure(*, flex=False, **batching):
+        standin.configure(flex_offered=flex, batching=Batching(**{"pending_s": 0, "running_s": 0.1, **batching}))
+
+    holds = fleet.limiter.ledger.totals().holds
+    configure()
+    yield configure
+    standin.configure(flex_offered=True, batching=Batching())
+    report = standin.batches()
+    assert (report["files"], [job for job in report["jobs"] if not job["is_deleted"]]) == ([], [])
+    assert fleet.limiter.ledger.totals().holds == holds
+
+
+def billed_usd(files):
+    return sum(
+        (call.input_tokens * PRICES["input"] + call.output_tokens * PRICES["output"])
+        / (1e6 if call.service_tier == "standard" else 2e6)
+        for call in files.calls()
+        if call.billed
+    )
+
+
+def leave_in_jobs(fleet, job, rows):
+    stop, seen = threading.Event(), []
+
+    def watch(progress):
+        seen.append(progress)
+        if progress.routes.in_jobs == rows and any(j["state"] == "RUNNING" for j in fleet.standin.batches()["jobs"]):
+            stop.set()
+
+    return bulk.run(job, app=fleet.app, stop=stop, on_progress=watch), seen[-1]
+
+
+def test_rows_go_by_flex_at_half_price_and_resume_without_a_deadline(fleet, files, provider, capsys):
+    provider(flex=True)
+    prompts = files.write(files.prompts(12))
+    summary = bulk.run(job := files.job(deadline="24h", limit=10), app=fleet.app)
+    assert summary.routes.rows == {"batch": 0, "flex": 10, "standard": 0}
+    assert summary.cost_usd == pytest.approx(billed_usd(files)) == pytest.approx(summary.routes.saved_usd)
+    print_summary(job, summary)
+    assert "Answers by route: batch 0, flex 10, standard 0. Saved $" in capsys.readouterr().out
+    assert bulk.run(files.job(), app=fleet.app).routes is None
+    files.assert_answered(prompts)
+
+
+def test_jobs_are_charged_at_their_price_within_the_queues_limit(fleet, files, provider, standin):
+    provider(enqueued_tokens=60)
+    prompts, before = files.write(files.prompts(16)), fleet.limiter.spend().used_usd
+    summary = bulk.run(files.job(deadline=30, config=SHORT), app=fleet.app)
+    files.assert_answered(prompts)
+    assert standin.batches()["refused"] and summary.routes.rows["batch"]
+    assert summary.cost_usd == pytest.approx(billed_usd(files))
+    assert fleet.limiter.spend().used_usd - before == pytest.approx(summary.cost_usd)
+
+
+def test_failed_and_missing_lines_go_again_and_only_the_missing_are_listed(fleet, files, provider):
+    provider(failed_rate=0.2, missing_rate=0.2)
+    prompts = files.write(files.prompts(20))
+    summary = bulk.run(files.job(deadline=60), app=fleet.app)
+    files.assert_answered(prompts, once=False)
+    paid, listed = files.paid(), {key for key, line in files.lines().items() if line.get("maybe_paid_twice")}
+    twice = {key for key, prompt in prompts.items() if paid[prompt_hash(prompt)] > 1}
+    assert twice and twice <= listed
+    assert len(listed) == summary.routes.maybe_paid_twice < summary.routes.rows["standard"]
+    assert summary.routes.lost_usd > 0
+
+
+@pytest.mark.parametrize("partial_results", [False, True])
+def test_holds_outlive_the_run_and_a_short_deadline_cancels_the_job(fleet, files, provider, partial_results):
+    provider(fates=["stall_halfway"], partial_results=partial_results)
+    prompts, store = files.write(files.prompts(8)), fleet.limiter.store
+    summary, progress = leave_in_jobs(fleet, files.job(deadline=60), 8)
+    assert (summary.stopped, summary.routes.in_jobs) == ("interrupted", 8)
+    assert "batch 0 (+8), flex 0, standard 0" in progress_line(progress, 80)
+    assert store.redis.zcount(store.key("holds"), (time.time() + 3 * 86400) * 1e6, "+inf") == 8
+    wait_for(lambda: files.paid().total() == 4, what="half of the job")
+    routes = bulk.run(files.job(deadline=2), app=fleet.app).routes
+    files.assert_answered(prompts, once=partial_results)
+    assert (routes.rows["batch"], routes.maybe_paid_twice) == ((4, 0) if partial_results else (0, 8))
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "turn"), [(JobBook, "weigh", 2), (BatchJobs, "create", 1), (Output, "append", 1)]
+)
+def test_a_crash_after_a_step_pays_and_charges_once(fleet, files, provider, monkeypatch, owner, step, turn):
+    prompts, before, turns = files.write(files.prompts(8)), fleet.limiter.spend().used_usd, []
+    real, real_turn = getattr(owner, step), runner.Loop._turn
+
+    def noting(self, *args):
+        result = real(self, *args)
+        turns.extend([None] * (step != "append" or bool(result)))
+        if len(turns) == turn:
+            # Creation has a thread of its own, whose answer must never arrive.
+            threading.Event().wait() if step == "create" else crash(None)
+        return result
+
+    def crash(self):
+        if len(turns) >= turn:
+            raise Crash
+        return real_turn(self)
+
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(owner, step, noting)
+        patch.setattr(runner.Loop, "_turn", crash)
+        bulk.run(files.job(deadline=40), app=fleet.app)
+    summary = bulk.run(files.job(), app=fleet.app)
+    files.assert_answered(prompts)
+    assert summary.routes.rows["batch"] == (0 if step == "weigh" else 8)
+    assert summary.routes.due_in_s < 40
+    assert fleet.limiter.spend().used_usd - before == pytest.approx(billed_usd(files))
+
+
+def test_jobs_keep_to_the_maximum_cost_and_to_the_customers_limit(fleet, files, provider):
+    files.write(files.prompts(16))
+    options = {"deadline": 30, "config": SHORT, "customer": files.tag}
+    summary = bulk.run(files.job(max_cost=0.001, **options), app=fleet.app)
+    assert summary.stopped == "max_cost" and summary.routes.rows["batch"] and billed_usd(files) <= 0.001
+    fleet.limiter.set_limit(files.tag, "chat", 250)
+    summary = bulk.run(files.job(**options), app=fleet.app)
+    assert summary.stopped == "budget"
+    assert fleet.limiter.balance(files.tag).used == sum(call.billed_tokens for call in files.calls()) <= 250
+
+
+def test_with_neither_route_offered_rows_go_standard(fleet, files, provider, capsys):
+    provider(offered=False)
+    prompts = files.write(files.prompts(10))
+    assert bulk.run(files.job(deadline=60), app=fleet.app).routes.rows["standard"] == 10
+    files.assert_answered(prompts)
+    said = capsys.readouterr().err
+    assert "rejects flex calls" in said and "takes no batch jobs" in said
+
+
+def test_erasing_the_customer_ends_their_jobs(fleet, files, provider):
+    provider(fates=["stall"])
+    files.write(files.prompts(8))
+
+    def erase(progress):
+        if progress.routes.in_jobs and any(job["state"] == "PENDING" for job in files.standin.batches()["jobs"]):
+            fleet.limiter.erase(files.tag)
+
+    with pytest.raises(bulk.BulkError, match="was erased"):
+        bulk.run(files.job(deadline=60, config=SHORT, customer=files.tag), app=fleet.app, on_progress=erase)
+    assert files.paid() == Counter()
+
+
+def test_the_dry_run_gives_both_prices_and_the_quota_that_would_do(fleet, files, capsys):
+    files.write(files.prompts(200, "word " * 1000))
+    roomy, tight = (bulk.forecast(files.job(model="slow", deadline=span), app=fleet.app) for span in ("1h", "10s"))
+    assert roomy.cheap_cost_usd == pytest.approx(roomy.cost_usd / 2, rel=1e-3) and roomy.shortfall is None
+    needed = int(tight.shortfall.split("tpm = ")[1].split()[0].replace(",", ""))
+    assert 1 < needed * 10 / tight.input_tokens < 2
+    vertex = fleet.settings.model_copy(update={"gemini": type(fleet.settings.gemini)(backend="vertex")})
+    print_forecast(job := files.job(deadline="1h"), bulk.forecast(job, app=App(vertex)))
+    assert "Vertex uses flex only" in capsys.readouterr().out
+
+
+def test_a_run_says_at_its_start_that_it_will_be_late(fleet, files, capsys):
+    files.write(files.prompts(200, "word " * 1000))
+    (stop := threading.Event()).set()
+    summary = bulk.run(files.job(model="slow", deadline="5s"), app=fleet.app, stop=stop)
+    assert "in place of 10,000" in summary.routes.shortfall and summary.routes.shortfall in capsys.readouterr().err
+    assert files.calls() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"deadline": "soon"}, "not a duration"),
+        ({"deadline": 0}, "not a duration"),
+        ({"deadline": "1h", "embed": True}, "--embed"),
+        ({"deadline": "1h", "config": {"service_tier": "priority"}}, "service_tier"),
+    ],
+)
+def test_bad_options_are_refused(fleet, files, options, cause):
+    files.write(files.prompts(1))
+    with pytest.raises(bulk.BulkError, match=cause):
+        bulk.run(files.job(**options), app=fleet.app)
