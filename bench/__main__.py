@@ -30,6 +30,7 @@ def commands(
         "routes": [*two, *words],
         "chaos": [],
         "deadline": [],
+        "soak": [],
         "bulk": ["kills", "quota", "forecast", "memory", "tables", *for_bulk],
     }
 

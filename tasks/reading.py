@@ -22,8 +22,10 @@ logger = logging.getLogger(__name__)
 _ALIVE_S = 10
 _TICK_S = 0.01
 _LONGEST_GAP_S = 0.25
+_DROPPED_EVERY_S = 1.0
 
 Entries = list[tuple[str, dict[str, str]]]
+_Finder = Callable[[list[str]], Collection[str]]
 
 
 class Presence:
@@ -93,8 +95,9 @@ class _Waiter:
 
 
 class Lookout:
-    def __init__(self, store: Store, final_results: Callable[[Collection[str]], Collection[str]]) -> None:
-        self._store, self._final_results = store, final_results
+    def __init__(self, store: Store, final_results: _Finder, long_dropped: _Finder) -> None:
+        self._store, self._final_results, self._long_dropped = store, final_results, long_dropped
+        self._dropped_at = 0.0
         self._reset()
         reset_after_fork(self._reset)
 
@@ -140,7 +143,10 @@ class Lookout:
     def _look(self, waiters: list[_Waiter], now: float) -> None:
         """Results are read first: text that is missing after that will never come."""
         store, due = self._store, [waiter for waiter in waiters if waiter.look_at <= now]
-        ended = self._final_results([waiter.task for waiter in due]) if due else ()
+        ended = set(self._final_results([waiter.task for waiter in due]) if due else ())
+        if waiters and now >= self._dropped_at:
+            self._dropped_at = now + _DROPPED_EVERY_S
+            ended.update(self._long_dropped([waiter.task for waiter in waiters]))
         for waiter in due:
             waiter.look_at = now + min((now - waiter.since) / 10, _LONGEST_GAP_S)
         positions = {store.key("stream", each.task): each.position for each in waiters if each.position is not None}

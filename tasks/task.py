@@ -108,10 +108,10 @@ class InferTask(Task):  # type: ignore[misc]
             # A stock Celery app sent it, so the time runs from when a worker first saw it.
             key = store.key("deadline", self.request.id)
             with store.reachable():
-                store.redis.set(key, store.now() + whole_s, nx=True, ex=round(whole_s) + 86400)
+                store.redis.set(key, store.clock.steady() + whole_s, nx=True, ex=round(whole_s) + 86400)
                 at = store.redis.get(key)
         ahead = self.app.flows.calls_ahead(delivery.flow) if delivery.flow else 0
-        return Deadline(time.monotonic() + float(at) - store.now(), whole_s, ahead + 1)
+        return Deadline(time.monotonic() + float(at) - store.clock.steady(), whole_s, ahead + 1)
 
     def _try_once(self, arguments: InferArguments, inbox: Inbox, delivery: Delivery) -> dict[str, Any]:
         delivery.begun = True

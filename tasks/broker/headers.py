@@ -22,3 +22,5 @@ DEADLINE = "tokenpace_deadline"
 SHARE = "tokenpace_share"
 # Which plans the sender's file has, and when it was saved.
 POLICY = "tokenpace_policy"
+# When a countdown ends and when the task expires, by the fleet's steady clock.
+TIMES = "tokenpace_times"

@@ -43,6 +43,7 @@ class Job:
     tags: Mapping[str, str] | None = None
     embed: bool = False
     deadline: str | float | None = None
+    fallback: bool = False
 
     def __post_init__(self) -> None:
         if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and 0 < self.max_cost < math.inf):

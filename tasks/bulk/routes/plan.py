@@ -8,9 +8,9 @@ from dataclasses import replace
 from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.estimators import Features
-from tokenpace.limiter.pacer import PacerView
+from tokenpace.limiter.pacer import PacerControl, PacerView
 from tokenpace.tasks.application import App
-from tokenpace.tasks.bulk.forecasting.forecast import durations_s, limits_of, quota_in_force
+from tokenpace.tasks.bulk.forecasting.forecast import durations_s, limits_of
 from tokenpace.tasks.bulk.routes.margins import CAUTION, Margins
 from tokenpace.tasks.bulk.sending.progress import with_pauses
 from tokenpace.tasks.bulk.sending.spending import price_usd, wire_request
@@ -84,7 +84,7 @@ class Plan:
         """From the estimator and the pacer as they now stand, both of which learn as the run goes."""
         app, model, rows = self._app, self._model, max(self._worklist.left, 1)
         workers = app.flows.census().workers
-        view = quota_in_force(app, model, has_workers=bool(workers))
+        view = PacerControl(app.limiter.store, app.settings).combined(model, by_file=not workers)
         seen = self._generated / self._answers if self._answers else view.mean_output
         self.mean_output = min(_GUESSED_OUTPUT if seen is None else seen, self._output_max)
         sampled = sum(app.limiter.inputs.estimate(model, features).tokens for features in self._sample)
