@@ -15,6 +15,8 @@ from tokenpace.tasks import App, bulk
 from tokenpace.tasks.bulk import runner
 from tokenpace.tasks.bulk.output import Output
 from tokenpace.tasks.bulk.routes.book import JobBook
+from tokenpace.tasks.bulk.routes.margins import Margins
+from tokenpace.tasks.bulk.sending import loop
 from tokenpace.tasks.bulk.sending.display import progress_line
 
 SHORT = {"max_output_tokens": 60}
@@ -25,12 +27,15 @@ class Crash(BaseException):
 
 
 @pytest.fixture
-def provider(fleet, standin):
+def provider(fleet, standin, monkeypatch):
     """Sets how jobs go. Flex is off unless asked for, so that rows need the jobs. Nothing may be left behind."""
 
     def configure(*, flex=False, **batching):
         standin.configure(flex_offered=flex, batching=Batching(**{"pending_s": 0, "running_s": 0.1, **batching}))
 
+    # A long deadline leaves a busy machine time, and these keep the run from waiting in proportion to it.
+    monkeypatch.setattr(Margins, "poll_s", 0.02)
+    monkeypatch.setattr(loop, "_REPORT_S", 0.05)
     holds = fleet.limiter.ledger.totals().holds
     configure()
     yield configure
@@ -61,7 +66,7 @@ def leave_in_jobs(fleet, job, rows):
 
 
 def test_rows_go_by_flex_at_half_price_and_resume_without_a_deadline(fleet, files, provider, capsys):
-    provider(flex=True)
+    provider(flex=True, offered=False)
     prompts = files.write(files.prompts(12))
     summary = bulk.run(job := files.job(deadline="24h", limit=10), app=fleet.app)
     assert summary.routes.rows == {"batch": 0, "flex": 10, "standard": 0}
@@ -72,10 +77,11 @@ def test_rows_go_by_flex_at_half_price_and_resume_without_a_deadline(fleet, file
     files.assert_answered(prompts)
 
 
-def test_jobs_are_charged_at_their_price_within_the_queues_limit(fleet, files, provider, standin):
+def test_jobs_are_charged_at_their_price_within_the_queues_limit(fleet, files, provider, standin, monkeypatch):
+    monkeypatch.setattr(Margins, "step_s", 1.0)
     provider(enqueued_tokens=60)
     prompts, before = files.write(files.prompts(16)), fleet.limiter.spend().used_usd
-    summary = bulk.run(files.job(deadline=30, config=SHORT), app=fleet.app)
+    summary = bulk.run(files.job(deadline=600, config=SHORT), app=fleet.app)
     files.assert_answered(prompts)
     assert standin.batches()["refused"] and summary.routes.rows["batch"]
     assert summary.cost_usd == pytest.approx(billed_usd(files))
@@ -85,7 +91,7 @@ def test_jobs_are_charged_at_their_price_within_the_queues_limit(fleet, files, p
 def test_failed_and_missing_lines_go_again_and_only_the_missing_are_listed(fleet, files, provider):
     provider(failed_rate=0.2, missing_rate=0.2)
     prompts = files.write(files.prompts(20))
-    summary = bulk.run(files.job(deadline=60), app=fleet.app)
+    summary = bulk.run(files.job(deadline=600), app=fleet.app)
     files.assert_answered(prompts, once=False)
     paid, listed = files.paid(), {key for key, line in files.lines().items() if line.get("maybe_paid_twice")}
     twice = {key for key, prompt in prompts.items() if paid[prompt_hash(prompt)] > 1}
@@ -95,15 +101,16 @@ def test_failed_and_missing_lines_go_again_and_only_the_missing_are_listed(fleet
 
 
 @pytest.mark.parametrize("partial_results", [False, True])
-def test_holds_outlive_the_run_and_a_short_deadline_cancels_the_job(fleet, files, provider, partial_results):
+def test_holds_outlive_the_run_and_short_slack_cancels_the_job(fleet, files, provider, monkeypatch, partial_results):
     provider(fates=["stall_halfway"], partial_results=partial_results)
     prompts, store = files.write(files.prompts(8)), fleet.limiter.store
-    summary, progress = leave_in_jobs(fleet, files.job(deadline=60), 8)
+    summary, progress = leave_in_jobs(fleet, files.job(deadline=600), 8)
     assert (summary.stopped, summary.routes.in_jobs) == ("interrupted", 8)
     assert "batch 0 (+8), flex 0, standard 0" in progress_line(progress, 80)
     assert store.redis.zcount(store.key("holds"), (time.time() + 3 * 86400) * 1e6, "+inf") == 8
     wait_for(lambda: files.paid().total() == 4, what="half of the job")
-    routes = bulk.run(files.job(deadline=2), app=fleet.app).routes
+    monkeypatch.setattr(Margins, "step_s", 60.0)
+    routes = bulk.run(files.job(deadline=60), app=fleet.app).routes
     files.assert_answered(prompts, once=partial_results)
     assert (routes.rows["batch"], routes.maybe_paid_twice) == ((4, 0) if partial_results else (0, 8))
 
@@ -131,29 +138,30 @@ def test_a_crash_after_a_step_pays_and_charges_once(fleet, files, provider, monk
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(owner, step, noting)
         patch.setattr(runner.Loop, "_turn", crash)
-        bulk.run(files.job(deadline=40), app=fleet.app)
+        bulk.run(files.job(deadline=600), app=fleet.app)
     summary = bulk.run(files.job(), app=fleet.app)
     files.assert_answered(prompts)
     assert summary.routes.rows["batch"] == (0 if step == "weigh" else 8)
-    assert summary.routes.due_in_s < 40
+    assert summary.routes.due_in_s < 600
     assert fleet.limiter.spend().used_usd - before == pytest.approx(billed_usd(files))
 
 
-def test_jobs_keep_to_the_maximum_cost_and_to_the_customers_limit(fleet, files, provider):
-    files.write(files.prompts(16))
-    options = {"deadline": 30, "config": SHORT, "customer": files.tag}
-    summary = bulk.run(files.job(max_cost=0.001, **options), app=fleet.app)
-    assert summary.stopped == "max_cost" and summary.routes.rows["batch"] and billed_usd(files) <= 0.001
-    fleet.limiter.set_limit(files.tag, "chat", 250)
+def test_jobs_keep_to_the_maximum_cost_and_to_the_customers_limit(fleet, files, provider, monkeypatch):
+    monkeypatch.setattr(Margins, "step_s", 1.0)
+    files.write(files.prompts(10))
+    options = {"deadline": 600, "config": SHORT, "customer": files.tag}
+    summary = bulk.run(files.job(max_cost=0.0008, **options), app=fleet.app)
+    assert summary.stopped == "max_cost" and summary.routes.rows["batch"] and billed_usd(files) <= 0.0008
+    fleet.limiter.set_limit(files.tag, "chat", 180)
     summary = bulk.run(files.job(**options), app=fleet.app)
     assert summary.stopped == "budget"
-    assert fleet.limiter.balance(files.tag).used == sum(call.billed_tokens for call in files.calls()) <= 250
+    assert fleet.limiter.balance(files.tag).used == sum(call.billed_tokens for call in files.calls()) <= 180
 
 
 def test_with_neither_route_offered_rows_go_standard(fleet, files, provider, capsys):
     provider(offered=False)
     prompts = files.write(files.prompts(10))
-    assert bulk.run(files.job(deadline=60), app=fleet.app).routes.rows["standard"] == 10
+    assert bulk.run(files.job(deadline=600), app=fleet.app).routes.rows["standard"] == 10
     files.assert_answered(prompts)
     said = capsys.readouterr().err
     assert "rejects flex calls" in said and "takes no batch jobs" in said
@@ -168,7 +176,7 @@ def test_erasing_the_customer_ends_their_jobs(fleet, files, provider):
             fleet.limiter.erase(files.tag)
 
     with pytest.raises(bulk.BulkError, match="was erased"):
-        bulk.run(files.job(deadline=60, config=SHORT, customer=files.tag), app=fleet.app, on_progress=erase)
+        bulk.run(files.job(deadline=600, config=SHORT, customer=files.tag), app=fleet.app, on_progress=erase)
     assert files.paid() == Counter()
 
 

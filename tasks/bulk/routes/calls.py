@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tokenpace.tasks.broker.backend import Meta, stored_error
+from tokenpace.tasks.broker.backend import stored_error
+from tokenpace.tasks.broker.results import Meta
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.routes.book import JobBook
 from tokenpace.tasks.bulk.routes.plan import Plan

@@ -30,6 +30,7 @@ Verdict = Literal["answered", "fruitless", "full", "not_offered", "unreachable",
 # As long as the provider keeps results. A finished job's money is spent, whether or not anybody has collected it.
 _HOLD_S = 42 * 86400.0
 _LONGEST_SEARCH_S = 600.0
+_RESULTS_GRACE_S = 10.0
 
 
 class _GivenUp(Exception):
@@ -41,6 +42,8 @@ class JobLife:
         self._shop, self.job, self._tell, self._margins = shop, job, tell, shop.plan.margins
         self._status = JobStatus("PENDING")
         self._has_run = False
+        # An earlier run created the job, and it may have finished since.
+        self._is_unheard_of = job.stage == "running"
         self._give_up_at = math.inf
         # The run is about to end, so a job that could not be found is looked for one last time.
         self.is_last_look = False
@@ -124,6 +127,7 @@ class JobLife:
             if (status := (yield from self._insist(self._provider.status, job.name, unless=(404,)))) is None:
                 return
             self._status, self._has_run = status, self._has_run or status.state in ("RUNNING", "SUCCEEDED")
+            self._is_unheard_of = False
             if status.has_ended:
                 break
             if self.is_cancelled and not has_cancelled:
@@ -241,6 +245,8 @@ class JobLife:
             yield from self._give_way()
 
     def _give_way(self) -> Steps:
-        if time.monotonic() >= self._give_up_at:
+        # Results that are there to be had are worth a little lateness.
+        grace_s = _RESULTS_GRACE_S if self._status.has_ended or self._is_unheard_of else 0
+        if time.monotonic() >= self._give_up_at + grace_s:
             raise _GivenUp
         yield False
