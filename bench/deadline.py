@@ -11,6 +11,7 @@ import argparse
 import io
 import itertools
 import json
+import os
 import random
 import time
 from collections import Counter
@@ -186,7 +187,8 @@ def main() -> None:
     with fresh_fleet({"latency_s": 0.1}, models=models) as (fleet, _):
         fleet.add_workers(1)
         for name in args.only:
-            publish(f"deadline-{name}", parts[name](fleet, args))
+            markdown = parts[name](fleet, args)
+            publish(f"deadline-{name}", f"{markdown}\n\nThe machine's load average was {os.getloadavg()[1]:.0f}.")
 
 
 if __name__ == "__main__":

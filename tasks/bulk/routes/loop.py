@@ -45,6 +45,7 @@ class RoutedLoop(Loop):
         self._look_at, self._leave_at = 0.0, math.inf
         # Since when rows go at the standard price.
         self._hurried_at: float | None = None
+        self._steps_to_calm = 1
         self._shortfall: str | None = None
         self._is_erased = self._was_flex_open = False
 
@@ -128,8 +129,9 @@ class RoutedLoop(Loop):
         plan, flex, now = self._plan, self._flex, time.monotonic()
         if plan.slack_s <= 0:
             self._hurried_at = self._hurried_at or now
-        elif plan.slack_s > plan.margins.step_s:
-            self._hurried_at = None
+        elif not self._hurried_at or plan.slack_s > self._steps_to_calm * plan.margins.step_s:
+            # Once the cheap routes have fallen behind, little slack is not spent on them again.
+            self._hurried_at, self._steps_to_calm = None, 3
         waiting = flex_notes(self._journal)
         begins_rest = flex.take_stock(has_rows=bool(waiting), can_rest=self._has_time_for_jobs())
         if waiting and (begins_rest or self._hurried_at or not flex.is_wanted):

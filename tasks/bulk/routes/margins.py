@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 # The rest of the work is taken to last this many times its estimate.
-CAUTION = 1.15
+CAUTION = 1.25
 
 
 class Margins(NamedTuple):
