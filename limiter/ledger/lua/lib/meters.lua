@@ -16,13 +16,23 @@ function Ledger.meter(packed)
   return packed and cmsgpack.unpack(packed) or {total = 0, held = {}, open = 0}
 end
 
+-- The deployment's purse, which every call changes.
+function Ledger.fleet()
+  Ledger.fleet_purse = Ledger.fleet_purse or Ledger.meter(redis.call('HGET', Ledger.FLEET, 'purse'))
+  return Ledger.fleet_purse
+end
+
+function Ledger.write_fleet(purse)
+  redis.call('HSET', Ledger.FLEET, 'purse', cmsgpack.pack(purse))
+end
+
 -- `subject` is an account or a hold: it has a customer, an entitlement and perhaps a member.
 function Ledger.load(subject)
   local key, field = Ledger.key(subject.customer), 'meter:' .. subject.entitlement
   local own = redis.call('HMGET', key, field, 'purse', 'plan')
   local books = {
     key = key, field = field, plan = own[3], new = not own[1], meter = Ledger.meter(own[1]),
-    purse = Ledger.meter(own[2]), fleet = Ledger.meter(redis.call('HGET', Ledger.FLEET, 'purse')),
+    purse = Ledger.meter(own[2]), fleet = Ledger.fleet(),
   }
   if subject.member then
     books.members = P .. 'members:' .. subject.customer
@@ -34,7 +44,7 @@ end
 
 function Ledger.save(books)
   redis.call('HSET', books.key, books.field, cmsgpack.pack(books.meter), 'purse', cmsgpack.pack(books.purse))
-  redis.call('HSET', Ledger.FLEET, 'purse', cmsgpack.pack(books.fleet))
+  AT_END[books.fleet] = Ledger.write_fleet
   if books.member then redis.call('HSET', books.members, books.member_field, cmsgpack.pack(books.member)) end
 end
 
@@ -54,7 +64,9 @@ end
 
 function Ledger.used(tally, from, to)
   if not tally then return 0 end
-  return to == Ledger.FOREVER and tally.total or Ledger.sum(days_of(tally), from, to)
+  if to == Ledger.FOREVER then return tally.total end
+  local latest = tally.day and tally.day >= from and tally.day < to and tally.latest or 0
+  return latest + (tally.past and Ledger.sum(cmsgpack.unpack(tally.past), from, to) or 0)
 end
 
 function Ledger.add(tally, day, amount)

@@ -46,6 +46,7 @@ function Ledger.record(books, rule, hold, use)
   if books.member then Ledger.add(books.member, hold.day, value) end
   Ledger.add(books.purse, hold.day, cost or 0)
   Ledger.add(books.fleet, hold.day, cost or 0)
+  Ledger.save(books)
   Ledger.add_row(hold, {
     1, value, drawn, overage, estimated, estimated * value, cost and 0 or 1,
     tokens[1], tokens[2], tokens[3], tokens[4], cost or 0, revenue,
@@ -59,6 +60,5 @@ function Ledger.record(books, rule, hold, use)
       'day', hold.day, 'hold', use.id)
   end
   Ledger.warn(books, rule, hold, value, cost or 0)
-  Ledger.save(books)
   return {used = used, cost = cost, amount = value, size = size}
 end
