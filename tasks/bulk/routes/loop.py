@@ -136,7 +136,7 @@ class RoutedLoop(Loop):
         begins_rest = flex.take_stock(has_rows=bool(waiting), can_rest=self._has_time_for_jobs())
         if waiting and (begins_rest or self._hurried_at or not flex.is_wanted):
             self._remote.broker.recall([flex.remote.flow])
-        if waiting and self._hurried_at and min(now - self._hurried_at, -plan.slack_s) > plan.spare_s / 2:
+        if waiting and self._hurried_at and plan.slack_s <= 0 and now - self._hurried_at > plan.spare_s / 4:
             # A call that has left cannot be taken back, so its row is sent a second time.
             self.collector.collect()
             waiting = flex_notes(self._journal)
