@@ -105,7 +105,7 @@ def test_a_very_long_cell(tmp_path):
         ("in.parquet", b"PAR1\0\0", {}, "Parquet file is damaged"),
         ("in.parquet", CLEAN, {}, "not a Parquet file"),
         ("in.xlsx", b"PK\x03\x04\0\0", {}, "workbook is damaged"),
-        ("in.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9)[:-9], {}, "gzip file is damaged or cut short"),
+        ("in.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9, mtime=0)[:-9], {}, "gzip file is damaged or cut short"),
         ("*.csv", None, {}, "matches no file"),
         ("missing.csv", None, {}, "does not exist"),
     ],
