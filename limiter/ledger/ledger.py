@@ -1,5 +1,6 @@
 """The ledger: holding room for calls and recording what they used."""
 
+import hashlib
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,8 +24,8 @@ _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
 )
 _SHED = Script(__file__, "shed")
 _RENEW_BATCH = 2000
-# This gives events about a tenth of Redis's limit. The marks outlast any call that Redis could have lost.
-_LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 2500, 3600
+# This gives events about a twentieth of Redis's limit. The marks outlast any call that Redis could have lost.
+_LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 5000, 3600
 # A key of the caller's guards their own retries. Without one, only the store's single retry needs guarding.
 _KEYED_ALLOW_S, _UNKEYED_ALLOW_S = 86400, 120
 
@@ -125,11 +126,18 @@ class Ledger(Customers):
             except _OverdueHolds:
                 self.expire_overdue()
 
-    def renew(self, hold_ids: Sequence[str]) -> None:
-        """Give each hold that is still open a full `hold_ttl` from now."""
+    def renew(self, hold_ids: Sequence[str], ttl_s: float | None = None) -> None:
+        """Give each hold that is still open a full `hold_ttl` from now, or else `ttl_s`."""
+        ttl_us = self._ttl_us if ttl_s is None else round(ttl_s * 1e6)
         for start in range(0, len(hold_ids), _RENEW_BATCH):
             ids = list(hold_ids[start : start + _RENEW_BATCH])
-            self._store.run(Step(_RENEW, {"ids": ids, "ttl_us": self._ttl_us}, ignore))
+            self._store.run(Step(_RENEW, {"ids": ids, "ttl_us": ttl_us}, ignore))
+
+    def was_erased(self, customer: str, since: float) -> bool:
+        """An erasure is remembered for a day."""
+        with self._store.reachable():
+            at_us = self._store.redis.get(self._store.key("erased", hashlib.sha1(customer.encode()).hexdigest()))
+        return at_us is not None and int(at_us) >= since * 1e6
 
     def shed(self, limit_bytes: int) -> None:
         """For a Redis that is short of memory: shorten what is kept only in case. A retention that was set stays."""

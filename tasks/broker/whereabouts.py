@@ -27,7 +27,7 @@ Phase = Literal["queued", "delayed", "waiting", "calling", "done", "failed", "re
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class TaskPlace:
     # "waiting" and "calling" are in a worker. "unknown" is also said of an id that was never used.
     state: Phase
     # None until a worker has sorted a stock Celery app's message, and once the task has ended.
@@ -56,16 +56,16 @@ class TaskFinder:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store, self._default_queue = store, settings.prefix
 
-    def glance(self, tasks: Sequence[str]) -> list[Whereabouts]:
+    def glance(self, tasks: Sequence[str]) -> list[TaskPlace]:
         """Without reading the queue, so a task that no worker has is "unknown", though it may be pending."""
-        found: list[Whereabouts] = []
+        found: list[TaskPlace] = []
         for first in range(0, len(tasks), _BATCH):
             batch = tasks[first : first + _BATCH]
             reply = self._store.run(Step(_RECORDS, {"tasks": batch, "result_prefix": result_key("")}, dict))
             found += map(self._from_record, batch, reply["tasks"])
         return found
 
-    def find(self, task: str) -> Whereabouts:
+    def find(self, task: str) -> TaskPlace:
         [found] = self.glance([task])
         # A message can move from a part that is yet to be read to one that has been.
         for _ in range(2 if found.is_pending else 1):
@@ -76,32 +76,32 @@ class TaskFinder:
                     found = replace(searched, is_pending=found.is_pending)
         return found
 
-    def _from_record(self, task: str, record: LuaTable) -> Whereabouts:
+    def _from_record(self, task: str, record: LuaTable) -> TaskPlace:
         if record["has_result"] and (ended := self._ended(task)):
             return ended
         if "lease_us" in record or "delay_us" in record:
             return _held(record)
         if record["is_closed"] and not record["is_pending"]:
-            return Whereabouts("done")
-        return Whereabouts("unknown", is_pending=record["is_pending"])
+            return TaskPlace("done")
+        return TaskPlace("unknown", is_pending=record["is_pending"])
 
-    def _ended(self, task: str) -> Whereabouts | None:
+    def _ended(self, task: str) -> TaskPlace | None:
         with self._store.reachable():
             text = self._store.redis.get(result_key(task))
         if text is None:
             return None
         meta = json.loads(text)
         if meta["status"] == states.FAILURE:
-            return Whereabouts("failed", error=stored_error(meta))
+            return TaskPlace("failed", error=stored_error(meta))
         if meta["status"] == states.REVOKED:
-            return Whereabouts("revoked")
+            return TaskPlace("revoked")
         result = meta["result"]
         # The user's own tasks keep their results in the same Redis.
         is_ours = isinstance(result, dict) and {"usage", "cost_usd", "model"} <= result.keys()
         names = (*SHOWN, "model", "endpoint", "attempts") if is_ours else ()
-        return Whereabouts("done", summary={name: result[name] for name in names if name in result})
+        return TaskPlace("done", summary={name: result[name] for name in names if name in result})
 
-    def _search(self, task: str) -> Whereabouts:
+    def _search(self, task: str) -> TaskPlace:
         sets = self._store.run(Step(_FLOW_NAMES, {}, dict))["sets"]
         flows = [flow for key in sets for flow in self._members(key)]
         flows += [f"={name}" for name in stock_lists(self._default_queue)]
@@ -117,8 +117,8 @@ class TaskFinder:
             is_certain &= not reply["is_cut"]
             reply = self._walk(task, "flows", reply["longer"], skip := skip + _SPAN)
         if "name" in reply:
-            return Whereabouts("queued", Flow.parse(reply["name"]), reply["ahead"], reply["length"])
-        return Whereabouts("unknown", is_certain=is_certain and not (reply["longer"] or reply["is_cut"]))
+            return TaskPlace("queued", Flow.parse(reply["name"]), reply["ahead"], reply["length"])
+        return TaskPlace("unknown", is_certain=is_certain and not (reply["longer"] or reply["is_cut"]))
 
     def _walk(self, task: str, kind: str, names: list[str], skip: int = 0) -> LuaTable:
         """One span of each list, in scripts that are each short. It replies as `find_message.lua` does."""
@@ -136,9 +136,9 @@ class TaskFinder:
             yield from (member for member, _ in self._store.redis.zscan_iter(key, count=1000))
 
 
-def _held(record: LuaTable) -> Whereabouts:
+def _held(record: LuaTable) -> TaskPlace:
     """Of a message that is behind a lease."""
     flow = Flow.parse(record["lease"].partition(" ")[2])
     if "delay_us" in record:
-        return Whereabouts("delayed", flow, due_in_s=max(record["delay_us"] / 1e6, 0))
-    return Whereabouts("calling" if record["has_left"] else "waiting", flow, is_orphan=record["lease_us"] < 0)
+        return TaskPlace("delayed", flow, due_in_s=max(record["delay_us"] / 1e6, 0))
+    return TaskPlace("calling" if record["has_left"] else "waiting", flow, is_orphan=record["lease_us"] < 0)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
 from tokenpace.limiter.pacer.control import GuardWindows
 from tokenpace.tasks.broker import Census, WorkerReport
-from tokenpace.workers.dashboard.causes import Refusal
+from tokenpace.workers.dashboard.causes import BudgetRefusal
 from tokenpace.workers.dashboard.diagnosis import Diagnosis
 from tokenpace.workers.dashboard.load import measure
 
@@ -33,7 +33,7 @@ def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500,
         history,
         Census({"m": queued}, 0, delayed, 0, workers),
         measure(view, history, GuardWindows()).share,
-        [Refusal(customer, "m", "limit") for customer in refused],
+        [BudgetRefusal(customer, "m", "limit") for customer in refused],
         unserved_s,
     )
 

@@ -37,7 +37,7 @@ _LEAST_IN_A_ROW, _LEAST_AMONG_ANSWERS, _FAILING_SHARE = 3, 5, 0.2
 _STREAK_SPAN_S = 60
 
 
-class Refusal(NamedTuple):
+class BudgetRefusal(NamedTuple):
     """A budget's. The model is empty if the caller named none, and the reason is a `Denial`'s."""
 
     customer: str
@@ -74,14 +74,15 @@ def failing(
 
 def deployment_capped(spend: Spend) -> Bottleneck:
     until = f"until {moment(spend.resets_at)}, or " if spend.resets_at else ""
+    which = "Calls that need more than the rest" if spend.used_usd < (spend.cap_usd or 0) else "Calls"
     sentence = (
         f"The deployment's spend cap is reached: {money(spend.used_usd)} of {money(spend.cap_usd)}. "
-        f"Every customer's calls are refused {until}until it is raised."
+        f"{which} are refused for every customer {until}until it is raised."
     )
     return Bottleneck("budget_refused", sentence, stops_all=True)
 
 
-def who_refused(refusals: Sequence[Refusal]) -> str:
+def who_refused(refusals: Sequence[BudgetRefusal]) -> str:
     """Such as "a spend cap has refused calls for “ada”"."""
     limited, capped = (
         list(dict.fromkeys(each.customer for each in refusals if each.reason == reason)) for reason in ("limit", "cap")

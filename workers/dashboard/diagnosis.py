@@ -8,7 +8,7 @@ from functools import cached_property
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
 from tokenpace.limiter.pacer.control import HISTORY_STEP_S
 from tokenpace.tasks.broker import Census
-from tokenpace.workers.dashboard.causes import Refusal, who_refused
+from tokenpace.workers.dashboard.causes import BudgetRefusal, who_refused
 from tokenpace.workers.dashboard.load import MINUTE_STEPS
 from tokenpace.workers.dashboard.pauses import paused, slowed
 from tokenpace.workers.dashboard.snapshot import Bottleneck, Reason, Tasks
@@ -34,7 +34,7 @@ class Diagnosis:
     history: list[HistoryPoint]
     census: Census
     quota_used: float
-    refusals: Sequence[Refusal]
+    refusals: Sequence[BudgetRefusal]
     # The longest that one of the queues with this model's tasks has gone without a worker taking any.
     unserved_s: float
     bounded_customers: Sequence[str] = ()

@@ -11,7 +11,7 @@ MINUTE_STEPS = 60 // HISTORY_STEP_S
 _LULL_S = 3.0
 
 
-class Load(NamedTuple):
+class QuotaLoad(NamedTuple):
     """Rates are averaged over `span_s`. The share is of the token quota or the request quota, whichever is fuller."""
 
     share: float
@@ -27,7 +27,7 @@ def span_steps(window_s: float) -> int:
     return min(math.ceil(window_s / HISTORY_STEP_S), MINUTE_STEPS)
 
 
-def measure(view: PacerView, history: list[HistoryPoint], windows: GuardWindows) -> Load:
+def measure(view: PacerView, history: list[HistoryPoint], windows: GuardWindows) -> QuotaLoad:
     """An average must not reach back to before the calls began or the quota changed, or it describes neither."""
     steps = span_steps(view.window_s)
     recent, span_s = history[-1 - steps : -1], float(steps * HISTORY_STEP_S)
@@ -41,7 +41,7 @@ def measure(view: PacerView, history: list[HistoryPoint], windows: GuardWindows)
         span_s = max(view.at - since, _worth_s(view, tokens, calls), 1.0)
     held = _worth_s(view, view.window_tokens, _sum(windows.calls, view.at - view.window_s, view.at)) / view.window_s
     share = max(_worth_s(view, tokens, calls) / span_s, held)
-    return Load(min(share, 1.0), span_s, tokens * 60 / span_s, calls * 60 / span_s, is_overfull=held > 1.05)
+    return QuotaLoad(min(share, 1.0), span_s, tokens * 60 / span_s, calls * 60 / span_s, is_overfull=held > 1.05)
 
 
 def _run_began_at(view: PacerView, history: list[HistoryPoint], windows: GuardWindows) -> float:

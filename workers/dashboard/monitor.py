@@ -17,11 +17,11 @@ from tokenpace.tasks.broker import Census, Flows
 from tokenpace.tasks.broker.memory import RedisMemory, redis_memory
 from tokenpace.tasks.broker.whereabouts import TaskFinder
 from tokenpace.workers.dashboard import causes, pauses, task_report
-from tokenpace.workers.dashboard.causes import Refusal
+from tokenpace.workers.dashboard.causes import BudgetRefusal
 from tokenpace.workers.dashboard.diagnosis import FULL_SHARE, Diagnosis
 from tokenpace.workers.dashboard.directory import ROWS, Directory
 from tokenpace.workers.dashboard.load import MINUTE_STEPS
-from tokenpace.workers.dashboard.routes import Reading, combined, read_route
+from tokenpace.workers.dashboard.routes import QuotaReading, combined, read_route
 from tokenpace.workers.dashboard.snapshot import Bottleneck, EndpointStatus, ModelStatus, Snapshot, Traffic
 
 TIMEOUT_S = 2.0
@@ -50,7 +50,7 @@ class _Shared(NamedTuple):
     now: float
     census: Census
     served_at: dict[str, float]
-    refusals: list[Refusal]
+    refusals: list[BudgetRefusal]
     overshoot_waits: list[tuple[str, str]]
     failure_counts: list[FailureCount]
     failed_calls: list[FailedCall]
@@ -185,7 +185,7 @@ class Monitor:
             history=whole.history,
         )
 
-    def _endpoint(self, model: str, label: str, route: Reading) -> EndpointStatus:
+    def _endpoint(self, model: str, label: str, route: QuotaReading) -> EndpointStatus:
         if pause := pauses.paused(model, route.view):
             state = pause.sentence
         elif route.fault:
@@ -205,20 +205,20 @@ class Monitor:
         # Only a worker can sort messages, end a countdown, or bring back a dead worker's tasks.
         return max(wanted, 1 if census.unsorted or census.delayed or census.leased else 0)
 
-    def _refusals(self, now: float) -> list[Refusal]:
+    def _refusals(self, now: float) -> list[BudgetRefusal]:
         """Latest first. The deployment's cap is left out, as it is no customer's doing."""
         since_ms = round((now - _REFUSALS_SPAN_S) * 1000)
         with self.store.reachable():
             events = self.store.redis.xrevrange(self.store.key("events"), "+", since_ms, count=_REFUSALS_SCAN)
         refusals = (
-            Refusal(event["customer"], event["model"], event.get("reason", "limit"))
+            BudgetRefusal(event["customer"], event["model"], event.get("reason", "limit"))
             for _, event in events
             if event["type"] in ("meter-limit", "cap-limit")
         )
         return list(dict.fromkeys(each for each in refusals if each.reason != "deployment_cap"))
 
 
-def _usage(reading: Reading, *, has_price: bool) -> Traffic:
+def _usage(reading: QuotaReading, *, has_price: bool) -> Traffic:
     history, load = reading.history, reading.load
     cost_usd, unpriced = sum(point.cost_usd for point in history), sum(point.unpriced for point in history)
     return Traffic(

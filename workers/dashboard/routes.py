@@ -8,16 +8,16 @@ from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.pacer import HistoryPoint, PacerControl, PacerView
 from tokenpace.limiter.pacer.control import summed
 from tokenpace.limiter.store import Store
-from tokenpace.workers.dashboard.load import Load, measure
+from tokenpace.workers.dashboard.load import QuotaLoad, measure
 
 
 @dataclass(frozen=True)
-class Reading:
+class QuotaReading:
     """One quota, or the sum of several."""
 
     view: PacerView
     history: list[HistoryPoint]
-    load: Load
+    load: QuotaLoad
     # Why calls are leaving this route for another, if the pacer does not know.
     fault: str | None = None
 
@@ -34,7 +34,7 @@ class Reading:
         return self.quota_per_minute * self.view.factor if self.is_open else 0.0
 
 
-def read_route(store: Store, settings: Settings, model: str) -> Reading:
+def read_route(store: Store, settings: Settings, model: str) -> QuotaReading:
     """`settings` are one endpoint's view."""
     control = PacerControl(store, settings)
     view, history = control.view(model), control.history(model)
@@ -43,26 +43,26 @@ def read_route(store: Store, settings: Settings, model: str) -> Reading:
     view = replace(view, at=view.at - offset_s, last_answer_began_at=answered_at and answered_at - offset_s)
     fault = Failures(store).route_fault(settings.route_name(model))
     cause = fault.cause if fault and fault.at > (view.last_answer_began_at or 0) else None
-    return Reading(view, history, measure(view, history, control.windows(model)), cause)
+    return QuotaReading(view, history, measure(view, history, control.windows(model)), cause)
 
 
-def combined(routes: Sequence[Reading]) -> Reading:
+def combined(routes: Sequence[QuotaReading]) -> QuotaReading:
     """The quota is that of the routes that are open. With none open, it is the first's, which says why."""
     if len(routes) == 1:
         return routes[0]
     serving = [route for route in routes if route.is_open] or routes[:1]
     quota = sum(route.quota_per_minute for route in serving)
-    load = Load(
+    load = QuotaLoad(
         share=sum(route.load.share * route.quota_per_minute for route in serving) / quota,
         span_s=max(route.load.span_s for route in routes),
         tokens_per_minute=sum(route.load.tokens_per_minute for route in routes),
         calls_per_minute=sum(route.load.calls_per_minute for route in routes),
     )
     view = replace(_summed_view(serving, quota), kinds=tuple(kind for route in routes for kind in route.view.kinds))
-    return Reading(view, _summed_history(routes), load)
+    return QuotaReading(view, _summed_history(routes), load)
 
 
-def _summed_view(routes: Sequence[Reading], quota_per_minute: float) -> PacerView:
+def _summed_view(routes: Sequence[QuotaReading], quota_per_minute: float) -> PacerView:
     # The means are those of the route that answered last.
     views = sorted((route.view for route in routes), key=lambda view: -(view.last_answer_began_at or 0))
     return replace(
@@ -74,7 +74,7 @@ def _summed_view(routes: Sequence[Reading], quota_per_minute: float) -> PacerVie
     )
 
 
-def _summed_history(routes: Sequence[Reading]) -> list[HistoryPoint]:
+def _summed_history(routes: Sequence[QuotaReading]) -> list[HistoryPoint]:
     """A step can end between two readings, so points are matched by their time."""
     by_time = [{point.at: point for point in route.history} for route in routes]
     total = []

@@ -11,7 +11,7 @@ from tokenpace.config import Settings
 from tokenpace.config.models import is_embedding_model
 from tokenpace.limiter.failures import KEPT, Failures
 from tokenpace.limiter.store import Store
-from tokenpace.tasks.broker.whereabouts import TaskFinder, Whereabouts
+from tokenpace.tasks.broker.whereabouts import TaskFinder, TaskPlace
 from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME
 from tokenpace.workers.dashboard.wording import outcome
 
@@ -102,7 +102,7 @@ def is_doubtful(task: Any) -> bool:
     return task.state not in _FINAL and time.time() - (task.local_received or 0) > _QUIET_S
 
 
-def corrections(task: Any, found: Whereabouts, sighting: Sighting | None) -> dict[str, Any]:
+def corrections(task: Any, found: TaskPlace, sighting: Sighting | None) -> dict[str, Any]:
     """The fields to set on a listed task. `task` is None if it is not listed."""
     fields: dict[str, Any] = {}
     state = celery_state(found.state)

@@ -7,7 +7,7 @@ from typing import Any
 from tokenpace.limiter.failures import FailedCall
 from tokenpace.limiter.pacer import LANES
 from tokenpace.tasks.broker import Flow
-from tokenpace.tasks.broker.whereabouts import MOST_READ, Phase, Whereabouts
+from tokenpace.tasks.broker.whereabouts import MOST_READ, Phase, TaskPlace
 from tokenpace.workers.dashboard import figures
 from tokenpace.workers.dashboard.snapshot import Snapshot
 from tokenpace.workers.dashboard.wording import count, duration, outcome
@@ -52,7 +52,7 @@ class TaskReport:
         return {label: str(value) for label, value in found.items() if value}
 
 
-def report(task: str, found: Whereabouts, failure: FailedCall | None, snapshot: Callable[[], Snapshot]) -> TaskReport:
+def report(task: str, found: TaskPlace, failure: FailedCall | None, snapshot: Callable[[], Snapshot]) -> TaskReport:
     """`failure` is the task's entry in the list of failures, which is all there is if its result was not kept."""
     if found.error and found.error[0] == "ResultDropped":
         return TaskReport(task, "done", "It has ended. Its result was read, and then dropped to save Redis's memory.")
@@ -72,7 +72,7 @@ def report(task: str, found: Whereabouts, failure: FailedCall | None, snapshot: 
     return TaskReport(task, found.state, _wait(found, snapshot), model, customer, lane, place, found.length)
 
 
-def _ending(found: Whereabouts) -> str:
+def _ending(found: TaskPlace) -> str:
     if found.state == "revoked":
         return "It was revoked, or it expired, before it was sent."
     if not found.summary:
@@ -84,7 +84,7 @@ def _ending(found: Whereabouts) -> str:
     return "It was answered." if reason == "STOP" else f"It was answered, and the answer ended with {reason}."
 
 
-def _absence(found: Whereabouts) -> str:
+def _absence(found: TaskPlace) -> str:
     if not found.is_certain:
         return f"It has no result, and is not among the first {MOST_READ:,} queued messages."
     if found.is_pending:
@@ -92,7 +92,7 @@ def _absence(found: Whereabouts) -> str:
     return "Redis has no such task. The id is wrong, or its result has expired, was dropped or was not kept."
 
 
-def _wait(found: Whereabouts, snapshot: Callable[[], Snapshot]) -> str:
+def _wait(found: TaskPlace, snapshot: Callable[[], Snapshot]) -> str:
     if found.is_orphan:
         return "Its worker has stopped answering, so it will be queued again."
     if found.state == "calling":

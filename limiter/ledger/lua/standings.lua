@@ -5,7 +5,7 @@
 --            (what the last call needed, if it was refused) and purse; and the fleet's purse.
 --            A purse is {used, held, cap and refused in nano-USD; to}.
 -- Uses: policy, calendar, meters
-Ledger.policy = A.policy
+Ledger.policy = COMMON[A.policy]
 
 local function read_purse(packed, default_cap)
   local purse = Ledger.meter(packed)

@@ -9,10 +9,12 @@ local CUT_FLOOR = 0.05
 -- A run of refusals is judged once it has this many and has lasted this long.
 local RUN_REFUSALS, RUN_US = 3, 600e3
 local DOUBTS = 5
+local WASTED_TURN_COSTS = 15
 
 -- `refusal` is {action, reason, counted, at_us (when its call started)}.
 local function cut_rate(state, refusal)
-  local factor, last = pacer_factor(state), state.cut
+  local factor, last, acquitted = pacer_factor(state), state.cut, state.acquitted
+  if acquitted and acquitted.reason == refusal.reason and refusal.at_us < acquitted.at_us then return end
   -- One refusal in fifty is background noise, and must not wind the rate down step by step.
   state.strain = math.min(state.strain + 1, 4)
   local sustained = state.strain > 2.5
@@ -46,6 +48,20 @@ local function cut_doubt(state)
   if not cut then return end
   cut.doubts = (cut.doubts or 0) + 1
   if cut.doubts >= DOUBTS and cut.trust then cut.trust = 'doubted' elseif cut.doubts >= DOUBTS then state.cut = nil end
+end
+
+-- Such a task uses no quota, but it does use a turn. Counted as one call, the bad tasks of fifty customers would leave
+-- another customer a fiftieth of the turns.
+local function charge_wasted_turn(slot)
+  local turn = slot.turn
+  if not turn then return end
+  redis.call('ZADD', turn.key, 'XX', 'INCR', WASTED_TURN_COSTS * turn.tokens / turn.share, 'c' .. turn.customer)
+end
+
+-- Calls failed by a worker's own fault. Until that was known, they looked like the quota's.
+local function cut_acquit(state, reason)
+  if state.cut and state.cut.reason == reason then state.cut, state.strain = nil, 0 end
+  state.acquitted = {reason = reason, at_us = NOW_US}
 end
 
 -- Adds a refusal to the run. Gives true if it ends one in which next to nothing got through.
