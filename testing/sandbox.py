@@ -16,7 +16,7 @@ import tomli_w
 
 from tokenpace.cli.stack.embedded_redis import server_program
 from tokenpace.cli.stack.keeper import ask
-from tokenpace.config import TokenpaceError, load_settings
+from tokenpace.config import Settings, TokenpaceError, load_settings
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.standin import StandIn
@@ -47,7 +47,7 @@ class Sandbox:
             _wait(lambda: ask(address, b"PING").startswith(b"+PONG"), redis, folder / "redis.log")
             data = tomllib.loads(own.path.read_text(encoding="utf-8-sig"))
             place = {"backend": own.gemini.backend, "base_url": standin.url}
-            file.write_text(tomli_w.dumps(_at_one_place(data, place, f"unix://{address}")), encoding="utf-8")
+            file.write_text(tomli_w.dumps(_at_one_place(data, own, place, f"unix://{address}")), encoding="utf-8")
             redirected = {
                 "TOKENPACE_CONFIG": str(file),
                 "TOKENPACE_REDIS_URL": f"unix://{address}",
@@ -81,9 +81,14 @@ class Sandbox:
                 _wait(lambda: app.flows.census().workers, self._worker, log)
 
 
-def _at_one_place(data: dict[str, Any], place: dict[str, Any], redis_url: str) -> dict[str, Any]:
-    for table in (data, *data.get("models", {}).values()):
-        table.pop("endpoints", None)
+def _at_one_place(data: dict[str, Any], own: Settings, place: dict[str, Any], redis_url: str) -> dict[str, Any]:
+    """Each model keeps the quota and prices of its first endpoint."""
+    data.pop("endpoints", None)
+    for name, table in data.get("models", {}).items():
+        offers = table.pop("endpoints", {})
+        table.pop("on_gemini", None)
+        if not own.models[name].on_gemini:
+            table |= offers[own.endpoints_of(name)[0]]
     return data | {"gemini": place, "redis_url": redis_url}
 
 
