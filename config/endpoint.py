@@ -47,6 +47,11 @@ class Endpoint(Section):
             raise ValueError('request_type is for Vertex; add backend = "vertex", or remove it')
         return self
 
+    @property
+    def needs_key(self) -> bool:
+        """A Vertex project has Google's default credentials instead, unless it names a key."""
+        return bool(self.api_key_env or not self.project)
+
     @cached_property
     def server(self) -> str:
         """Who answers, and so whose tokenizer counts: `GOOGLE`, or the base URL without any password or query."""

@@ -95,7 +95,7 @@ class Settings(Policy):
                 raise ValueError(f"models: {name!r} is at no endpoint; list one under its endpoints")
             for other in model.fallback:
                 if other == name or other not in self.models:
-                    fix = suggest(other, [each for each in self.models if each != name])
+                    fix = "it is the same model" if other == name else f'give it a quota: [models."{other}"] and tpm'
                     raise ValueError(f"models: {name!r} cannot fall back to {other!r}; {fix}")
                 if is_embedding_model(name) or is_embedding_model(other):
                     raise ValueError(

@@ -68,6 +68,8 @@ class Guide:
 
 class Attempt:
     guide = Guide()
+    # Whether judging a failed try waits out an outage of Redis. If not, it raises `RedisUnavailable`.
+    waits_for_redis = True
 
     def __init__(
         self,
@@ -311,7 +313,7 @@ class Attempt:
 
     def _view(self) -> PacerView:
         control = PacerControl(self.gates.store, self.settings)
-        return retry_while_away(lambda: control.view(self._request.model, kinds=0))
+        return retry_while_away(lambda: control.view(self.model, kinds=0), gives_up=lambda: not self.waits_for_redis)
 
 
 def route_name(model: str, settings: Settings) -> str:

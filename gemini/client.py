@@ -44,7 +44,7 @@ class Client(GatedSdkClient):
             raise InvalidRequest(f"Client has no keyword {misplaced[0]!r}; the endpoint is set under [gemini]")
         defaults, settings = checked_keywords("Client", options), settings or load_settings()
         place, own = settings.gemini, checked_http_options(types.HttpOptions.model_validate(http_options or {}))
-        if not (place.project or credentials):
+        if place.needs_key and credentials is None:
             api_key = api_keys(place, api_key)[0]
         gate = _Gate(_Account(settings, api_key, credentials), defaults)
         address = {"base_url": place.base_url, "api_version": own.api_version or place.api_version}
@@ -80,7 +80,8 @@ class _Account:
 @functools.lru_cache(maxsize=64)
 def _services(account: _Account) -> Services:
     settings = account.settings
-    return Services(Gates(Store(settings), settings), account.credentials, account.api_key)
+    # The SDK has written the request, and will read the reply, for the first endpoint's backend.
+    return Services(Gates(Store(settings), settings), account.credentials, account.api_key, settings.gemini.backend)
 
 
 os.register_at_fork(after_in_child=_services.cache_clear)
@@ -105,8 +106,6 @@ class _Gate:
             lambda endpoint, name: converted_to_wire(endpoint, name, gated.verb, body, http_options),
             lambda site, request: RawAttempt(site, request, options),
             deadline=from_now(options.deadline_s),
-            # The SDK has written the request, and will read the reply, for the first endpoint's backend.
-            endpoints=[each.name for each in settings.endpoints.values() if each.backend == settings.gemini.backend],
         )
         return GatedRequest(itinerary, is_streamed=is_streamed)
 

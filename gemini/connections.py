@@ -43,7 +43,8 @@ class Exchange:
 
     def __init__(self, timeout_s: float) -> None:
         self.began_at = time.monotonic()
-        self.deadline = self.began_at + timeout_s
+        # The deadline may be brought forward, and put back as far as `ends_at`.
+        self.deadline = self.ends_at = self.began_at + timeout_s
         # When the last byte of the request left. Without it the provider cannot have acted.
         self.sent_at: float | None = None
         self.response: httpx2.Response | None = None
@@ -57,7 +58,8 @@ class Exchange:
 
     @property
     def timeouts(self) -> dict[str, float | None]:
-        return httpx2.Timeout(self.left_s, connect=min(self.left_s, _CONNECT_S)).as_dict()
+        longest_s = max(self.ends_at - time.monotonic(), self.left_s)
+        return httpx2.Timeout(longest_s, connect=min(self.left_s, _CONNECT_S)).as_dict()
 
     def note(self, event: str, info: dict[str, Any]) -> None:
         if event == "http11.send_request_headers.started":

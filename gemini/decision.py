@@ -32,8 +32,11 @@ class Tries(NamedTuple):
     # Since when the call has been refused with no sign that others get through, and how long it was with such a sign.
     refused_since: float | None = None
     alone_s: float = 0.0
-    # The routes on which it has failed, and whether it must leave the flex tier.
+    # The routes on which it has failed.
     failed_on: Sequence[str] = ()
+    # Those of them that will never take it.
+    rejected_on: Sequence[str] = ()
+    # Whether it must leave the flex tier.
     is_flex_refused: bool = False
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from tokenpace.gemini.attempt import Attempt, Conclusion
 from tokenpace.gemini.direct import DirectCall, finish
 from tokenpace.gemini.errors import ProviderError
+from tokenpace.gemini.refusals import Failure
 from tokenpace.gemini.reply import Received, Reply
 from tokenpace.gemini.request import Json
 from tokenpace.gemini.routing.itinerary import Itinerary
@@ -16,6 +17,8 @@ from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 
 
 class RawAttempt(Attempt):
+    waits_for_redis = False
+
     def _bought(self, outcome: Outcome, reply: Reply, charges: Json) -> Conclusion:
         """The SDK reads the reply, and asks for the rest of a long answer, by itself."""
         return Conclusion(outcome, charges)
@@ -64,7 +67,7 @@ class GatedRequest:
             except BaseException:
                 await threads.run(partial(self._abandon, admission, reply))
                 raise
-            # A refusal may lead to a count, or to a wait for Redis.
+            # A refusal may lead to a count.
             if await threads.run(partial(self._is_answered, admission, reply), is_slow=reply.failure is not None):
                 for chunk in whole:
                     yield chunk
@@ -72,18 +75,22 @@ class GatedRequest:
 
     def _is_answered(self, admission: Admission, reply: Reply) -> bool:
         """Charges the try. False if there is to be another; raises if there is not."""
-        conclusion = self._call.attempt.conclude(admission, self._call.tries, reply, is_streamed=self._is_streamed)
+        try:
+            conclusion = self._call.attempt.conclude(admission, self._call.tries, reply, is_streamed=self._is_streamed)
+        except RedisUnavailable:
+            # No other try could be admitted, so this failure is the last word.
+            assert reply.failure is not None
+            if reply.has_output or reply.failure.cost == "unknown":
+                self._abandon(admission, reply)
+            else:
+                self._finish(admission, Outcome(was_sent=reply.failure.cost != "unsent"))
+            raise _error(reply, reply.failure, self._call.tries.attempts + 1) from None
         self._finish(admission, conclusion.outcome)
         if (decision := conclusion.decision) is None:
             return True
         if self._call.goes_on(conclusion):
             return False
-        if reply.error is not None:
-            # Code that was written for the SDK expects its errors.
-            raise reply.error
-        failure = decision.failure
-        error = InvalidRequest if failure.then == "invalid" else ProviderError
-        raise error(failure.message, kind=failure.kind, status=failure.status, attempts=decision.tries.attempts)
+        raise _error(reply, decision.failure, decision.tries.attempts)
 
     def _abandon(self, admission: Admission, reply: Reply) -> None:
         self._finish(admission, self._call.attempt.abandoned(reply))
@@ -100,3 +107,9 @@ class GatedRequest:
             self._services.threads.backlog.submit(finish, gates, admission, outcome, self._call.caller)
         except Exception:  # noqa: BLE001 - `finish` tries again, and logs what it cannot record
             finish(gates, admission, outcome, self._call.caller)
+
+
+def _error(reply: Reply, failure: Failure, attempts: int) -> Exception:
+    """Code that was written for the SDK expects its errors."""
+    error = InvalidRequest if failure.then == "invalid" else ProviderError
+    return reply.error or error(failure.message, kind=failure.kind, status=failure.status, attempts=attempts)

@@ -54,10 +54,12 @@ def api_keys(place: Endpoint, own: str | None = None) -> list[str]:
     names = (place.api_key_env,) if place.api_key_env else ("GOOGLE_API_KEY", "GEMINI_API_KEY")
     given = (own or "", *(os.environ.get(name, "") for name in names))
     keys = [key for text in given if (key := text.strip())]
-    if not keys and not place.project:
-        other = ", or give the endpoint a project and location" if place.backend == "vertex" else ""
+    if not keys and place.needs_key:
+        other = (
+            ", or give the endpoint a project and location" if place.backend == "vertex" and not place.project else ""
+        )
         raise ConfigError(f"no API key: set {names[-1]}{other}")
-    if not place.project and not (keys[0].isascii() and keys[0].isprintable()):
+    if place.needs_key and not (keys[0].isascii() and keys[0].isprintable()):
         raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
     return keys
 
@@ -76,7 +78,9 @@ class Gemini:
         certificate = client_certificate(place)
         self._connections = Connections(certificate)
         self.async_connections = AsyncConnections(self._connections.tls)
-        http, api_key = (self._connections, self.async_connections), api_key if place.project else self._secrets[0]
+        http = (self._connections, self.async_connections)
+        if place.needs_key and credentials is None:
+            api_key = self._secrets[0]
         self._sender = SdkSender(place, api_key, credentials, http, settings.call_timeout, certificate is not None)
 
     def generate(self, request: WireRequest, sink: Sink | None = None) -> Reply:
@@ -90,6 +94,7 @@ class Gemini:
             for received in self._sender.send(request, is_streamed=sink is not None):
                 if sink:
                     take_chunk(reply, received, sink.push)
+                    _set_deadline(exchange, request, reply)
                 else:
                     take_whole(request, reply, received)
         return reply
@@ -102,6 +107,7 @@ class Gemini:
         ):
             for received in self._sender.send(request, is_streamed=is_streamed):
                 if taken := take_chunk(reply, received) if is_streamed else take_whole(request, reply, received):
+                    _set_deadline(exchange, request, reply)
                     yield taken
 
     async def async_receive(
@@ -117,6 +123,7 @@ class Gemini:
                         if (received := await anext(coming, None)) is None:
                             break
                     if taken := take_chunk(reply, received) if is_streamed else take_whole(request, reply, received):
+                        _set_deadline(exchange, request, reply)
                         yield taken
 
     def _allowed_s(self, request: WireRequest) -> float:
@@ -127,6 +134,7 @@ class Gemini:
         self, request: WireRequest, reply: Reply, exchange: Exchange, sink: Sink | None = None
     ) -> Iterator[None]:
         """Say in the reply how the block's exchange ended."""
+        _set_deadline(exchange, request, reply)
         try:
             yield
         except Exception as error:  # noqa: BLE001 - a call that may have been paid for must reach the ledger
@@ -146,9 +154,9 @@ class Gemini:
             lack = "lacks a vector for each input" if request.is_embedding else "ended with no finish reason"
             reply.failure = self._unanswered(exchange, f"the reply {lack}")
         is_out_of_time = reply.failure and reply.error is None and time.monotonic() >= exchange.deadline
-        if is_out_of_time and self._allowed_s(request) < self._timeout_s:
+        if is_out_of_time and exchange.deadline < exchange.began_at + self._timeout_s:
             # The caller's impatience says nothing of the provider, so it slows nobody else.
-            message = f"no complete answer within the request's timeout ({request.timeout_s:g} s)"
+            message = f"no complete answer within the request's timeout ({exchange.deadline - exchange.began_at:g} s)"
             reply.failure = Failure("timeout", message, "fail", "unknown" if reply.was_sent else "unsent")
 
     def count(self, request: WireRequest) -> int:
@@ -205,6 +213,12 @@ class Gemini:
         if time.monotonic() >= exchange.deadline:
             return unknown("timeout", f"no complete answer within call_timeout ({self._timeout_s:g} s)")
         return unknown("no_answer", message)
+
+
+def _set_deadline(exchange: Exchange, request: WireRequest, reply: Reply) -> None:
+    if request.answer_within_s is not None:
+        soonest = min(exchange.began_at + request.answer_within_s, exchange.ends_at)
+        exchange.deadline = exchange.ends_at if reply.has_output else soonest
 
 
 def _can_resume(request: WireRequest, reply: Reply) -> bool:

@@ -68,6 +68,8 @@ class WireRequest:
     verb: str = GENERATE
     # The caller's own limit on each try, within call_timeout.
     timeout_s: float | None = None
+    # A try is cut if it has nothing to show by then. A stream that has begun to answer goes on.
+    answer_within_s: float | None = None
 
     def setting(self, name: str) -> Any:
         """A field of the generation config."""

@@ -29,6 +29,11 @@ def from_now(whole_s: float | None) -> Deadline | None:
     return None if whole_s is None else Deadline(time.monotonic() + whole_s, whole_s)
 
 
+def may_go_on_flex(request: WireRequest, endpoint: Endpoint) -> bool:
+    """Embeddings have no such tier, and Provisioned Throughput is paid for already."""
+    return not request.is_embedding and endpoint.request_type != "dedicated"
+
+
 def on_flex(request: WireRequest, endpoint: Endpoint) -> WireRequest:
     if endpoint.backend == "vertex":
         return replace(request, headers={**request.headers, VERTEX_TIER_HEADER: "flex"})

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field, replace
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.attempt import Attempt, Conclusion, Guide, Site
 from tokenpace.gemini.caller import ComeBackLater, GoElsewhere
-from tokenpace.gemini.decision import Tries
+from tokenpace.gemini.decision import Decision, Tries
 from tokenpace.gemini.options import CallOptions
+from tokenpace.gemini.refusals import Failure
 from tokenpace.gemini.reply import Reply
 from tokenpace.gemini.request import WireRequest
-from tokenpace.gemini.routing.deadline import Deadline, on_flex
+from tokenpace.gemini.routing.deadline import Deadline, may_go_on_flex, on_flex
 from tokenpace.gemini.routing.routes import Need, Route, Router
 from tokenpace.gemini.routing.services import Services
-from tokenpace.gemini.routing.ties import note_signatures, valid_routes
+from tokenpace.gemini.routing.ties import names_resources, note_signatures, valid_routes
 from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.admission import Admission
 from tokenpace.limiter.admission.waiting import Waiting
@@ -55,11 +56,12 @@ class Itinerary:
         """The next try. Sizing it may ask the provider for a count, or raise `CountLater`."""
         router = self.services.router(self.model)
         if not self.has_choices():
-            [route] = router.routes
+            [route] = self._listed(router)
             return self.make(route.site, self.wire(route.endpoint, route.model))
         first, request = self._first_that_takes_it(self._listed(router))
         valid = valid_routes(first.site.gates.store, request, router.routes)
-        self._allowed = [route for route in self._listed(router) if route in valid] or [first]
+        allowed = [route for route in self._listed(router) if route in valid] or [first]
+        self._allowed = [route for route in allowed if route.name not in tries.rejected_on] or allowed
         tokens = first.site.gates.inputs.estimate(first.model, request_features(request, self.options.language)).tokens
         need = Need(self.options.input_tokens or tokens, lane_rank(self.options.lane))
         router.look()
@@ -77,6 +79,12 @@ class Itinerary:
     def choose(self, router: Router, need: Need, tries: Tries) -> Route:
         patience_s = max(self.wait_until - time.monotonic() - _LAST_MOMENT_S, _AT_ONCE_S)
         return router.choose(self._allowed, need, tries.failed_on, patience_s)
+
+    def other_own_routes(self, router: Router, route: Route) -> list[Route]:
+        return [other for other in self._allowed if other is not route and other in router.own]
+
+    def prefers(self, route: Route) -> bool:
+        return route is self._allowed[0]
 
     def _listed(self, router: Router) -> list[Route]:
         routes = router.routes if self.options.fallback else router.own
@@ -113,7 +121,8 @@ class _Leg(Guide):
         request = request or self._itinerary.wire(self.route.endpoint, self.route.model)
         if self._itinerary.deadline and request.terms.service_tier != "standard":
             raise InvalidRequest("deadline chooses the service tier, so leave out service_tier")
-        self._is_flex = not (self._tries.is_flex_refused or request.is_embedding) and self._slack_s() > 0
+        is_offered = may_go_on_flex(request, self.route.endpoint) and not self._tries.is_flex_refused
+        self._is_flex, self._request = is_offered and self._flex_wait_s() > 0, request
         attempt = self._itinerary.make(
             self.route.site, on_flex(request, self.route.endpoint) if self._is_flex else request
         )
@@ -137,7 +146,7 @@ class _Leg(Guide):
         except ComeBackLater as later:
             self._reconsider(anew=not (later.delay_s or later.snooze_s))
             if self._is_flex and later.snooze_s:
-                later.snooze_s = max(min(later.snooze_s, self._slack_s()), _AT_ONCE_S)
+                later.snooze_s = max(min(later.snooze_s, self._flex_wait_s()), _AT_ONCE_S)
             elif self.route.outlook.stopped and not (later.delay_s or later.snooze_s):
                 # Other calls of the model may have a route, so the broker will not hold this one back by itself.
                 later.snooze_s = _PARKED_SNOOZE_S
@@ -149,13 +158,14 @@ class _Leg(Guide):
     def leaving(self, request: WireRequest) -> WireRequest:
         """A flex call can queue at the provider, so it is cut while there is still time for a standard one."""
         if not self._is_flex:
+            self._left_at = self.route.sent()
             return request
-        return replace(request, timeout_s=min(request.timeout_s or math.inf, max(self._slack_s(), _LOOK_EVERY_S)))
+        return replace(request, answer_within_s=max(self._slack_s(), _LOOK_EVERY_S))
 
     def review(self, reply: Reply, conclusion: Conclusion) -> Conclusion:
         route, router, decision, failure = self.route, self._router, conclusion.decision, reply.failure
         if decision is None or failure is None:
-            route.answered()
+            route.answered(None if self._is_flex else time.monotonic() - self._left_at)
             is_bulk = self._itinerary.options.lane == "bulk"
             note_signatures(route.site.gates.store, reply, route, router.routes[0], is_bulk=is_bulk)
             return conclusion
@@ -165,25 +175,44 @@ class _Leg(Guide):
             if decision.retry_in_s is None:
                 # Flex may not be offered here. If the request itself is at fault, the standard tier will say so.
                 decision = decision._replace(tries=self._tries._replace(is_flex_refused=True), retry_in_s=_AT_ONCE_S)
-            retry_in_s = max(min(decision.retry_in_s or 0, self._slack_s()), _AT_ONCE_S)
+            retry_in_s = max(min(decision.retry_in_s or 0, self._flex_wait_s()), _AT_ONCE_S)
             return conclusion._replace(decision=decision._replace(retry_in_s=retry_in_s))
-        is_missing = failure.status == 404 or failure.kind == "zero_quota"
-        if not is_missing and (failure.pushback is None or decision.retry_in_s is None):
-            return conclusion
-        if failure.kind == "zero_quota" or not (pushback := decision.failure.pushback) or pushback.blame != "kind":
-            route.failed(failure.kind, is_certain=is_missing or failure.kind == "unreachable")
+        return conclusion._replace(decision=self._after_failure(failure, decision))
+
+    def _after_failure(self, failure: Failure, decision: Decision) -> Decision:
+        route, router, itinerary = self.route, self._router, self._itinerary
+        is_not_found = failure.status == 404 or failure.kind == "zero_quota"
+        # A file or a cache that is gone must not send other people's calls elsewhere.
+        lacks_model = is_not_found and not (failure.status == 404 and names_resources(self._request))
+        may_pass = failure.pushback is not None and decision.retry_in_s is not None
+        pushback = decision.failure.pushback
+        if lacks_model or (may_pass and not (pushback and pushback.blame == "kind")):
+            route.failed(failure.kind, is_certain=lacks_model or failure.kind == "unreachable")
         tries = decision.tries._replace(failed_on=sorted({*self._tries.failed_on, route.name}))
-        if self._itinerary.choose(router, self._need, tries).name not in tries.failed_on:
+        # Regions and models differ in what they take. A call must not fail for having been moved to this one.
+        is_rejected = is_not_found or (failure.then == "invalid" and not itinerary.prefers(route))
+        if is_rejected and route.name not in tries.rejected_on and itinerary.other_own_routes(router, route):
+            tries = tries._replace(rejected_on=[*tries.rejected_on, route.name])
+            return decision._replace(tries=tries, retry_in_s=_AT_ONCE_S)
+        if not (lacks_model or may_pass):
+            return decision
+        if itinerary.choose(router, self._need, tries).name not in tries.failed_on:
             decision = decision._replace(retry_in_s=_AT_ONCE_S)
-        return conclusion._replace(decision=decision._replace(tries=tries))
+        return decision._replace(tries=tries)
 
     def _slack_s(self) -> float:
         deadline = self._itinerary.deadline
         return -math.inf if deadline is None else deadline.slack_s(self._duration_s)
 
+    def _flex_wait_s(self) -> float:
+        """How much longer it may wait for flex. A call is not given up at `max_wait` with the standard tier untried."""
+        itinerary = self._itinerary
+        last_start = Deadline(itinerary.wait_until, itinerary.options.max_wait_s or 0)
+        return min(self._slack_s(), last_start.slack_s(self._duration_s))
+
     def _reconsider(self, *, anew: bool = False) -> None:
         """Raises `GoElsewhere` if this try had better not be made."""
-        if self._is_flex and self._slack_s() <= 0:
+        if self._is_flex and self._flex_wait_s() <= 0:
             raise GoElsewhere
         self._router.look(anew=anew)
         here, other = self.route, self._itinerary.choose(self._router, self._need, self._tries)

@@ -1,5 +1,6 @@
 """A model's routes as one process sees them, and which of them a call should take."""
 
+import math
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -16,8 +17,10 @@ _SHORT_WAIT_S, _SHORT_QUEUE = 1.0, 8
 _BORROWS = 0.02
 _FRESH_S = 0.1
 _SILENCE_S, _FIRST_SHUN_S, _LONGEST_SHUN_S = 0.5, 1.0, 15.0
-# These stop a quota that is full, or that somebody wants stopped. They do not say that the model is down.
-_NOT_DOWN = {"operator", "minute_quota", "busy", "spend_rate"}
+# A route is quiet when this many calls have left since its last reply, and the last of them is long overdue.
+_QUIET_CALLS, _LEAST_QUIET_S, _QUIET_TIMES_SLOWEST = 2, 1.0, 2.0
+# These keep calls from a route that is full or slow, or that somebody wants stopped. The model is not down for that.
+_NOT_DOWN = {"operator", "minute_quota", "busy", "spend_rate", "quiet"}
 
 
 class Need(NamedTuple):
@@ -36,6 +39,8 @@ class Route:
         self._failures, self._failed_for = 0, ""
         self._answered_at = self._shunned_until = 0.0
         self._shun_s = _FIRST_SHUN_S
+        # How long the slowest of its recent answers took, the calls sent since the last, and when those are overdue.
+        self._slowest_s, self._unanswered, self._quiet_at = math.inf, 0, math.inf
 
     @property
     def is_open(self) -> bool:
@@ -70,16 +75,34 @@ class Route:
         if self._shunned_until:
             self._shunned_until = time.monotonic() + self._shun_s
 
-    def answered(self) -> None:
+    def sent(self) -> float:
+        """Gives the time. A route that takes calls and says nothing would fail them only at `call_timeout`."""
+        now, self._unanswered = time.monotonic(), self._unanswered + 1
+        if self._unanswered == _QUIET_CALLS:
+            self._quiet_at = now + max(_LEAST_QUIET_S, _QUIET_TIMES_SLOWEST * self._slowest_s)
+        elif now >= self._quiet_at:
+            self._failed_for = self._failed_for if self._failures else "quiet"
+            self._shun(now)
+        return now
+
+    def answered(self, took_s: float | None) -> None:
+        """`took_s` is None for a call that says nothing of how long others take."""
+        if took_s is not None:
+            self._slowest_s = took_s if self._slowest_s == math.inf else max(took_s, 0.9 * self._slowest_s)
+        self._unanswered, self._quiet_at = 0, math.inf
         self._failures, self._answered_at, self._shunned_until, self._shun_s = 0, time.monotonic(), 0.0, _FIRST_SHUN_S
 
     def failed(self, kind: str, *, is_certain: bool) -> None:
         """One failure may be the call's own fault. Two with no answer between or lately are the route's."""
         now, self._failures, self._failed_for = time.monotonic(), self._failures + 1, kind
+        self._unanswered, self._quiet_at = 0, math.inf
         if is_certain or (self._failures > 1 and now - self._answered_at > _SILENCE_S):
-            if self._shunned_until:
-                self._shun_s = min(1.5 * self._shun_s, _LONGEST_SHUN_S)
-            self._shunned_until = now + self._shun_s
+            self._shun(now)
+
+    def _shun(self, now: float) -> None:
+        if self._shunned_until:
+            self._shun_s = min(1.5 * self._shun_s, _LONGEST_SHUN_S)
+        self._shunned_until = now + self._shun_s
 
 
 class Router:

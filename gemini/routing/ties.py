@@ -39,6 +39,11 @@ def valid_routes(store: Store, request: WireRequest, routes: Sequence[Route]) ->
     return valid
 
 
+def names_resources(request: WireRequest) -> bool:
+    """Whether something other than its model could be what the provider does not find."""
+    return bool(read(request.body, "cachedContent") or _file_uris(request))
+
+
 def note_signatures(store: Store, reply: Reply, route: Route, home: Route, *, is_bulk: bool) -> None:
     """Only those from elsewhere are kept, since any other is taken to come from the first route."""
     if (route.model, route.endpoint.account) != (home.model, home.endpoint.account):
