@@ -36,8 +36,8 @@ class Tries(NamedTuple):
     failed_on: Sequence[str] = ()
     # Those of them that will never take it.
     rejected_on: Sequence[str] = ()
-    # Whether it must leave the flex tier.
-    is_flex_refused: bool = False
+    # The routes on which it must leave the flex tier.
+    no_flex_on: Sequence[str] = ()
 
 
 class Circumstances(NamedTuple):

@@ -30,7 +30,7 @@ def from_now(whole_s: float | None) -> Deadline | None:
 
 
 def may_go_on_flex(request: WireRequest, endpoint: Endpoint) -> bool:
-    """Embeddings have no such tier, and Provisioned Throughput is paid for already."""
+    """Embeddings have no flex tier, and Provisioned Throughput is paid for already."""
     return not request.is_embedding and endpoint.request_type != "dedicated"
 
 

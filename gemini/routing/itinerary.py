@@ -48,6 +48,7 @@ class Itinerary:
     endpoints: Collection[str] | None = None
     route: str | None = None
     _allowed: Sequence[Route] = field(init=False, default=())
+    _seeks_flex: bool = field(init=False, default=False)
 
     def has_choices(self) -> bool:
         return self.deadline is not None or len(self.services.router(self.model).routes) > 1
@@ -65,6 +66,7 @@ class Itinerary:
         tokens = first.site.gates.inputs.estimate(first.model, request_features(request, self.options.language)).tokens
         need = Need(self.options.input_tokens or tokens, lane_rank(self.options.lane))
         router.look()
+        self._keep_to_flex(router, request, need, tries)
         while True:
             with router.lock:
                 leg = _Leg(self, router, self.choose(router, need, tries), need, tries)
@@ -78,13 +80,33 @@ class Itinerary:
 
     def choose(self, router: Router, need: Need, tries: Tries) -> Route:
         patience_s = max(self.wait_until - time.monotonic() - _LAST_MOMENT_S, _AT_ONCE_S)
-        return router.choose(self._allowed, need, tries.failed_on, patience_s)
+        shedding = [route.name for route in self._allowed if self._seeks_flex and route.is_shedding_flex]
+        return router.choose(self._allowed, need, [*tries.failed_on, *shedding], patience_s)
+
+    def flex_wait_s(self, call_s: float) -> float:
+        """How much longer it may wait for flex. A call is not given up at `max_wait` with the standard tier untried."""
+        if self.deadline is None:
+            return -math.inf
+        last_start = Deadline(self.wait_until, self.options.max_wait_s or 0)
+        return min(self.deadline.slack_s(call_s), last_start.slack_s(call_s))
 
     def other_own_routes(self, router: Router, route: Route) -> list[Route]:
         return [other for other in self._allowed if other is not route and other in router.own]
 
     def prefers(self, route: Route) -> bool:
         return route is self._allowed[0]
+
+    def _keep_to_flex(self, router: Router, request: WireRequest, need: Need, tries: Tries) -> None:
+        """While there is time, a call that one endpoint has no flex for waits for another's."""
+        left = [route for route in self._allowed if route.name not in tries.no_flex_on]
+        self._seeks_flex = any(
+            route in router.own
+            and may_go_on_flex(request, route.endpoint)
+            and self.flex_wait_s(route.duration_s(need.tokens)) > 0
+            for route in left
+        )
+        if self._seeks_flex:
+            self._allowed = left
 
     def _listed(self, router: Router) -> list[Route]:
         routes = router.routes if self.options.fallback else router.own
@@ -121,7 +143,7 @@ class _Leg(Guide):
         request = request or self._itinerary.wire(self.route.endpoint, self.route.model)
         if self._itinerary.deadline and request.terms.service_tier != "standard":
             raise InvalidRequest("deadline chooses the service tier, so leave out service_tier")
-        is_offered = may_go_on_flex(request, self.route.endpoint) and not self._tries.is_flex_refused
+        is_offered = may_go_on_flex(request, self.route.endpoint) and self.route.name not in self._tries.no_flex_on
         self._is_flex, self._request = is_offered and self._flex_wait_s() > 0, request
         attempt = self._itinerary.make(
             self.route.site, on_flex(request, self.route.endpoint) if self._is_flex else request
@@ -174,7 +196,10 @@ class _Leg(Guide):
         if self._is_flex:
             if decision.retry_in_s is None:
                 # Flex may not be offered here. If the request itself is at fault, the standard tier will say so.
-                decision = decision._replace(tries=self._tries._replace(is_flex_refused=True), retry_in_s=_AT_ONCE_S)
+                tries = self._tries._replace(no_flex_on=[*self._tries.no_flex_on, route.name])
+                decision = decision._replace(tries=tries, retry_in_s=_AT_ONCE_S)
+            else:
+                route.shed_flex()
             retry_in_s = max(min(decision.retry_in_s or 0, self._flex_wait_s()), _AT_ONCE_S)
             return conclusion._replace(decision=decision._replace(retry_in_s=retry_in_s))
         return conclusion._replace(decision=self._after_failure(failure, decision))
@@ -205,10 +230,7 @@ class _Leg(Guide):
         return -math.inf if deadline is None else deadline.slack_s(self._duration_s)
 
     def _flex_wait_s(self) -> float:
-        """How much longer it may wait for flex. A call is not given up at `max_wait` with the standard tier untried."""
-        itinerary = self._itinerary
-        last_start = Deadline(itinerary.wait_until, itinerary.options.max_wait_s or 0)
-        return min(self._slack_s(), last_start.slack_s(self._duration_s))
+        return self._itinerary.flex_wait_s(self._duration_s)
 
     def _reconsider(self, *, anew: bool = False) -> None:
         """Raises `GoElsewhere` if this try had better not be made."""

@@ -17,6 +17,7 @@ _SHORT_WAIT_S, _SHORT_QUEUE = 1.0, 8
 _BORROWS = 0.02
 _FRESH_S = 0.1
 _SILENCE_S, _FIRST_SHUN_S, _LONGEST_SHUN_S = 0.5, 1.0, 15.0
+_SHEDDING_S = 15.0
 # A route is quiet when this many calls have left since its last reply, and the last of them is long overdue.
 _QUIET_CALLS, _LEAST_QUIET_S, _QUIET_TIMES_SLOWEST = 2, 1.0, 2.0
 # These keep calls from a route that is full or slow, or that somebody wants stopped. The model is not down for that.
@@ -38,7 +39,7 @@ class Route:
         self._queued, self._queued_s = [0] * len(LANES), [0.0] * len(LANES)
         self._failures, self._failed_for = 0, ""
         self._answered_at = self._shunned_until = 0.0
-        self._shun_s = _FIRST_SHUN_S
+        self._shun_s, self._shed_at = _FIRST_SHUN_S, -math.inf
         # How long the slowest of its recent answers took, the calls sent since the last, and when those are overdue.
         self._slowest_s, self._unanswered, self._quiet_at = math.inf, 0, math.inf
 
@@ -49,6 +50,13 @@ class Route:
     @property
     def is_down(self) -> bool:
         return not self.is_open and (self.outlook.stopped or self._failed_for) not in _NOT_DOWN
+
+    @property
+    def is_shedding_flex(self) -> bool:
+        return time.monotonic() - self._shed_at < _SHEDDING_S
+
+    def shed_flex(self) -> None:
+        self._shed_at = time.monotonic()
 
     def duration_s(self, tokens: float) -> float:
         outlook = self.outlook

@@ -132,6 +132,19 @@ def test_a_call_that_flex_sheds_tries_the_standard_tier_before_max_wait(make, fi
     assert make({"m": ROOMY}).infer("hi", deadline="6h", max_wait="5s")["tier"] == "standard"
 
 
+def test_a_call_that_one_endpoint_sheds_takes_anothers_flex(make, first):
+    first.configure(models={"m": {"flex_tpm": 0}})
+    result = make({"m": BOTH}).infer("hi", deadline="30s")
+    assert (result["endpoint"], result["tier"]) == ("us", "flex")
+
+
+def test_an_endpoint_without_flex_does_not_cost_a_call_its_half_price(make, first, second):
+    first.fault("flex_full")
+    second.fault("bad_request")
+    result = make({"m": BOTH}).infer("hi", deadline="6h")
+    assert (result["endpoint"], result["tier"], len(second.log())) == ("gemini", "flex", 1)
+
+
 def test_provisioned_throughput_does_not_go_on_flex(make):
     app = make({"m": ROOMY}, gemini={"backend": "vertex", "request_type": "dedicated"})
     assert app.infer("hi", deadline="6h")["tier"] == "standard"
