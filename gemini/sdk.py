@@ -12,12 +12,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+from google import genai
 from google.genai import _api_client, _common, _transformers, models, types
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.blobs import Blobs, lift, restore
+from tokenpace.gemini.decoding import decode_reply
 from tokenpace.gemini.redact import redact
 from tokenpace.gemini.request import EMPTY_TURN, GENERATE, VERTEX_TIER_HEADER, Json, WireRequest, listed, read, snake
 from tokenpace.gemini.sizing import request_features
@@ -134,6 +136,11 @@ def candidate_as_sdk_data(backend: str, candidate: Json) -> Json:
     response = types.GenerateContentResponse._from_response(response=convert({"candidates": [candidate]}), kwargs={})
     assert response.candidates
     return response.candidates[0].model_dump(mode="json", exclude_none=True)
+
+
+def get_json(client: genai.Client, resource: str) -> Any:
+    """A resource as the provider sends it. The SDK's own type for a batch job leaves out its counts."""
+    return decode_reply(client._api_client.request("get", resource, {}).body or "{}")
 
 
 def _place(endpoint: Endpoint) -> Any:
