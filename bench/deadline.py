@@ -58,7 +58,6 @@ class Result(NamedTuple):
     paid_twice: int
     unlisted: int
     files_left: int
-    holds_left: int
 
 
 class Trial:
@@ -77,7 +76,7 @@ class Trial:
         self.batching, quota, options = {**JOB_TIME, "seed": seed, **fault[0]}, fault[1], fault[2]
         fleet.standin.reset()
         fleet.standin.configure(quota=Quota(tpm=TPM, window_s=1, **quota), batching=self.batching, **options)
-        self._holds, self._began = fleet.limiter.ledger.totals().holds, time.monotonic()
+        self._began = time.monotonic()
 
     def run(self, deadline_s: float | None) -> Result:
         job = bulk.Job(self.folder / "in.jsonl", self.folder / "out.jsonl", model=self.model, deadline=deadline_s)
@@ -111,7 +110,6 @@ class Trial:
             len(twice),
             len(twice - listed),
             len(standin.batches()["files"]),
-            self.fleet.limiter.ledger.totals().holds - self._holds,
         )
 
 
@@ -143,15 +141,13 @@ def faults(fleet: Fleet, args: argparse.Namespace) -> str:
 def kills(fleet: Fleet, _args: argparse.Namespace) -> str:
     points = list(itertools.product(STEPS, ("before", "after")))
     runs = [_killed(fleet, step, when) for step, when in points]
-    fields = ("wrong", "paid_twice", "unlisted", "files_left", "holds_left")
+    fields = ("wrong", "paid_twice", "unlisted", "files_left")
     header = [
         "Kill points",
         "Wrong, missing or doubled",
         "Paid twice",
         "Of those, unlisted",
-        "Files left",
-        "Holds left",
-    ]
+        "Files left"]
     return table(header, [[len(points), *(sum(getattr(run, field) for run in runs) for field in fields)]])
 
 

@@ -107,7 +107,7 @@ def test_a_replaced_line_goes_after_a_crash_and_a_damaged_one_is_named(fleet, fi
 
 @pytest.mark.parametrize("taken_again", [False, True])
 def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings, files, monkeypatch, taken_again):
-    monkeypatch.setattr(runner, "_AUDIT_S", 0)
+    monkeypatch.setattr("tokenpace.tasks.bulk.sending.loop._AUDIT_S", 0)
     app, stop, in_flight = App(make_settings()), threading.Event(), []
     dead, live = app.make_inbox(threads=100), app.make_inbox(threads=100)
     dead._lease_us = 0
