@@ -142,12 +142,7 @@ def kills(fleet: Fleet, _args: argparse.Namespace) -> str:
     points = list(itertools.product(STEPS, ("before", "after")))
     runs = [_killed(fleet, step, when) for step, when in points]
     fields = ("wrong", "paid_twice", "unlisted", "files_left")
-    header = [
-        "Kill points",
-        "Wrong, missing or doubled",
-        "Paid twice",
-        "Of those, unlisted",
-        "Files left"]
+    header = ["Kill points", "Wrong, missing or doubled", "Paid twice", "Of those, unlisted", "Files left"]
     return table(header, [[len(points), *(sum(getattr(run, field) for run in runs) for field in fields)]])
 
 
@@ -155,9 +150,10 @@ def _killed(fleet: Fleet, step: str, when: str) -> Result:
     standin = fleet.standin
     batching = {"pending_s": 0.1, "running_s": 0.3, "fates": ["stall_halfway" if step == "cancel" else "finish"]}
     trial = Trial(fleet, 60, 0, (batching, {}, {"flex_offered": False}))
-    words = f"run in.jsonl -o out.jsonl --model {trial.model} --deadline {15 if step == 'cancel' else 60}s"
-    # Only a run that was killed while creating a job has any to look for.
-    for hung, moment in [("create", "after")] * (step == "list") + [(step, when)]:
+    # A job is looked for only after a kill in its creation, and cancelled only once time is short.
+    earlier = {"list": [("create", "after")], "cancel": [("get", "after")]}.get(step, [])
+    for hung, moment in [*earlier, (step, when)]:
+        words = f"run in.jsonl -o out.jsonl --model {trial.model} --deadline {4 if hung == 'cancel' else 60}s"
         standin.configure(batching=Batching(**trial.batching, hangs={hung: moment}))
         process = start(trial.folder, fleet.env, words)
         wait_for(lambda hung=hung: standin.batches()["steps"].get(hung), what=f"the step {hung}")
@@ -176,7 +172,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--deadline", type=float, default=20, help="seconds, for the runs with faults")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args()
     table_of_model = {"tpm": TPM, "window": 1, "prices": PRICES}
     models = {f"m{n}": table_of_model for n in range(len(FAULTS) * args.seeds + 2 * len(STEPS) + 5)}
