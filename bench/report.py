@@ -1,4 +1,4 @@
-"""What the benchmarks share: their data arguments, and putting a table into docs/benchmarks.md."""
+"""What the benchmarks share: their data arguments, and putting a table into the manual."""
 
 import argparse
 import re
@@ -16,8 +16,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def publish(name: str, markdown: str) -> None:
     """Print the result, and replace the block that carries `name`."""
     print(markdown)
-    page = DOCS / "benchmarks.md"
     opening, closing = f"<!-- bench:{name} -->", f"<!-- /bench:{name} -->"
+    pages = (page for page in DOCS.glob("*.md") if opening in page.read_text(encoding="utf-8"))
+    page = next(pages, DOCS / "benchmarks.md")
     block = f"{opening}\n{markdown.strip()}\n{closing}"
     text, found = re.subn(f"{opening}.*{closing}", lambda _: block, page.read_text(encoding="utf-8"), flags=re.DOTALL)
     page.write_text(text if found else f"{text}\n{block}\n", encoding="utf-8")

@@ -84,9 +84,11 @@ class Batcher:
                 batch = _first_of(queue)
                 evaluate(batch)
         except Exception as error:
-            # An outage concerns them all, and each would only wait for the same timeout.
-            for other in batch[1:] if isinstance(error, RedisUnavailable) else ():
-                other.error = error
+            # An outage concerns all that wait, and each batch of them would only meet the same timeout.
+            if isinstance(error, RedisUnavailable):
+                batch = list(queue)
+                for other in batch[1:]:
+                    other.error = error
             raise
         finally:
             self._leave(digest, chain, batch)

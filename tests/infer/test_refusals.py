@@ -91,6 +91,9 @@ def test_a_fault_that_needs_time_or_a_person_pauses_and_fails_nothing(fleet, mod
         fleet.control.resume(model)
     assert {type(result) for result in answers(jobs)} == {dict}
     assert (fleet.control.view(model).paused_for, fleet.limiter.held(customer)) == (None, 0)
+    # Until a worker has had an answer again, a later test's failure would be blamed on it.
+    while any(worker.fault for worker in fleet.app.flows.census().workers):
+        fleet.infer.delay("well again?", model=model).get(timeout=60)
 
 
 def test_a_denial_of_one_call_fails_that_call_and_pauses_nothing(fleet, model):
