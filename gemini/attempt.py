@@ -67,6 +67,8 @@ class Guide:
 
 class Attempt:
     guide = Guide()
+    # Whether judging a failed try waits out an outage of Redis. If not, it raises `RedisUnavailable`.
+    waits_for_redis = True
 
     def __init__(
         self,
@@ -310,4 +312,4 @@ class Attempt:
 
     def _view(self) -> PacerView:
         control = PacerControl(self.gates.store, self.settings)
-        return retry_while_away(lambda: control.view(self._request.model, kinds=0))
+        return retry_while_away(lambda: control.view(self.model, kinds=0), gives_up=lambda: not self.waits_for_redis)

@@ -7,10 +7,8 @@ import random
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from tokenpace.gemini.errors import ProviderError
 from tokenpace.gemini.kinds import CallKind
 from tokenpace.gemini.refusals import Failure
-from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import EarlierRefusal, QuotaId
 
 # A model that began an answered call this recently, plus twice its latency, is taken to be working.
@@ -34,9 +32,12 @@ class Tries(NamedTuple):
     # Since when the call has been refused with no sign that others get through, and how long it was with such a sign.
     refused_since: float | None = None
     alone_s: float = 0.0
-    # The routes on which it has failed, and whether it must leave the flex tier.
+    # The routes on which it has failed.
     failed_on: Sequence[str] = ()
-    is_flex_refused: bool = False
+    # Those of them that will never take it.
+    rejected_on: Sequence[str] = ()
+    # The routes on which it must leave the flex tier.
+    no_flex_on: Sequence[str] = ()
 
 
 class Circumstances(NamedTuple):
@@ -74,12 +75,6 @@ class Decision(NamedTuple):
     def backoff_s(self) -> float:
         """Calls that failed together should not all come back together."""
         return (self.retry_in_s or 0) * random.uniform(0.5, 1)
-
-    def error(self) -> InvalidRequest | ProviderError:
-        """For a call that fails for good."""
-        failure = self.failure
-        error = InvalidRequest if failure.then == "invalid" else ProviderError
-        return error(failure.message, kind=failure.kind, status=failure.status, attempts=self.tries.attempts)
 
 
 def decide(failure: Failure, tries: Tries, known: Circumstances) -> Decision:

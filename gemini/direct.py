@@ -72,7 +72,7 @@ class DirectCall:
         if (decision := conclusion.decision) is None:
             return False
         if decision.retry_in_s is None:
-            self._note_failure(decision.error())
+            self._note_failure(decision.failure.error(decision.tries.attempts))
             return False
         # With no other process to take the call, one that is to blame must not try again at once.
         self.tries, self._backoff_s = decision.tries, decision.backoff_s() or _ASK_AGAIN_S
