@@ -153,7 +153,7 @@ def test_top_customers_are_right_after_a_reset(limiter, clock):
     for name, amount in (("Émile*", 3), ("old7", 2), ("emile", 1)):
         limiter.allow(name, "chat", amount)
     assert [each.customer for each in limiter.ledger.top_customers(3)] == ["Émile*", "old7", "emile"]
-    for search, found in (("MILE", ["Émile*", "emile"]), ("é", ["Émile*"]), ("*", ["Émile*"]), ("chat", [])):
+    for search, found in (("MILE", ["Émile*", "emile"]), ("é", ["Émile*", "emile"]), ("*", ["Émile*"]), ("chat", [])):
         assert [each.customer for each in limiter.ledger.top_customers(5, search)] == found
 
 
