@@ -11,7 +11,7 @@ from tokenpace.tasks.bulk.routes.calls import FLEX_SUFFIX, FlexRoute, RoutedColl
 from tokenpace.tasks.bulk.routes.drafting import Workshop
 from tokenpace.tasks.bulk.routes.loop import RoutedLoop
 from tokenpace.tasks.bulk.routes.margins import Margins
-from tokenpace.tasks.bulk.routes.outlook import Outlook
+from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.routes.savings import Savings
 from tokenpace.tasks.bulk.sending.remote import Remote
 from tokenpace.tasks.bulk.sending.spending import Ceiling
@@ -33,12 +33,12 @@ def routed_loop(
     """With no deadline, the run begins nothing at half price, and only sees an earlier run's work to its end."""
     worklist, _, journal = files
     span_s, due_at = book.deadline
-    outlook = Outlook(app, source.model, worklist, Margins(span_s, app.settings.call_timeout), due_at)
+    timetable = Timetable(app, source.model, worklist, Margins(span_s, app.settings.call_timeout), due_at)
     flex_remote = Remote(app, source.common, journal.run_id + FLEX_SUFFIX, remote.queue)
-    flex = FlexRoute(flex_remote, outlook, is_wanted=job.deadline is not None)
+    flex = FlexRoute(flex_remote, timetable, is_wanted=job.deadline is not None)
     savings = Savings(app.limiter.pricer, job.output_path)
     collector = RoutedCollector(
-        *files, remote, on_problem, source.shared_schema, book=book, outlook=outlook, flex=flex, savings=savings
+        *files, remote, on_problem, source.shared_schema, book=book, timetable=timetable, flex=flex, savings=savings
     )
-    shop = Workshop(app, source, worklist, journal, book, outlook, collector, ceiling)
+    shop = Workshop(app, source, worklist, journal, book, timetable, collector, ceiling)
     return RoutedLoop(shop, remote, flex, savings, say)

@@ -9,7 +9,7 @@ from tokenpace.tasks.broker.backend import stored_error
 from tokenpace.tasks.broker.results import Meta
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.routes.book import JobBook
-from tokenpace.tasks.bulk.routes.outlook import Outlook
+from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.routes.savings import PAID_TWICE, Savings
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.collector import Collector
@@ -36,12 +36,12 @@ def is_flex(note: Note) -> bool:
 class FlexRoute:
     """What the run has seen of the flex tier."""
 
-    def __init__(self, remote: Remote, outlook: Outlook, *, is_wanted: bool) -> None:
-        self.remote, self._outlook, self.is_wanted = remote, outlook, is_wanted
+    def __init__(self, remote: Remote, timetable: Timetable, *, is_wanted: bool) -> None:
+        self.remote, self._timetable, self.is_wanted = remote, timetable, is_wanted
         self.rejected: set[str] = set()
         self._has_answered = False
         # Answers in this step of time, and in the one before. None until a step has passed.
-        self._answers, self._step_ends_at = 0, time.monotonic() + outlook.margins.step_s
+        self._answers, self._step_ends_at = 0, time.monotonic() + timetable.margins.step_s
         self._earlier_answers: int | None = None
         # It answered nothing for a whole step, so for the next one its rows go to batch jobs.
         self.is_resting = False
@@ -55,7 +55,7 @@ class FlexRoute:
         if not self.is_open or self.is_resting:
             return 0
         if self._earlier_answers is None:
-            return self._outlook.rows_in(self._outlook.margins.step_s)
+            return self._timetable.rows_in(self._timetable.margins.step_s)
         return max(self._answers, self._earlier_answers)
 
     def answered(self) -> None:
@@ -69,23 +69,23 @@ class FlexRoute:
         self.is_resting = can_rest and has_rows and not (self._answers or self.is_resting)
         # A step in which it was given nothing says nothing.
         self._earlier_answers = self._answers if has_rows or self._answers else self._earlier_answers
-        self._answers, self._step_ends_at = 0, time.monotonic() + self._outlook.margins.step_s
+        self._answers, self._step_ends_at = 0, time.monotonic() + self._timetable.margins.step_s
         return self.is_resting
 
 
 class RoutedCollector(Collector):
     """A flex call that fails gives its row no line. The row goes again, by another route if it was at fault."""
 
-    def __init__(self, *parts: Any, book: JobBook, outlook: Outlook, flex: FlexRoute, savings: Savings) -> None:
+    def __init__(self, *parts: Any, book: JobBook, timetable: Timetable, flex: FlexRoute, savings: Savings) -> None:
         super().__init__(*parts)
-        self._book, self._outlook, self._flex, self._savings = book, outlook, flex, savings
+        self._book, self._timetable, self._flex, self._savings = book, timetable, flex, savings
 
     def _goes_again(self, note: Note, meta: Meta) -> bool:
         if not is_flex(note) or meta["status"] == "SUCCESS":
             return False
         if meta["status"] == "REVOKED":
             # A flex task expires at its run's deadline.
-            return note.task in self._inherited or self._outlook.left_s <= 0
+            return note.task in self._inherited or self._timetable.left_s <= 0
         fields = stored_error(meta)[2]
         if (kind := fields.get("kind")) == "erased":
             return False
@@ -102,7 +102,7 @@ class RoutedCollector(Collector):
         self._savings.add(line)
         if "usage" in line:
             # A row that came in a job has no flow.
-            self._outlook.learn(line["usage"], used_quota=bool(note.flow))
+            self._timetable.learn(line["usage"], used_quota=bool(note.flow))
             if is_flex(note):
                 self._flex.answered()
         else:
@@ -114,9 +114,9 @@ class RoutedCollector(Collector):
 class RoutedFeeder(Feeder):
     """Takes the rows whose marks are among `flex_marks` or `standard_marks`."""
 
-    def __init__(self, *parts: Any, outlook: Outlook, flex: FlexRoute, unsent: Callable[[], int]) -> None:
+    def __init__(self, *parts: Any, timetable: Timetable, flex: FlexRoute, unsent: Callable[[], int]) -> None:
         super().__init__(*parts)
-        self._outlook, self._flex, self._unsent = outlook, flex, unsent
+        self._timetable, self._flex, self._unsent = timetable, flex, unsent
         self._flex_marks: set[int] = set()
         self._marks: set[int] = set()
         self._next_pass_at = 0.0
@@ -130,11 +130,11 @@ class RoutedFeeder(Feeder):
         """Rows come back from jobs and from the flex tier at any time."""
         if self._unsent() > 0 and time.monotonic() >= self._next_pass_at:
             self._pass = self._worklist.rows_to_send(marks=self._marks)
-            self._next_pass_at = time.monotonic() + self._outlook.margins.poll_s
+            self._next_pass_at = time.monotonic() + self._timetable.margins.poll_s
 
     def _take(self, room: int) -> tuple[list[tuple[Note, Row]], bool]:
-        if self._flex_marks and not self._outlook.margins.outlasts_calls:
-            room = min(room, math.ceil(self._outlook.threads * _FLEX_THREADS) - len(flex_notes(self._journal)))
+        if self._flex_marks and not self._timetable.margins.outlasts_calls:
+            room = min(room, math.ceil(self._timetable.threads * _FLEX_THREADS) - len(flex_notes(self._journal)))
         return super()._take(room)
 
     def _is_to_send(self, row: Row) -> bool:
@@ -149,7 +149,7 @@ class RoutedFeeder(Feeder):
     def _send_one(self, note: Note, row: Row) -> None:
         if is_flex(note):
             as_flex = row._replace(config=(row.config or {}) | {"service_tier": "flex"})
-            self._flex.remote.send(note.task_id, as_flex, expires=max(self._outlook.left_s, 1))
+            self._flex.remote.send(note.task_id, as_flex, expires=max(self._timetable.left_s, 1))
         else:
             super()._send_one(note, row)
 

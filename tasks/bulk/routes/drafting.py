@@ -16,7 +16,7 @@ from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.routes.book import JobBook, JobEntry, JobRow
 from tokenpace.tasks.bulk.routes.calls import IN_JOB, NO_BATCH, NO_FLEX, mark_rows
-from tokenpace.tasks.bulk.routes.outlook import Outlook
+from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.spending import Ceiling, Reserve, wire_request
@@ -44,7 +44,7 @@ class Workshop:
     worklist: Worklist
     journal: Journal
     book: JobBook
-    outlook: Outlook
+    timetable: Timetable
     collector: Collector
     ceiling: Ceiling | None
 

@@ -96,7 +96,7 @@ class BatchRoute:
                 self._close(f"The run goes on without batch jobs, which this process must send itself: {error}.")
 
     def _hear(self, job: JobEntry, verdict: Verdict, detail: str) -> None:
-        book, step_s = self._shop.book, self._shop.outlook.margins.step_s
+        book, step_s = self._shop.book, self._shop.timetable.margins.step_s
         if verdict == "not_offered":
             self._close(f"The provider takes no batch jobs ({detail}), so the run goes on without them.")
         elif verdict == "answered":

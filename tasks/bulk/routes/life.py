@@ -39,7 +39,7 @@ class _GivenUp(Exception):
 
 class JobLife:
     def __init__(self, shop: Workshop, job: JobEntry, tell: Callable[[Verdict, str], None]) -> None:
-        self._shop, self.job, self._tell, self._margins = shop, job, tell, shop.outlook.margins
+        self._shop, self.job, self._tell, self._margins = shop, job, tell, shop.timetable.margins
         self._status = JobStatus("PENDING")
         self._has_run = False
         # An earlier run created the job, and it may have finished since.
@@ -180,7 +180,7 @@ class JobLife:
         rows, lost_usd = shop.book.rows(job), 0.0
         billed = len(rows) * self._has_run if status.answered is None else max(status.answered - answers, 0)
         for count, row in enumerate(rows[:billed], 1):
-            usage = Usage(row.tokens, output=round(shop.outlook.mean_output))
+            usage = Usage(row.tokens, output=round(shop.timetable.mean_output))
             lost_usd += settle_lost_line(shop.app.limiter.gates, row.hold, self._form(row), usage)
             if count % CHUNK_ROWS == 0:
                 yield True

@@ -33,15 +33,15 @@ class RoutedLoop(Loop):
         self, shop: Workshop, remote: Remote, flex: FlexRoute, savings: Savings, say: Callable[[str], object]
     ) -> None:
         parts = shop.worklist, shop.journal, remote, shop.collector
-        self._routed = RoutedFeeder(*parts, shop.ceiling, outlook=shop.outlook, flex=flex, unsent=self._unsent)
+        self._routed = RoutedFeeder(*parts, shop.ceiling, timetable=shop.timetable, flex=flex, unsent=self._unsent)
         super().__init__(*parts, self._routed)
-        self._shop, self._outlook, self._flex, self._savings = shop, shop.outlook, flex, savings
+        self._shop, self._timetable, self._flex, self._savings = shop, shop.timetable, flex, savings
         self._said: set[str] = set()
         self._display = say
         self._has_deadline = flex.is_wanted
         self._batch = BatchRoute(shop, self._say, is_wanted=self._has_deadline)
         self._begun_at = min([time.time(), *(life.job.begun_at for life in self._batch.lives)])
-        self._audit_s = min(self._audit_s, 2 * self._outlook.margins.poll_s)
+        self._audit_s = min(self._audit_s, 2 * self._timetable.margins.poll_s)
         self._look_at, self._leave_at = 0.0, math.inf
         # Since when rows go at the standard price.
         self._hurried_at: float | None = None
@@ -65,7 +65,7 @@ class RoutedLoop(Loop):
             saved_usd=round(savings.saved_usd - book.lost_usd, 9),
             lost_usd=round(book.lost_usd, 9),
             maybe_paid_twice=savings.paid_twice,
-            due_in_s=self._outlook.left_s,
+            due_in_s=self._timetable.left_s,
             shortfall=self._shortfall,
             jobs_to_clean=len(self._batch.lives) - len(self._batch.with_rows),
         )
@@ -110,33 +110,33 @@ class RoutedLoop(Loop):
         return self._batch.tend() | has_more
 
     def _look(self) -> None:
-        outlook, is_first = self._outlook, not self._look_at
+        timetable, is_first = self._timetable, not self._look_at
         if is_first:
-            outlook.take_sample()
+            timetable.take_sample()
         broker, flex = self._remote.broker, len(flex_notes(self._journal))
         flex_queued, queued = broker.length(self._flex.remote.flow), broker.length(self._remote.flow)
-        outlook.update(max(len(self._journal.notes) - flex_queued - queued, 0), max(flex - flex_queued, 0))
-        self._look_at = time.monotonic() + min(_LOOK_S, 2 * outlook.margins.poll_s)
+        timetable.update(max(len(self._journal.notes) - flex_queued - queued, 0), max(flex - flex_queued, 0))
+        self._look_at = time.monotonic() + min(_LOOK_S, 2 * timetable.margins.poll_s)
         self._check_erased()
         # An estimate that proves too low is worth a word too, but not a few seconds lost at the very end.
-        is_news = is_first or -outlook.slack_s > outlook.spare_s + outlook.margins.step_s
-        if self._has_deadline and outlook.shortfall and self._worklist.left and is_news and not self._shortfall:
-            self._shortfall = outlook.shortfall
+        is_news = is_first or -timetable.slack_s > timetable.spare_s + timetable.margins.step_s
+        if self._has_deadline and timetable.shortfall and self._worklist.left and is_news and not self._shortfall:
+            self._shortfall = timetable.shortfall
             more = ", and batch jobs may still finish it in time" if self._batch.is_open else ""
-            self._say(f"{outlook.shortfall} The run goes as fast as it can{more}.")
+            self._say(f"{timetable.shortfall} The run goes as fast as it can{more}.")
 
     def _steer(self) -> None:
-        outlook, flex, now = self._outlook, self._flex, time.monotonic()
-        if outlook.slack_s <= 0:
+        timetable, flex, now = self._timetable, self._flex, time.monotonic()
+        if timetable.slack_s <= 0:
             self._hurried_at = self._hurried_at or now
-        elif not self._hurried_at or outlook.slack_s > self._steps_to_calm * outlook.margins.step_s:
+        elif not self._hurried_at or timetable.slack_s > self._steps_to_calm * timetable.margins.step_s:
             # Once the cheap routes have fallen behind, little slack is not spent on them again.
             self._hurried_at, self._steps_to_calm = None, 3
         waiting = flex_notes(self._journal)
         begins_rest = flex.take_stock(has_rows=bool(waiting), can_rest=self._has_time_for_jobs())
         if waiting and (begins_rest or self._hurried_at or not flex.is_wanted):
             self._remote.broker.recall([flex.remote.flow])
-        if waiting and self._hurried_at and outlook.slack_s <= 0 and now - self._hurried_at > outlook.spare_s / 4:
+        if waiting and self._hurried_at and timetable.slack_s <= 0 and now - self._hurried_at > timetable.spare_s / 4:
             # A call that has left cannot be taken back, so its row is sent a second time.
             self.collector.collect()
             waiting = flex_notes(self._journal)
@@ -154,31 +154,31 @@ class RoutedLoop(Loop):
         self._routed.steer(for_flex - for_jobs if flex.is_resting else for_flex, _MARKS - for_flex - for_jobs)
 
     def _has_time_for_jobs(self) -> bool:
-        return self._batch.is_open and self._outlook.slack_s > 3 * self._outlook.margins.step_s
+        return self._batch.is_open and self._timetable.slack_s > 3 * self._timetable.margins.step_s
 
     def _offer_job(self) -> None:
         """Flex keeps the rows that it will soon have done. With no slack, jobs get only what calls cannot reach."""
-        outlook, has_time = self._outlook, self._has_time_for_jobs()
-        kept = self._flex.rows_a_step if has_time else outlook.rows_in(outlook.left_s - outlook.spare_s)
+        timetable, has_time = self._timetable, self._has_time_for_jobs()
+        kept = self._flex.rows_a_step if has_time else timetable.rows_in(timetable.left_s - timetable.spare_s)
         rows = self._unsent() - kept
         # While flex may still take rows or give them back, a few are not worth a job.
         fewest = FEWEST_ROWS if kept or flex_notes(self._journal) else 1
-        if not self.stopped and outlook.left_s > 3 * outlook.margins.step_s and rows >= fewest:
+        if not self.stopped and timetable.left_s > 3 * timetable.margins.step_s and rows >= fewest:
             self._batch.offer(rows)
 
     def _cancel_jobs(self) -> None:
         """Once slack is short, and then only as fast as calls can take over, since any job may still finish."""
-        outlook, step_s, loads = self._outlook, self._outlook.margins.step_s, self._shop.book.loads
+        timetable, step_s, loads = self._timetable, self._timetable.margins.step_s, self._shop.book.loads
         lives = self._batch.with_rows
         for life in lives:
             if self._is_erased or (self.stopped and life.job.stage == "drafting"):
                 life.cancel()
         kept = [life for life in lives if not life.is_cancelled]
-        if not kept or outlook.slack_s > 1.5 * step_s or self.stopped == "interrupted":
+        if not kept or timetable.slack_s > 1.5 * step_s or self.stopped == "interrupted":
             return
         for_calls = self._worklist.left - sum(loads[life.job.label].rows for life in kept)
         needs_money = self._routed.is_capped or any(life.job.is_short_of_money for life in kept)
-        if outlook.time_for(for_calls) < 1.5 * step_s or needs_money or self.stopped:
+        if timetable.time_for(for_calls) < 1.5 * step_s or needs_money or self.stopped:
             min(reversed(kept), key=lambda life: life.progress).cancel()
             self._batch.is_open = False
 

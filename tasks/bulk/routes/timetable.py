@@ -27,7 +27,7 @@ _OWN_THREADS = 0.8
 _WORKER_RATE = 100.0
 
 
-class Outlook:
+class Timetable:
     """Rows in batch jobs count as not begun, since a job may end with nothing."""
 
     def __init__(self, app: App, model: str, worklist: Worklist, margins: Margins, due_at: float) -> None:
