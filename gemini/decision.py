@@ -32,9 +32,12 @@ class Tries(NamedTuple):
     # Since when the call has been refused with no sign that others get through, and how long it was with such a sign.
     refused_since: float | None = None
     alone_s: float = 0.0
-    # The routes on which it has failed, and whether it must leave the flex tier.
+    # The routes on which it has failed.
     failed_on: Sequence[str] = ()
-    is_flex_refused: bool = False
+    # Those of them that will never take it.
+    rejected_on: Sequence[str] = ()
+    # The routes on which it must leave the flex tier.
+    no_flex_on: Sequence[str] = ()
 
 
 class Circumstances(NamedTuple):
