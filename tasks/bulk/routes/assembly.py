@@ -11,8 +11,8 @@ from tokenpace.tasks.bulk.routes.calls import FLEX_SUFFIX, FlexRoute, RoutedColl
 from tokenpace.tasks.bulk.routes.drafting import Workshop
 from tokenpace.tasks.bulk.routes.loop import RoutedLoop
 from tokenpace.tasks.bulk.routes.margins import Margins
-from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.routes.savings import Savings
+from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.sending.remote import Remote
 from tokenpace.tasks.bulk.sending.spending import Ceiling
 from tokenpace.tasks.bulk.source import Source

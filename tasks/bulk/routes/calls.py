@@ -9,8 +9,8 @@ from tokenpace.tasks.broker.backend import stored_error
 from tokenpace.tasks.broker.results import Meta
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.routes.book import JobBook
-from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.routes.savings import PAID_TWICE, Savings
+from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.feeder import Feeder, task_id_for
