@@ -24,19 +24,27 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), flags=re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "name", ["README.md", "docs/api.md", "docs/budgets.md", "docs/billing.md", "docs/embeddings.md"]
-)
-def test_the_examples_run(tmp_path, name):
-    page = ROOT / name
-    settings = {"prefix": "tokenpace", **tomllib.loads(blocks(page, "toml")[0])}
-    commands = [block for block in blocks(page, "sh") if block.startswith("tokenpace customer")]
+# The pages of a group run in order on one fleet, with the first page's file.
+GROUPS = [
+    ["../README"],
+    ["api", "streaming", "waiting", "long-answers", "celery", "estimators", "redis-memory", "concepts"],
+    ["budgets", "limiter", "events"],
+    ["billing", "erasure"],
+    ["embeddings"],
+]
+
+
+@pytest.mark.parametrize("names", GROUPS, ids=lambda names: Path(names[0]).name)
+def test_the_examples_run(tmp_path, names):
+    pages = [ROOT / "docs" / f"{name}.md" for name in names]
+    settings = {"prefix": "tokenpace", **tomllib.loads(blocks(pages[0], "toml")[0])}
+    commands = [block for page in pages for block in blocks(page, "sh") if block.startswith("tokenpace customer")]
     with (
         RedisServer(tmp_path, persist=False) as redis,
         StandIn.launch() as standin,
         Fleet(tmp_path, redis.url, standin, **settings) as fleet,
     ):
-        program = "\n".join(blocks(page, "python"))
+        program = "\n".join(block for page in pages for block in blocks(page, "python"))
         if "tokenpace.tasks" in program:
             fleet.add_workers(wait=False)
         env = fleet.env | {
@@ -55,7 +63,7 @@ def test_every_toml_example_loads():
 
 
 def test_every_setting_is_documented():
-    manual = (ROOT / "docs/configuration.md").read_text() + (ROOT / "docs/budgets.md").read_text()
+    manual = (ROOT / "docs/configuration.md").read_text() + (ROOT / "docs/plans.md").read_text()
     sections = (Settings, ModelSettings, Endpoint, WorkerSettings, EstimateSettings)
     assert [key for section in sections for key in section.model_fields if not re.search(rf"`\[?{key}\b", manual)] == []
 
