@@ -160,7 +160,7 @@ class Gates:
         """Ask the pacer, whenever nobody in this process is ahead, until it gives a slot."""
         room = self._rooms[booking.quota]
         assert booking.turn is not None
-        with room.join(lane_rank(booking.lane), booking.turn["at"], booking.tokens, wake) as place:
+        with room.join(lane_rank(booking.lane), booking.turn["own"], booking.tokens, wake) as place:
             while True:
                 if answer is not None:
                     room.refused(answer)

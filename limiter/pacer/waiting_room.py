@@ -20,7 +20,7 @@ _WIDEST = 64
 @dataclass(order=True)
 class Place:
     rank: int
-    # The call's virtual time (see lua/lib/turns.lua).
+    # The customer's own virtual time (see lua/lib/turns.lua), so that one who was idle passes this process's backlog.
     turn: float
     arrival: int
     tokens: int = field(compare=False)

@@ -265,6 +265,18 @@ def test_a_small_interactive_call_borrows_from_the_pace_and_the_guard_keeps_it_r
         assert r.view.window_tokens <= 60_000
 
 
+def test_a_booking_for_a_moment_later_does_not_take_the_room_that_is_kept_for_chat(rig):
+    r = rig()
+    r.start(100, lane="interactive")
+    r.start(20_000, lane="bulk")
+    r.start(39_500, lane="bulk")
+    waiting = Booking(QUOTA, 15_000, 15_000, "bulk")
+    while r.ask(waiting).verdict != "booked":
+        r.clock.advance(0.05)
+    assert r.ask(Booking(QUOTA, 200, 200, "interactive")).verdict == "go"
+    assert r.view.window_tokens <= 60_000
+
+
 def test_endless_refusals_reach_a_floor(rig):
     r = rig()
     for _ in range(60):

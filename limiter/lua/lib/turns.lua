@@ -9,8 +9,9 @@ local function turns_key(prefix, rank, model)
   return prefix .. 'pacer-turns:' .. rank .. ':' .. model
 end
 
--- The virtual time of the customer's next call.
+-- The virtual time of the customer's next call, and their own time, which the lane may have passed.
 local function turns_next(key, customer)
   local times = redis.call('ZMSCORE', key, '', 'c' .. customer)
-  return math.max(tonumber(times[1]) or 0, tonumber(times[2]) or 0)
+  local own = tonumber(times[2]) or 0
+  return math.max(tonumber(times[1]) or 0, own), own
 end

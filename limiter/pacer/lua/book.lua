@@ -15,8 +15,8 @@
 -- A more urgent lane books further ahead, which keeps the timestamp out of the other lanes' reach.
 local HORIZON_US = {[0] = 600e3, 400e3, 200e3}
 -- Within a lane a call whose turn has come books further ahead, and so wins the race between processes. So, by less,
--- does one that has waited long.
-local DUE_US, SENIORITY_US = 120e3, 50e3
+-- do one that has waited long, and one whose customer was idle.
+local DUE_US, SENIORITY_US, WAS_IDLE_US = 120e3, 50e3, 70e3
 -- How far the timestamp may trail the clock: enough for a late caller, too little for a burst.
 local LAG_US = 250e3
 local LATE_US = 1e6
@@ -92,10 +92,11 @@ for _, name in ipairs(METERS) do
     if math.max(meter.next_us, at_us) > math.max(turn_us, room_us) then reason = name end
     turn_us, room_us = math.max(turn_us, meter.next_us), math.max(room_us, at_us)
     borrows = borrows and may_borrow(state, name)
+      and (at_us <= NOW_US or fits_before_booked(state, name, counted[name] + others, limit))
     if name == 'tpm' then gap = limit - meter.sum - others end
   end
 end
-borrows = borrows and turn_us > NOW_US and room_us <= NOW_US
+borrows = borrows and math.max(turn_us, room_us) > NOW_US
 if A.only_borrows and not borrows then return refuse({reason = reason or 'tpm', wait_us = 0}) end
 local start_us = borrows and NOW_US or math.max(turn_us, room_us)
 if reason and not borrows then state.bound = {reason = reason, until_us = start_us} end
@@ -103,7 +104,7 @@ if reason and not borrows then state.bound = {reason = reason, until_us = start_
 -- Waiting for room delays a large call, and moving the timestamp then delays the next, so its time would be lost twice.
 -- That much is made up afterwards. Making up a longer stall would overfill the window, and so repeat it every minute.
 local owed = state.owed and state.owed.until_us > NOW_US and state.owed.us or 0
-if room_us > turn_us and not state.cut then
+if room_us > turn_us and not state.cut and not borrows then
   local own_us = meter_duration_ns(state, 'tpm', expected.tpm) / 1000
   owed = math.min(math.max(owed, math.min(room_us - turn_us, own_us)), math.max(state.file.window_us / 10, own_us))
   state.owed = {us = owed, until_us = math.min(start_us, NOW_US + 1e6) + CLAIM_US}
@@ -112,7 +113,7 @@ end
 local turn = A.turn or SHARED.turn
 local horizon_us = HORIZON_US[A.rank] + math.min(A.waited_us / 100, SENIORITY_US)
 if turn and start_us - NOW_US > horizon_us and turn.at <= (tonumber(redis.call('ZSCORE', turn.key, '')) or 0) then
-  horizon_us = horizon_us + DUE_US
+  horizon_us = horizon_us + DUE_US + (turn.own < turn.at and WAS_IDLE_US or 0)
 end
 if start_us - NOW_US > horizon_us then
   local wait_us, claims = start_us - NOW_US - horizon_us, room_us > turn_us and not yields and not A.overtakes

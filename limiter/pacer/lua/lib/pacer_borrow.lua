@@ -21,6 +21,21 @@ local function may_borrow(state, name)
   return not borrowed or borrowed.next_us <= NOW_US
 end
 
+-- The window's sum has calls that are booked for a moment later, when there will be more room. Can this one go now,
+-- and each of those still go at its time?
+local function fits_before_booked(state, name, amount, limit)
+  local meter, buckets, amounts, later = state.meters[name], {}, {}, 0
+  meter_walk(meter_key(state, name), math.floor(NOW_US / meter.step_us) + 1, meter.head, function(bucket, booked)
+    buckets[#buckets + 1], amounts[#amounts + 1], later = bucket, booked, later + booked
+  end)
+  local fits = meter_room_at(state, name, amount - later, limit) <= NOW_US
+  for i, bucket in ipairs(buckets) do
+    later = later - amounts[i]
+    fits = fits and meter_room_at(state, name, amount - later, limit) <= bucket * meter.step_us
+  end
+  return fits
+end
+
 -- Counts a small interactive call as demand, whether or not it `borrows`.
 local function borrow_note(state, name, amount, borrows)
   local meter = state.meters[name]
