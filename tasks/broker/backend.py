@@ -19,7 +19,7 @@ from tokenpace.tasks.broker.flows import stock_lists
 from tokenpace.tasks.broker.memory import as_stored, result_dropped
 from tokenpace.tasks.broker.receipts import Receipts
 from tokenpace.tasks.broker.record import has_left, result_key, stream_keys
-from tokenpace.tasks.broker.results import Meta, ResultListener, is_whole
+from tokenpace.tasks.broker.results import Meta, ResultListener, is_whole, note_earlier_read
 from tokenpace.tasks.broker.transport import TIMEOUTS
 
 _STORE, _FORGET, _FIND_DROPPED = (Script(__file__, name) for name in ("store_result", "forget", "find_dropped"))
@@ -44,11 +44,18 @@ class Backend(RedisBackend):  # type: ignore[misc]
         if self.app.inbox is None and meta and is_whole(meta):
             self.receipts.add(task_id)
 
-    def iter_native(self, *args: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+    def iter_native(self, result: Any, *args: Any, **options: Any) -> Iterator[tuple[str, Any]]:
         """How a group's results are read."""
-        for task_id, meta in super().iter_native(*args, **options):
-            self.note_read(task_id, meta if isinstance(meta, dict) else None)
+        failed = set()
+        for task_id, meta in super().iter_native(result, *args, **options):
+            if isinstance(meta, dict):
+                self.note_read(task_id, meta)
+                if meta["status"] != states.SUCCESS:
+                    failed.add(task_id)
             yield task_id, meta
+        # What led up to a failure may still be wanted.
+        succeeded = [member for member in result.results if member.id not in failed]
+        note_earlier_read(self, succeeded if failed else [result, *succeeded])
 
     def long_dropped(self, task_ids: list[str]) -> dict[str, Meta]:
         """An error for each of the tasks whose result was dropped, and of which Redis has nothing left."""

@@ -1,7 +1,7 @@
 """The caller's side of a result: waiting for it, and noting that it has been read."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -58,10 +58,8 @@ class CheckedResult(AsyncResult):  # type: ignore[misc]
             return
         self._is_noted = True
         self.backend.note_read(self.id, self._cache)
-        if self._cache["status"] == states.SUCCESS and (earlier := list(_leaves(self._parents()))):
-            with suppress(RedisUnavailable):
-                for task_id, meta in self.backend.final_results(earlier).items():
-                    self.backend.note_read(task_id, meta)
+        if self._cache["status"] == states.SUCCESS:
+            note_earlier_read(self.backend, [self])
 
     def revoke(self, *args: Any, **options: Any) -> None:
         """Celery only tells the workers that are running now."""
@@ -100,9 +98,24 @@ class CheckedResult(AsyncResult):  # type: ignore[misc]
         return dict(super()._set_cache(meta))
 
 
-def _leaves(results: Any) -> Iterator[str]:
-    for result in results:
-        yield from _leaves(result.results) if hasattr(result, "results") else [result.id]
+def note_earlier_read(backend: Any, results: Iterable[Any]) -> None:
+    """For every task that had to end before these could start, however chains and groups are nested."""
+    earlier = list(_earlier(results))
+    with suppress(RedisUnavailable):
+        for first in range(0, len(earlier), _LOOK_BATCH):
+            for task_id, meta in backend.final_results(earlier[first : first + _LOOK_BATCH]).items():
+                backend.note_read(task_id, meta)
+
+
+def _earlier(results: Iterable[Any]) -> Iterator[str]:
+    pending, seen = [getattr(result, "parent", None) for result in results], set()
+    while pending:
+        if (node := pending.pop()) is None or id(node) in seen:
+            continue
+        seen.add(id(node))
+        pending += [getattr(node, "parent", None), *getattr(node, "results", ())]
+        if not hasattr(node, "results"):
+            yield node.id
 
 
 class ResultListener(ResultConsumer):  # type: ignore[misc]

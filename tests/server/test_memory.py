@@ -7,7 +7,7 @@ import pytest
 from celery import Celery
 from celery.app.task import Context
 from celery.exceptions import TimeoutError as StillWaiting
-from celery.result import ResultSet
+from celery.result import GroupResult, ResultSet
 
 from bench.servers import RedisServer
 from tokenpace.limiter import Limiter
@@ -67,6 +67,20 @@ def test_read_results_go_oldest_first_and_unread_ones_stay(app, small):
             reader.AsyncResult("t0").get(timeout=30)
     with pytest.raises(InvalidRequest, match="in use"):
         app.infer.apply_async(["Another request"], task_id="t0")
+
+
+@pytest.mark.parametrize("ends_in_a_group", [False, True])
+def test_the_earlier_tasks_of_nested_chains_and_groups_are_read_with_the_last(app, small, ends_in_a_group):
+    def after(parent, result):
+        result.parent = parent
+        return result
+
+    chains = [after(answer(app, f"first{n}", "x"), answer(app, f"second{n}", "x")) for n in range(2)]
+    last = after(answer(app, "start", "x"), GroupResult("group", chains, app=app))
+    (last if ends_in_a_group else after(last, answer(app, "end", "x"))).get(timeout=30)
+    app.backend.receipts.send()
+    noted = set(small.client.zrange(app.limiter.store.key("results-read"), 0, -1))
+    assert noted - {"end"} == {"start", "first0", "first1", "second0", "second1"}
 
 
 def test_a_result_dropped_long_ago_still_gives_an_error(app, small):
@@ -137,7 +151,7 @@ def test_workers_wait_while_unread_results_fill_redis(app, small):
         tasks.append(answer(app, f"t{len(tasks)}").id)
     upkeep._beat()
     memory = redis_memory(app.limiter.store)
-    assert memory.is_refusing and memory.results_share > 0.6
+    assert memory.is_refusing and memory.results_bytes == pytest.approx(len(tasks) * len(TEXT), rel=0.1)
     assert (inbox.fetch([app.settings.prefix]), kept(app, tasks)) == ([], tasks)
     # Even a Redis that something else has filled to the brim is freed by reading.
     small.client.setrange("other", 2_000_000, "x")
