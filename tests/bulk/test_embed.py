@@ -152,3 +152,11 @@ def test_an_erasure_fails_a_whole_request_and_nothing_is_sent_in_halves(fleet, f
     with pytest.raises(BulkError, match="was erased"):
         bulk.run(files.job(embed=True, customer=files.tag), app=fleet.app, on_progress=erase)
     assert [line["error"]["kind"] for line in files.lines().values()] == ["erased"] * 10 and len(files.calls()) == 1
+
+
+def test_a_small_redis_gets_only_the_rows_whose_vectors_it_can_take(fleet, files, monkeypatch):
+    monkeypatch.setattr(Remote, "room_bytes", lambda *_, **__: 30 * 3 * 3072 * 24)
+    texts, add, most = files.write(files.prompts(100)), Journal.add, []
+    monkeypatch.setattr(Journal, "add", lambda self, notes: (add(self, notes), most.append(len(self.notes))))
+    assert bulk.run(files.job(embed=True), app=fleet.app).ok and max(most) == 30
+    assert_embedded_once(files, texts)

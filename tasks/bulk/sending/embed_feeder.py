@@ -24,6 +24,8 @@ _DIMENSIONS, _NUMBER_BYTES = 3072, 24
 # Of one task's vectors. It keeps them few enough to come inside the task's result.
 _TASK_BYTES = 8_000_000
 _MOST_IN_FLIGHT = 10_000
+# As its task ends, a vector is in Redis as paid for, in the result, and in the command that stores the result.
+_COPIES = 3
 
 Group = list[tuple[Note, Row]]
 
@@ -43,6 +45,7 @@ class EmbedFeeder(Feeder):
         # Every row in flight may become a vector that waits in Redis, however long this process is away.
         self._most_in_flight = min(max(MAX_BYTES // vector_bytes, 1), _MOST_IN_FLIGHT)
         self._most_together = min(max(_TASK_BYTES // vector_bytes, 1), MOST_INPUTS)
+        self._redis_bytes, self._together = vector_bytes * _COPIES, self._most_together
         self._longest = longest_input(source.model)
         # The tasks in flight that have several rows.
         self._groups: dict[str, Group] = {}
@@ -59,8 +62,15 @@ class EmbedFeeder(Feeder):
 
     def _take(self, room: int) -> tuple[Group, bool]:
         """`room` is in tasks. Waiting until a whole one fits keeps them full."""
-        tasks = min(room, (self._most_in_flight - len(self._journal.notes)) // self._most_together)
-        return super()._take(tasks * self._most_together)
+        if self._pass is None or room <= 0:
+            return super()._take(0)
+        in_flight = len(self._journal.notes)
+        # A row is small until its vector comes, and a paid vector that Redis cannot take would hold up the run.
+        fitting = max(int(self._remote.room_bytes(is_idle=not in_flight) / self._redis_bytes), 1)
+        if not in_flight:
+            self._together = min(self._most_together, fitting)
+        tasks = min(room, (min(self._most_in_flight, fitting) - in_flight) // self._together)
+        return super()._take(tasks * self._together)
 
     def _note(self, row: Row) -> Note:
         """Its size is the text's own, by which it will share the request's cost."""
@@ -76,7 +86,7 @@ class EmbedFeeder(Feeder):
             pairs, first = list(run), 0
             texts = [row.contents for _, row in pairs]
             while first < len(pairs):
-                end = first + 1 if goes_alone else min(request_end(texts, first, quota), first + self._most_together)
+                end = first + 1 if goes_alone else min(request_end(texts, first, quota), first + self._together)
                 yield pairs[first:end]
                 first = end
 
