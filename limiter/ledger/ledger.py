@@ -22,7 +22,7 @@ from tokenpace.limiter.usage import Usage
 _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
     Script(__file__, name) for name in ("reserve", "check", "allow", "settle", "release", "renew")
 )
-_SHED = Script(__file__, "shed")
+_SHED, _DISOWNED = Script(__file__, "shed"), Script(__file__, "disowned")
 _RENEW_BATCH = 2000
 # This gives events about a twentieth of Redis's limit. The marks outlast any call that Redis could have lost.
 _LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 5000, 3600
@@ -138,6 +138,10 @@ class Ledger(Customers):
         with self._store.reachable():
             at_us = self._store.redis.get(self._store.key("erased", hashlib.sha1(customer.encode()).hexdigest()))
         return at_us is not None and int(at_us) >= since * 1e6
+
+    def is_disowned(self, hold_id: str) -> bool:
+        """Whether the hold's customer has been erased. This lasts as long as the hold does."""
+        return bool(self._store.run(Step(_DISOWNED, {"id": hold_id}, dict))["is_disowned"])
 
     def shed(self, limit_bytes: int) -> None:
         """For a Redis that is short of memory: shorten what is kept only in case. A retention that was set stays."""

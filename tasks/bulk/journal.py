@@ -88,9 +88,12 @@ class Journal:
         with self.db:
             self.db.execute("REPLACE INTO erased VALUES (?)", [digest(customer)])
 
+    def has_erased(self, customer: str) -> bool:
+        return bool(self.db.execute("SELECT 1 FROM erased WHERE customer = ?", [digest(customer)]).fetchall())
+
     def refuse_erased(self, customer: str | None) -> None:
         """One more call would make a new customer of the same name, also when a script repeats the command."""
-        if customer and self.db.execute("SELECT 1 FROM erased WHERE customer = ?", [digest(customer)]).fetchall():
+        if customer and self.has_erased(customer):
             raise BulkError(
                 f"customer {customer!r} was erased during this run, so nothing more is sent for them; to go on, "
                 f"pass --retry-failed, and name another --customer or, if this one is back, delete {self._path}"

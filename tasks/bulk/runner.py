@@ -55,8 +55,10 @@ def run(
         # A foreign file is refused before anything is put beside it.
         next(output.read(), None)
         journal = stack.enter_context(closing(Journal(job.journal_path)))
-        journal.refuse_erased(job.customer)
         book = JobBook(journal, job.deadline_s) if job.deadline_s or (has_book(journal) and not job.embed) else None
+        # An erased customer's jobs must first be cancelled, and their files deleted.
+        if not (book and book.has_jobs):
+            journal.refuse_erased(job.customer)
         in_flight = itertools.chain(journal.keys, book.keys() if book else ())
         worklist = stack.enter_context(closing(Worklist(job, source, output, in_flight)))
         for problem in worklist.problems():
@@ -94,12 +96,14 @@ def run(
 
             with own, while_sending or nullcontext(), closing(display):
                 check_server(app.limiter.store)
-                # An unknown customer or an unreachable Redis would otherwise fail, or hold up, every row.
-                app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
+                loop.prepare()
+                if not loop.stopped:
+                    # An unknown customer would otherwise fail every row.
+                    app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
                 loop.run(stop, report)
                 own.waits_for_calls = not (own_worker and loop.has_abandoned_calls)
-            # The erasure may have met the last rows, or a run that was stopping.
-            journal.refuse_erased(job.customer)
+        # The erasure may have met the last rows, or a run that was stopping.
+        journal.refuse_erased(job.customer)
         if (offsets := worklist.offsets_to_keep()) is not None:
             output.compact(offsets)
         return Summary(

@@ -147,6 +147,15 @@ class Worklist(KeyIndex):
     def is_todo(self, line: int) -> bool:
         return bool(self._one("SELECT todo FROM rows WHERE line = ?", line)[0])
 
+    def is_left(self, key: str) -> bool:
+        query = "SELECT 1 FROM rows WHERE key = ? AND todo AND problem ISNULL AND line <= ?"
+        return self._one(query, key, self._last_line) is not None
+
+    def has_use_for(self, key: str, fingerprint: str) -> bool:
+        """Whether an answer to this form of the row would still count."""
+        row = self._one("SELECT fingerprint FROM rows WHERE key = ?", key)
+        return row is not None and (row[0] == fingerprint or self._job.changed == "keep")
+
     def mark(self, key: str, *, add: int = 0, drop: int = 0) -> None:
         """A mark is three bits by which a run with a deadline sorts rows among its routes."""
         self._db.execute("UPDATE rows SET mark = (mark | ?) & ~? WHERE key = ?", (add, drop, key))

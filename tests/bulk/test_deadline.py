@@ -3,6 +3,8 @@
 import threading
 import time
 from collections import Counter
+from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,12 +14,18 @@ from tokenpace.cli.run.view import print_forecast, print_summary
 from tokenpace.gemini.batch_jobs import BatchJobs
 from tokenpace.standin import Batching, prompt_hash
 from tokenpace.tasks import App, bulk
+from tokenpace.tasks.broker.memory import RedisMemory, redis_full
 from tokenpace.tasks.bulk import runner
+from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.output import Output
+from tokenpace.tasks.bulk.routes import jobs
 from tokenpace.tasks.bulk.routes.book import JobBook
+from tokenpace.tasks.bulk.routes.calls import FlexRoute, RoutedFeeder
 from tokenpace.tasks.bulk.routes.margins import Margins
+from tokenpace.tasks.bulk.routes.outlook import Outlook
 from tokenpace.tasks.bulk.sending import loop
 from tokenpace.tasks.bulk.sending.display import progress_line
+from tokenpace.tasks.bulk.sending.remote import Remote
 
 SHORT = {"max_output_tokens": 60}
 
@@ -189,6 +197,9 @@ def test_the_dry_run_gives_both_prices_and_the_quota_that_would_do(fleet, files,
     vertex = fleet.settings.model_copy(update={"gemini": type(fleet.settings.gemini)(backend="vertex")})
     print_forecast(job := files.job(deadline="1h"), bulk.forecast(job, app=App(vertex)))
     assert "Vertex uses flex only" in capsys.readouterr().out
+    prepaid = vertex.model_copy(update={"gemini": vertex.gemini.model_copy(update={"request_type": "dedicated"})})
+    forecast = bulk.forecast(job, app=App(prepaid))
+    assert (forecast.cheap_routes, forecast.cheap_cost_usd) == ((), None)
 
 
 def test_a_run_says_at_its_start_that_it_will_be_late(fleet, files, capsys):
@@ -212,3 +223,110 @@ def test_bad_options_are_refused(fleet, files, options, cause):
     files.write(files.prompts(1))
     with pytest.raises(bulk.BulkError, match=cause):
         bulk.run(files.job(**options), app=fleet.app)
+
+
+def stop_after(seconds):
+    """So that a run which waits for the wrong thing fails its test."""
+    timer = threading.Timer(seconds, (stop := threading.Event()).set)
+    timer.daemon = True
+    timer.start()
+    return stop
+
+
+def leave_stalled(fleet, files, provider, **options):
+    """Eight rows stay in a job that will never finish. From then on, flex answers at once."""
+    provider(fates=["stall_halfway"])
+    files.write(files.prompts(8))
+    leave_in_jobs(fleet, files.job(deadline=600, config=SHORT, **options), 8)
+    provider(flex=True, offered=False)
+
+
+def test_a_job_of_rows_that_changed_or_left_is_cancelled(fleet, files, provider):
+    leave_stalled(fleet, files, provider)
+    prompts = files.write(files.prompts(4, "reworded"))
+    assert not bulk.run(files.job(deadline=600, config=SHORT), app=fleet.app, stop=stop_after(30)).stopped
+    files.assert_answered(prompts, once=False)
+
+
+def test_new_rows_do_not_wait_for_a_job_with_rows_that_left(fleet, files, provider, monkeypatch):
+    leave_stalled(fleet, files, provider)
+    files.write(files.prompts(5) | files.prompts(3, start=8))
+    stop, job = stop_after(30), files.job(deadline=600, config=SHORT)
+    summary = bulk.run(job, app=fleet.app, stop=stop, on_progress=lambda now: now.succeeded == 3 and stop.set())
+    assert (summary.routes.rows["flex"], summary.routes.in_jobs) == (3, 8)
+    monkeypatch.setattr(Margins, "step_s", 600.0)
+    assert bulk.run(job, app=fleet.app).ok
+
+
+def test_an_erasure_long_before_a_resume_ends_the_jobs_and_keeps_no_answer(fleet, files, provider, monkeypatch):
+    leave_stalled(fleet, files, provider, customer=files.tag)
+    provider(flex=True, partial_results=True)
+    wait_for(files.paid)
+    fleet.limiter.erase(files.tag)
+    redis, job = fleet.limiter.store.redis, files.job(deadline=600, config=SHORT, customer=files.tag)
+    # As after a day.
+    redis.delete(*redis.keys(fleet.limiter.store.key("erased", "*")))
+    # The first resume is killed once it has noted the erasure.
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(runner.Loop, "run", Mock(side_effect=Crash))
+        bulk.run(job, app=fleet.app)
+    with pytest.raises(bulk.BulkError, match="was erased"):
+        bulk.run(job, app=fleet.app, stop=stop_after(30))
+    assert files.lines() == {} and not redis.exists(fleet.limiter.store.key("customer", files.tag))
+
+
+def test_a_late_resume_with_no_deadline_ends_the_jobs_even_if_redis_is_too_full_for_rows(
+    fleet, files, provider, monkeypatch
+):
+    def room_bytes(self, **options):
+        if not files.count():
+            raise redis_full(6, 10)
+        return real(self, **options)
+
+    leave_stalled(fleet, files, provider)
+    provider(flex=True, partial_results=True)
+    wait_for(lambda: files.paid().total() == 4)
+    prompts, real = files.write(files.prompts(9)), Remote.room_bytes
+    monkeypatch.setattr(Remote, "room_bytes", room_bytes)
+    with closing(Journal(files.job().journal_path)) as journal, journal.db:
+        journal.db.execute("UPDATE deadline SET due_at = due_at - 700")
+    summary = bulk.run(files.job(config=SHORT), app=fleet.app, stop=stop_after(30))
+    assert summary.ok and summary.routes.due_in_s < 0
+    files.assert_answered(prompts)
+
+
+def test_no_job_is_begun_while_an_operator_has_paused_the_model(fleet, files, provider, monkeypatch):
+    monkeypatch.setattr(FlexRoute, "rows_a_step", 0)
+    files.write(files.prompts(100))
+    before, stop = len(files.standin.batches()["jobs"]), threading.Event()
+    # Flex would take rows, and the run would then wait for them as it stops.
+    monkeypatch.setattr(RoutedFeeder, "top_up", lambda *_: False)
+    fleet.control.pause("m")
+    try:
+        seen = []
+        job = files.job(deadline=600)
+        bulk.run(job, app=fleet.app, stop=stop, on_progress=lambda now: seen.append(now) or (seen[3:] and stop.set()))
+    finally:
+        fleet.control.resume("m")
+    assert len(files.standin.batches()["jobs"]) == before and not any(now.routes.in_jobs for now in seen)
+
+
+def test_a_step_of_this_machines_clock_does_not_move_the_deadline(fleet, monkeypatch):
+    now = time.time()
+    outlook = Outlook(fleet.app, "m", None, Margins(600, 60), now + 600)
+    for step_s in (3600, -3600):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda step_s=step_s: now + step_s)
+            assert 0 < outlook.left_s <= 600
+
+
+def test_jobs_take_no_more_holds_than_redis_has_room_for(fleet, files, provider, monkeypatch):
+    def nearly_half_full(*_, **__):
+        return RedisMemory(5_000_000 - 40_000 + 1500 * (fleet.limiter.ledger.totals().holds - before), 10**7, 0, 0)
+
+    prompts, before, held = files.write(files.prompts(40)), fleet.limiter.ledger.totals().holds, []
+    monkeypatch.setattr(jobs, "redis_memory", nearly_half_full)
+    monkeypatch.setattr(Margins, "step_s", 0.1)
+    bulk.run(files.job(deadline=600), app=fleet.app, on_progress=lambda now: held.append(now.routes.in_jobs))
+    files.assert_answered(prompts)
+    assert 0 < max(held) <= 26

@@ -16,7 +16,7 @@ from tokenpace.tasks.bulk.forecasting.preview import longest_prompt, prompt_text
 from tokenpace.tasks.bulk.job import Job, file_errors
 from tokenpace.tasks.bulk.output import output_of
 from tokenpace.tasks.bulk.routes.margins import Margins
-from tokenpace.tasks.bulk.routes.offers import without_jobs
+from tokenpace.tasks.bulk.routes.offers import has_flex, without_jobs
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.own_stack import OwnStack
 from tokenpace.tasks.bulk.sending.spending import RowSize, price_usd, require_price, size_row
@@ -167,10 +167,12 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
     if (span_s := job.deadline_s) is None:
         return standard
     as_flex = [(tokens, output, terms._replace(service_tier="flex")) for tokens, output, terms in cases[1]]
+    routes = ("flex",) * has_flex(app.settings, model) + ("batch",) * (not without_jobs(app.settings, model))
+    cheap_usd = by_rows * sum(price_usd(limiter, model, *call) or 0 for call in as_flex)
     return replace(
         standard,
-        cheap_cost_usd=by_rows * sum(price_usd(limiter, model, *call) or 0 for call in as_flex) if is_priced else None,
-        cheap_routes=("flex",) if without_jobs(app.settings, model) else ("flex", "batch"),
+        cheap_cost_usd=cheap_usd if is_priced and routes else None,
+        cheap_routes=routes,
         shortfall=Margins(span_s, app.settings.call_timeout).shortfall(durations, limits_of(view, threads), span_s),
     )
 

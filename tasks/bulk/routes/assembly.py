@@ -11,6 +11,7 @@ from tokenpace.tasks.bulk.routes.calls import FLEX_SUFFIX, FlexRoute, RoutedColl
 from tokenpace.tasks.bulk.routes.drafting import Workshop
 from tokenpace.tasks.bulk.routes.loop import RoutedLoop
 from tokenpace.tasks.bulk.routes.margins import Margins
+from tokenpace.tasks.bulk.routes.offers import has_flex
 from tokenpace.tasks.bulk.routes.outlook import Outlook
 from tokenpace.tasks.bulk.routes.savings import Savings
 from tokenpace.tasks.bulk.sending.remote import Remote
@@ -35,10 +36,10 @@ def routed_loop(
     span_s, due_at = book.deadline
     outlook = Outlook(app, source.model, worklist, Margins(span_s, app.settings.call_timeout), due_at)
     flex_remote = Remote(app, source.common, journal.run_id + FLEX_SUFFIX, remote.queue)
-    flex = FlexRoute(flex_remote, outlook, is_wanted=job.deadline is not None)
+    flex = FlexRoute(flex_remote, outlook, is_wanted=job.deadline is not None and has_flex(app.settings, source.model))
     savings = Savings(app.limiter.pricer, job.output_path)
     collector = RoutedCollector(
         *files, remote, on_problem, source.shared_schema, book=book, outlook=outlook, flex=flex, savings=savings
     )
     shop = Workshop(app, source, worklist, journal, book, outlook, collector, ceiling)
-    return RoutedLoop(shop, remote, flex, savings, say)
+    return RoutedLoop(shop, remote, flex, savings, say, has_deadline=job.deadline is not None)

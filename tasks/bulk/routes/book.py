@@ -31,9 +31,10 @@ class JobEntry:
     label: str
     server: str
     api_version: str | None
+    # By Redis's clock, which also dates an erasure.
+    begun_at: float
     # From "creating" on, the provider may have the job. In "cleaning", its rows have all left it.
     stage: Literal["drafting", "creating", "running", "cleaning"] = "drafting"
-    begun_at: float = field(default_factory=time.time)
     asked_at: float | None = None
     # The provider's, once known.
     name: str | None = None
@@ -89,10 +90,10 @@ class JobBook:
         self.deadline = self._deadline(span_s)
 
     def _deadline(self, span_s: float | None) -> tuple[float, float]:
-        """The span, and when it ends. A resumed run keeps its time, unless that has passed or the span differs."""
-        kept_span_s, due_at = self._db.execute("SELECT * FROM deadline").fetchone() or (None, 0.0)
-        span_s = span_s or kept_span_s
-        assert span_s is not None
+        """The span, and when it ends. A resumed run keeps its time, unless it asks for another span or for more."""
+        kept_span_s, due_at = self._db.execute("SELECT * FROM deadline").fetchone() or (0.0, 0.0)
+        if span_s is None:
+            return kept_span_s, due_at
         if span_s != kept_span_s or due_at <= time.time():
             due_at = time.time() + span_s
             with self._db:
@@ -103,12 +104,16 @@ class JobBook:
         """Once no row is left, so that the next run has a deadline of its own."""
         with self._db:
             self._db.execute("DELETE FROM doubts")
-            self._db.execute("UPDATE deadline SET due_at = 0")
+            self._db.execute("UPDATE deadline SET due_at = min(due_at, ?)", [time.time()])
             self._db.execute("DELETE FROM deadline WHERE NOT EXISTS (SELECT 1 FROM jobs)")
 
     def jobs(self) -> list[JobEntry]:
         rows = self._db.execute("SELECT fields FROM jobs ORDER BY rowid")
         return [JobEntry(**json.loads(fields)) for (fields,) in rows]
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM jobs").fetchall())
 
     def keys(self) -> Iterator[str]:
         return (key for (key,) in self._db.execute("SELECT key FROM job_rows"))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO
 
@@ -47,6 +47,8 @@ class Workshop:
     outlook: Outlook
     collector: Collector
     ceiling: Ceiling | None
+    # The keys of rows in an earlier run's jobs that are not among the rows left to this run.
+    strays: set[str] = field(default_factory=set)
 
     @cached_property
     def site(self) -> Site:
@@ -64,7 +66,8 @@ class Workshop:
     def take_out(self, job: JobEntry, rows: list[JobRow], *, in_doubt: bool = False, lost_usd: float = 0.0) -> None:
         """For rows whose holds have ended. Those without an answer are free to go again."""
         self.book.remove(job, rows, in_doubt=in_doubt, lost_usd=lost_usd)
-        mark_rows(self.worklist, [row.key for row in rows], drop=IN_JOB)
+        mark_rows(self.worklist, keys := [row.key for row in rows], drop=IN_JOB)
+        self.strays.difference_update(keys)
 
 
 class _NoMoney(Exception):

@@ -8,6 +8,7 @@ from functools import partial
 
 from tokenpace.config import ConfigError
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.tasks.broker.memory import TIGHT, redis_memory
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.routes.book import JobEntry
 from tokenpace.tasks.bulk.routes.calls import IN_JOB, mark_rows
@@ -24,6 +25,8 @@ _LEAST_JOBS, FEWEST_ROWS = 8, 20
 # A third of the smallest queue that the provider documents. Jobs grow as the queue proves larger.
 _FIRST_TOKENS = 1_000_000.0
 _MOST_FRUITLESS = 3
+# More than a row's hold takes in Redis, before its tags.
+_HOLD_BYTES = 1500
 
 
 class BatchRoute:
@@ -39,9 +42,7 @@ class BatchRoute:
         self.is_open = is_wanted
         for job in shop.book.jobs():
             if shop.worklist.servers.matches(job.server):
-                shop.book.weigh(job)
-                mark_rows(shop.worklist, [row.key for row in shop.book.rows(job)], add=IN_JOB)
-                self._begin(job)
+                self._inherit(job)
             else:
                 say(f"A batch job at {job.server} is left as it is, for a run on that server to collect.")
         self._check_offered()
@@ -74,15 +75,47 @@ class BatchRoute:
         is_busy = any(life.job.stage != "running" or life.job.is_short_of_money for life in open_jobs)
         if not self.is_open or is_resting or is_busy or len(open_jobs) >= _MOST_JOBS:
             return
+        store = shop.app.limiter.store
+        # Holds stay for hours, so they must leave Redis room for calls, and for settling them.
+        hold_bytes = _HOLD_BYTES + 2 * len(str(shop.source.common.tags))
+        fitting = int(redis_memory(store, sampled_keys=0).room_bytes(TIGHT) / hold_bytes)
+        if fitting < min(rows, FEWEST_ROWS):
+            self._room_tokens, self._rest_until = 0, time.monotonic() + shop.outlook.margins.poll_s
+            self._say("Redis is short of memory, so further batch jobs wait; raise maxmemory to have more at once.")
+            return
         plain = wire_request(shop.app.settings, shop.source.model, Row(0, None, "", 0, "-", shop.source.config))
-        job = JobEntry(f"tokenpace-{secrets.token_hex(12)}", shop.worklist.servers.current, plain.api_version)
+        label = f"tokenpace-{secrets.token_hex(12)}"
+        job = JobEntry(label, shop.worklist.servers.current, plain.api_version, begun_at=store.now())
         shop.book.save(job)
         tokens = max(self._job_tokens, queued_tokens / _LEAST_JOBS)
-        self._begin(job, partial(self._drafter.fill, most_rows=min(rows, self._job_rows), most_tokens=tokens))
+        self._begin(job, partial(self._drafter.fill, most_rows=min(rows, self._job_rows, fitting), most_tokens=tokens))
 
-    def _begin(self, job: JobEntry, fill: Callable[..., Steps] | None = None) -> None:
+    def end_erased(self) -> set[str]:
+        """Cancel the jobs whose customers were erased while no run was alive, and name those customers."""
+        customers = set()
+        for life in self.with_rows:
+            # Some of the first may have been settled just before a kill.
+            holds = [row.hold for row in self._shop.book.rows(life.job)[-1:]]
+            if holds and self._shop.app.limiter.ledger.is_disowned(holds[0].id):
+                customers.add(holds[0].customer)
+                life.is_erased = True
+                life.cancel()
+        return customers
+
+    def _inherit(self, job: JobEntry) -> None:
+        shop, rows = self._shop, self._shop.book.rows(job)
+        shop.book.weigh(job)
+        mark_rows(shop.worklist, [row.key for row in rows], add=IN_JOB)
+        shop.strays.update(row.key for row in rows if not shop.worklist.is_left(row.key))
+        life = self._begin(job)
+        if 2 * sum(shop.worklist.has_use_for(row.key, row.fingerprint) for row in rows) < len(rows):
+            life.cancel()
+            self._say("Batch jobs are cancelled where most of their rows have changed or left the input.")
+
+    def _begin(self, job: JobEntry, fill: Callable[..., Steps] | None = None) -> JobLife:
         life = JobLife(self._shop, job, partial(self._hear, job))
         self._lives[life] = life.steps(fill)
+        return life
 
     def _check_offered(self) -> None:
         if why := without_jobs(self._shop.app.settings, self._shop.source.model):

@@ -47,6 +47,8 @@ class JobLife:
         self._give_up_at = math.inf
         # The run is about to end, so a job that could not be found is looked for one last time.
         self.is_last_look = False
+        # Its customer was erased, so its answers are paid for but not kept.
+        self.is_erased = False
 
     @property
     def is_cancelled(self) -> bool:
@@ -110,9 +112,10 @@ class JobLife:
     def _find(self) -> Steps:
         """Nothing says how soon a new job is listed, so it is looked for more than once."""
         job = self.job
-        until = (job.asked_at or 0) + min(2 * self._margins.step_s, _LONGEST_SEARCH_S)
+        searched_s = max(time.time() - (job.asked_at or 0), 0)
+        until = time.monotonic() + min(2 * self._margins.step_s, _LONGEST_SEARCH_S) - searched_s
         while True:
-            is_last = time.time() >= until
+            is_last = time.monotonic() >= until
             job.name = yield from self._insist(self._provider.find, job.label)
             if job.name:
                 job.stage = "running"
@@ -141,7 +144,8 @@ class JobLife:
                 yield from self._insist(self._download, file, unless=(400, 403, 404))
                 file.seek(0)
                 answers = yield from self._collect(file)
-        self._tell("answered" if answers else "fruitless", status.state)
+        if answers or not self.is_cancelled:
+            self._tell("answered" if answers else "fruitless", status.state)
         yield from self._end_unanswered(answers)
 
     def _download(self, file: IO[bytes]) -> None:
@@ -167,7 +171,7 @@ class JobLife:
                 else:
                     result = settle_line(shop.app.limiter.gates, row.hold, self._form(row), row.tokens, response)
                     ended.append((row.note(job.server), answer_fields(result)))
-            shop.collector.write(ended)
+            shop.collector.write([] if self.is_erased else ended)
             shop.release([row.hold.id for row in failed])
             mark_rows(shop.worklist, [row.key for row in failed], add=NO_BATCH)
             shop.take_out(job, done)

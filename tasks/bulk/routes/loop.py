@@ -1,11 +1,10 @@
 """The loop of a run with a deadline, which decides at each turn where rows go and which jobs must give theirs back."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 
-from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.tasks.broker.memory import RedisFull
 from tokenpace.tasks.bulk.job import BulkError
 from tokenpace.tasks.bulk.routes.calls import (
     NO_BATCH,
@@ -30,7 +29,14 @@ _CLEANING_S = 10.0
 
 class RoutedLoop(Loop):
     def __init__(
-        self, shop: Workshop, remote: Remote, flex: FlexRoute, savings: Savings, say: Callable[[str], object]
+        self,
+        shop: Workshop,
+        remote: Remote,
+        flex: FlexRoute,
+        savings: Savings,
+        say: Callable[[str], object],
+        *,
+        has_deadline: bool,
     ) -> None:
         parts = shop.worklist, shop.journal, remote, shop.collector
         self._routed = RoutedFeeder(*parts, shop.ceiling, outlook=shop.outlook, flex=flex, unsent=self._unsent)
@@ -38,9 +44,11 @@ class RoutedLoop(Loop):
         self._shop, self._outlook, self._flex, self._savings = shop, shop.outlook, flex, savings
         self._said: set[str] = set()
         self._display = say
-        self._has_deadline = flex.is_wanted
+        self._has_deadline = has_deadline
+        if has_deadline and not flex.is_wanted:
+            self._say("There will be no flex calls: Provisioned Throughput is paid for already.")
         self._batch = BatchRoute(shop, self._say, is_wanted=self._has_deadline)
-        self._begun_at = min([time.time(), *(life.job.begun_at for life in self._batch.lives)])
+        self._begun_at = min([math.inf, *(life.job.begun_at for life in self._batch.lives)])
         self._audit_s = min(self._audit_s, 2 * self._outlook.margins.poll_s)
         self._look_at, self._leave_at = 0.0, math.inf
         # Since when rows go at the standard price.
@@ -70,9 +78,11 @@ class RoutedLoop(Loop):
             jobs_to_clean=len(self._batch.lives) - len(self._batch.with_rows),
         )
 
-    def run(self, stop: threading.Event, report: Callable[[RedisUnavailable | None], object]) -> None:
+    def prepare(self) -> None:
+        self._begun_at = min(self._begun_at, self._shop.app.limiter.store.now())
+        for customer in self._batch.end_erased():
+            self._journal.note_erasure(customer)
         self._look()
-        super().run(stop, report)
 
     def _goes_on(self) -> bool:
         # Jobs need no process, so an interrupted run leaves those that the provider has.
@@ -98,8 +108,12 @@ class RoutedLoop(Loop):
         if ceiling := self._shop.ceiling:
             book = self._shop.book
             ceiling.in_jobs = Reserve(book.load.likely_usd + book.lost_usd, book.load.largest_usd + book.lost_usd)
+        full = None
         try:
             has_more = super()._turn()
+        except RedisFull as error:
+            # Only new rows must wait. Jobs that end make room.
+            full, has_more = error, False
         except BulkError:
             # An erased customer's jobs must still be cancelled, and their files deleted.
             if not self._check_erased():
@@ -107,7 +121,10 @@ class RoutedLoop(Loop):
             has_more = True
         self._cancel_jobs()
         self._offer_job()
-        return self._batch.tend() | has_more
+        has_more |= self._batch.tend()
+        if full and not has_more:
+            raise full
+        return has_more
 
     def _look(self) -> None:
         outlook, is_first = self._outlook, not self._look_at
@@ -163,7 +180,7 @@ class RoutedLoop(Loop):
         rows = self._unsent() - kept
         # While flex may still take rows or give them back, a few are not worth a job.
         fewest = FEWEST_ROWS if kept or flex_notes(self._journal) else 1
-        if not self.stopped and outlook.left_s > 3 * outlook.margins.step_s and rows >= fewest:
+        if not (self.stopped or outlook.is_held) and outlook.left_s > 3 * outlook.margins.step_s and rows >= fewest:
             self._batch.offer(rows)
 
     def _cancel_jobs(self) -> None:
@@ -171,12 +188,13 @@ class RoutedLoop(Loop):
         outlook, step_s, loads = self._outlook, self._outlook.margins.step_s, self._shop.book.loads
         lives = self._batch.with_rows
         for life in lives:
-            if self._is_erased or (self.stopped and life.job.stage == "drafting"):
+            life.is_erased |= self._is_erased
+            if life.is_erased or (self.stopped and life.job.stage == "drafting"):
                 life.cancel()
         kept = [life for life in lives if not life.is_cancelled]
         if not kept or outlook.slack_s > 1.5 * step_s or self.stopped == "interrupted":
             return
-        for_calls = self._worklist.left - sum(loads[life.job.label].rows for life in kept)
+        for_calls = self._worklist.left + len(self._shop.strays) - sum(loads[life.job.label].rows for life in kept)
         needs_money = self._routed.is_capped or any(life.job.is_short_of_money for life in kept)
         if outlook.time_for(for_calls) < 1.5 * step_s or needs_money or self.stopped:
             min(reversed(kept), key=lambda life: life.progress).cancel()
@@ -184,13 +202,16 @@ class RoutedLoop(Loop):
 
     def _check_erased(self) -> bool:
         customer = self._remote.customer
-        if customer and not self._is_erased and self._shop.app.limiter.ledger.was_erased(customer, self._begun_at):
+        if not customer or self._is_erased:
+            return self._is_erased
+        if self._journal.has_erased(customer) or self._shop.app.limiter.ledger.was_erased(customer, self._begun_at):
             self._journal.note_erasure(customer)
             self._is_erased, self.stopped = True, "interrupted"
         return self._is_erased
 
     def _unsent(self) -> int:
-        return int(self._worklist.left - self._shop.book.load.rows - len(self._journal.notes))
+        in_jobs = self._shop.book.load.rows - len(self._shop.strays)
+        return int(self._worklist.left - in_jobs - len(self._journal.notes))
 
     def _say(self, text: str) -> None:
         if text not in self._said:

@@ -8,3 +8,8 @@ def without_jobs(settings: Settings, model: str) -> str | None:
     if settings.gemini.backend == "vertex":
         return "Vertex uses flex only"
     return None if settings.models[model].on_gemini else "they go to [gemini], which does not serve this model"
+
+
+def has_flex(settings: Settings, model: str) -> bool:
+    """Provisioned Throughput is paid for already, and has no cheaper tier."""
+    return any(settings.endpoint(label).request_type != "dedicated" for label in settings.endpoints_of(model))

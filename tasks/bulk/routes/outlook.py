@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from tokenpace.gemini.sizing import request_features
+from tokenpace.limiter.clock import ticks_us
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.estimators import Features
 from tokenpace.limiter.pacer import PacerControl, PacerView
@@ -32,7 +33,9 @@ class Outlook:
 
     def __init__(self, app: App, model: str, worklist: Worklist, margins: Margins, due_at: float) -> None:
         self._app, self._model, self._worklist = app, model, worklist
-        self.margins, self.due_at = margins, due_at
+        self.margins = margins
+        # Only the journal needs a date. From here on, no step of this machine's clock moves the deadline.
+        self._due_us = ticks_us() + min(due_at - time.time(), margins.span_s) * 1e6
         self._sample: list[Features] = []
         self._sample_bytes, self._output_max = 0, 0.0
         # When each recent flex or standard call was collected, and the quota that it used.
@@ -42,10 +45,12 @@ class Outlook:
         self._row_s = self._latency_s = 0.0
         self.mean_output, self.threads = _GUESSED_OUTPUT, app.settings.worker.concurrency
         self.shortfall: str | None = None
+        # An operator has paused the model, which is meant to stop its spending by every route.
+        self.is_held = False
 
     @property
     def left_s(self) -> float:
-        return self.due_at - time.time()
+        return (self._due_us - ticks_us()) / 1e6
 
     @property
     def spare_s(self) -> float:
@@ -85,6 +90,7 @@ class Outlook:
         app, model, rows = self._app, self._model, max(self._worklist.left, 1)
         workers = app.flows.census().workers
         view = PacerControl(app.limiter.store, app.settings).combined(model, by_file=not workers)
+        self.is_held = view.paused_for == "operator"
         seen = self._generated / self._answers if self._answers else view.mean_output
         self.mean_output = min(_GUESSED_OUTPUT if seen is None else seen, self._output_max)
         sampled = sum(app.limiter.inputs.estimate(model, features).tokens for features in self._sample)

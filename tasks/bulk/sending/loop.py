@@ -37,6 +37,9 @@ class Loop:
         """Only a run with a deadline has any."""
         return None
 
+    def prepare(self) -> None:
+        """Once Redis can be reached, and before `run`. It may find that the run has to stop."""
+
     def run(self, stop: threading.Event, report: Callable[[RedisUnavailable | None], object]) -> None:
         # What an earlier run queued may since have changed or left the input, or exceed a lower maximum cost.
         self._recall()
