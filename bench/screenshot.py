@@ -42,6 +42,12 @@ _QUIET_BROWSER = [
 @contextmanager
 def flower(env: dict[str, str], folder: Path, *options: str) -> Iterator[str]:
     """`tokenpace flower` on a free loopback port. Yields the quota page's address."""
+    with flower_process(env, folder, *options) as (url, _):
+        yield url
+
+
+@contextmanager
+def flower_process(env: dict[str, str], folder: Path, *options: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     command = [Path(sys.executable).with_name("tokenpace"), "flower", "--port", "0", *options]
     with (
         (folder / "flower.log").open("w") as log,
@@ -50,7 +56,7 @@ def flower(env: dict[str, str], folder: Path, *options: str) -> Iterator[str]:
         try:
             if not (line := process.stdout.readline()):
                 raise RuntimeError(f"Flower ended at start-up:\n{Path(log.name).read_text()}")
-            yield line.split()[-1]
+            yield line.split()[-1], process
             process.terminate()
             process.wait(20)
         finally:

@@ -6,14 +6,13 @@ from functools import partial
 
 from tokenpace.gemini.attempt import Attempt, Conclusion
 from tokenpace.gemini.direct import DirectCall, finish
-from tokenpace.gemini.errors import ProviderError
 from tokenpace.gemini.refusals import Failure
 from tokenpace.gemini.reply import Received, Reply
 from tokenpace.gemini.request import Json
 from tokenpace.gemini.routing.itinerary import Itinerary
 from tokenpace.limiter.admission import Admission, Outcome
 from tokenpace.limiter.admission.waiting import wait_in_coroutine, wait_in_thread
-from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
+from tokenpace.limiter.errors import RedisUnavailable
 
 
 class RawAttempt(Attempt):
@@ -111,5 +110,4 @@ class GatedRequest:
 
 def _error(reply: Reply, failure: Failure, attempts: int) -> Exception:
     """Code that was written for the SDK expects its errors."""
-    error = InvalidRequest if failure.then == "invalid" else ProviderError
-    return reply.error or error(failure.message, kind=failure.kind, status=failure.status, attempts=attempts)
+    return reply.error or failure.error(attempts)

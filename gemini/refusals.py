@@ -3,7 +3,9 @@
 import re
 from typing import Any, Literal, NamedTuple
 
+from tokenpace.gemini.errors import ProviderError
 from tokenpace.gemini.request import listed, read
+from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import Pushback
 
 # A per-minute quota cannot need longer, whatever the reply says.
@@ -25,6 +27,11 @@ class Failure(NamedTuple):
     def may_pass(self) -> bool:
         """Whether another try could go better."""
         return self.then in ("wait", "retry")
+
+    def error(self, attempts: int) -> InvalidRequest | ProviderError:
+        """For a call that fails for good."""
+        error = InvalidRequest if self.then == "invalid" else ProviderError
+        return error(self.message, kind=self.kind, status=self.status, attempts=attempts)
 
 
 def pause(kind: str, message: str, status: int | None = None, gap_s: float = _PROBE_S) -> Failure:

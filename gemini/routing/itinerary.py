@@ -23,6 +23,7 @@ from tokenpace.gemini.sizing import request_features
 from tokenpace.limiter.admission import Admission
 from tokenpace.limiter.admission.waiting import Waiting
 from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.pacer.booking import lane_rank
 
 # A waiting call looks at its other routes this often, and leaves a route on which even the first in line waits so long.
@@ -213,6 +214,10 @@ class _Leg(Guide):
         pushback = decision.failure.pushback
         if lacks_model or (may_pass and not (pushback and pushback.blame == "kind")):
             route.failed(failure.kind, is_certain=lacks_model or failure.kind == "unreachable")
+        if lacks_model:
+            # Nothing else would show it: the pacer is not slowed, and the call may yet be answered elsewhere.
+            cause = "not_found" if failure.status == 404 else failure.kind
+            Failures(route.site.gates.store).note_route_fault(route.name, cause)
         tries = decision.tries._replace(failed_on=sorted({*self._tries.failed_on, route.name}))
         # Regions and models differ in what they take. A call must not fail for having been moved to this one.
         is_rejected = is_not_found or (failure.then == "invalid" and not itinerary.prefers(route))

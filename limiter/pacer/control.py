@@ -10,7 +10,7 @@ from tokenpace.limiter.pacer.quota import check_model, file_limits, quota_of
 from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store
 
-_CONTROL, _VIEW, _HISTORY = (Script(__file__, name) for name in ("control", "view", "history"))
+_CONTROL, _VIEW, _HISTORY, _WINDOWS = (Script(__file__, name) for name in ("control", "view", "history", "windows"))
 
 # This matches history_add in lua/lib/pacer_meter.lua.
 HISTORY_STEP_S = 10
@@ -64,6 +64,19 @@ class HistoryPoint:
     refused: int
     cost_usd: float
     unpriced: int
+
+
+@dataclass(frozen=True)
+class GuardWindows:
+    """What the guards have counted in about the last window, as (when, amount), oldest first.
+
+    It is finer than the history, but has the calls in flight at their cautious size.
+    """
+
+    tokens: tuple[tuple[float, int], ...] = ()
+    calls: tuple[tuple[float, int], ...] = ()
+    # When the limits in force last changed.
+    changed_at: float = 0.0
 
 
 class PacerControl:
@@ -121,19 +134,7 @@ class PacerControl:
                 view = replace(view, tpm=table.tpm, rpm=table.rpm, rpd=table.rpd, window_s=table.window)
                 view = replace(view, spend_per_10m=spend and spend / 1e9)
             views.append(view)
-        first, *others = [view for view in views if not view.paused_for] or views[:1]
-        for other in others:
-            scale = first.window_s / other.window_s
-            first = replace(
-                first,
-                tpm=first.tpm + round(other.tpm * scale),
-                rpm=first.rpm and other.rpm and first.rpm + round(other.rpm * scale),
-                rpd=first.rpd and other.rpd and first.rpd + other.rpd,
-                spend_per_10m=first.spend_per_10m and other.spend_per_10m and first.spend_per_10m + other.spend_per_10m,
-                window_tokens=first.window_tokens + round(other.window_tokens * scale),
-                calls_today=first.calls_today + other.calls_today,
-            )
-        return first
+        return summed([view for view in views if not view.paused_for] or views[:1])
 
     def history(self, model: str, span_s: int = 3600) -> list[HistoryPoint]:
         """One point for each step of the last `span_s` (two hours are kept), oldest first. The last is unfinished."""
@@ -153,6 +154,17 @@ class PacerControl:
             )
             for step in range((now - span_s) // HISTORY_STEP_S + 1, now // HISTORY_STEP_S + 1)
         ]
+
+    def windows(self, model: str) -> GuardWindows:
+        reply = self._store.run(Step(_WINDOWS, self._named(model), dict))
+
+        def counted(name: str) -> tuple[tuple[float, int], ...]:
+            meter = reply.get(name, {"buckets": []})
+            pairs = zip(meter["buckets"][::2], meter["buckets"][1::2], strict=True)
+            offset_s = self._store.clock.offset_s
+            return tuple(sorted((int(at) * meter["step_us"] / 1e6 - offset_s, int(amount)) for at, amount in pairs))
+
+        return GuardWindows(counted("tpm"), counted("rpm"), reply["changed_us"] / 1e6)
 
     def _everywhere(self, model: str) -> list["PacerControl"]:
         labels = self._settings.endpoints_of(check_model(self._settings, model))
@@ -174,6 +186,23 @@ class PacerControl:
     def _change(self, model: str, **change: Any) -> bool:
         args = self._named(model) | change
         return self._store.run(Step(_CONTROL, args, lambda reply: bool(reply["follows_file"])))
+
+
+def summed(views: list[PacerView]) -> PacerView:
+    """Several quotas as one, over the first's window."""
+    first, *others = views
+    for other in others:
+        scale = first.window_s / other.window_s
+        first = replace(
+            first,
+            tpm=first.tpm + round(other.tpm * scale),
+            rpm=first.rpm and other.rpm and first.rpm + round(other.rpm * scale),
+            rpd=first.rpd and other.rpd and first.rpd + other.rpd,
+            spend_per_10m=first.spend_per_10m and other.spend_per_10m and first.spend_per_10m + other.spend_per_10m,
+            window_tokens=first.window_tokens + round(other.window_tokens * scale),
+            calls_today=first.calls_today + other.calls_today,
+        )
+    return first
 
 
 def _parse_view(reply: LuaTable) -> PacerView:

@@ -22,7 +22,7 @@ from tokenpace.tasks.bulk.routes import jobs
 from tokenpace.tasks.bulk.routes.book import JobBook
 from tokenpace.tasks.bulk.routes.calls import FlexRoute, RoutedFeeder
 from tokenpace.tasks.bulk.routes.margins import Margins
-from tokenpace.tasks.bulk.routes.outlook import Outlook
+from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.sending import loop
 from tokenpace.tasks.bulk.sending.display import progress_line
 from tokenpace.tasks.bulk.sending.remote import Remote
@@ -313,11 +313,11 @@ def test_no_job_is_begun_while_an_operator_has_paused_the_model(fleet, files, pr
 
 def test_a_step_of_this_machines_clock_does_not_move_the_deadline(fleet, monkeypatch):
     now = time.time()
-    outlook = Outlook(fleet.app, "m", None, Margins(600, 60), now + 600)
+    timetable = Timetable(fleet.app, "m", None, Margins(600, 60), now + 600)
     for step_s in (3600, -3600):
         with monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda step_s=step_s: now + step_s)
-            assert 0 < outlook.left_s <= 600
+            assert 0 < timetable.left_s <= 600
 
 
 def test_jobs_take_no_more_holds_than_redis_has_room_for(fleet, files, provider, monkeypatch):

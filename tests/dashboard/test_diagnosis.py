@@ -5,8 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
+from tokenpace.limiter.pacer.control import GuardWindows
 from tokenpace.tasks.broker import Census, WorkerReport
+from tokenpace.workers.dashboard.causes import BudgetRefusal
 from tokenpace.workers.dashboard.diagnosis import Diagnosis
+from tokenpace.workers.dashboard.load import measure
 
 # Ten calls a second fill the quota, and each takes eight seconds: 80 are in flight.
 VIEW = PacerView(
@@ -22,13 +25,15 @@ def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500,
     workers = [WorkerReport("w", threads, waiting + blocked + calling + other, *stages)] if threads else []
     calls = round(100 * load)
     history = [HistoryPoint(at, 1000 * calls, calls, 0, calls / 1000, 0) for at in range(0, 3600, 10)]
+    view = replace(VIEW, at=3599.9, **view)
     return Diagnosis(
         "m",
         3599.9,
-        replace(VIEW, **view),
+        view,
         history,
         Census({"m": queued}, 0, delayed, 0, workers),
-        list(refused),
+        measure(view, history, GuardWindows()).share,
+        [BudgetRefusal(customer, "m", "limit") for customer in refused],
         unserved_s,
     )
 
@@ -54,6 +59,8 @@ def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500,
         ({"paused_for": "daily", "resumes_in_s": 5 * 3600}, "daily_quota", "5 h"),
         ({"paused_for": "operator", "pause_detail": "audit"}, "paused", "audit"),
         ({"paused_for": "credentials", "resumes_in_s": 4}, "paused", "rejects the credentials"),
+        ({"paused_for": "credentials", "resumes_in_s": 49}, "paused", "“tokenpace resume m” tries at once"),
+        ({"waiting": 30, "calling": 60, "load": 0.8, "bound_by": "tpm"}, "arriving", "only 80% of the quota"),
         ({"blocked": 1, "calling": 2, "load": 0.02, "bound_by": "tpm"}, "budget_wait", "other holds"),
         ({"waiting": 3, "load": 0, "refused": ["ada"]}, "budget_refused", "“ada”"),
         ({"threads": 0}, "no_worker", "No worker is listening"),
@@ -99,3 +106,41 @@ def test_time_to_drain_follows_what_limits():
 @given(st.integers(0, 10**9), st.integers(0, 80))
 def test_threads_wanted_stop_at_the_work_and_at_the_quota(queued, calling):
     assert diagnose(queued=queued, calling=calling).threads_wanted(cold=500) == min(queued + calling, 101)
+
+
+@given(st.floats(0, 1.2), st.sampled_from(["tpm", "rpm"]), st.integers(0, 50), st.integers(0, 6000))
+def test_a_quota_that_is_not_full_is_never_called_the_limit(load, bound_by, waiting, queued):
+    reason = diagnose(queued, waiting, calling=40, load=load, bound_by=bound_by, rpm=600).limit.reason
+    is_held_back = bool(waiting or queued)
+    assert (reason in ("token_quota", "request_quota")) == (is_held_back and round(100 * load) >= 85)
+
+
+def load_at(now, *runs, tpm=600_000, changed_at=0.0):
+    """Each run is (from, to, tokens a second), in calls of 1,000 tokens."""
+    sent = [
+        (start + n * 1000 / rate, 1000) for start, end, rate in runs for n in range(int((end - start) * rate / 1000))
+    ]
+    window = tuple(call for call in sent if call[0] > now - 60)
+    history = [
+        HistoryPoint(step, sum(tokens for at, tokens in sent if step <= at < step + 10), 0, 0, 0, 0)
+        for step in range(800, int(now) + 1, 10)
+    ]
+    view = replace(VIEW, at=now, tpm=tpm, bound_by="tpm", window_tokens=1000 * len(window))
+    return measure(view, history, GuardWindows(window, changed_at=changed_at))
+
+
+@pytest.mark.parametrize("age_s", [1, 2, 9, 25, 59, 65, 130])
+def test_the_quota_used_follows_a_start_or_a_change_at_once(age_s):
+    start, now = 1007, 1007 + age_s
+    assert load_at(now, (start, now, 9900)).share == pytest.approx(0.99, abs=0.1 / age_s + 0.01)
+    assert load_at(now, (start - 50, start - 20, 9900), (start, now, 9900)).share > 0.89
+    raised = load_at(now, (880, start, 2000), (start, now, 9900), changed_at=start)
+    assert raised.share > 0.89
+    assert raised.tokens_per_minute <= 600_000
+    half = load_at(now, (start, now, 5000))
+    assert half.share == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_lowered_quota_is_full_and_no_more():
+    load = load_at(1015, (880, 1007, 9900), tpm=120_000, changed_at=1007)
+    assert (load.share, load.is_overfull, load.tokens_per_minute) == (1, True, 0)

@@ -146,8 +146,20 @@ def test_a_call_with_an_unknown_outcome_is_listed(stack):
 
 
 def test_the_page_needs_the_login(stack):
-    for path in ("tokenpace", "tokenpace/live", "broker", "api/queues/length"):
+    for path in ("tokenpace", "tokenpace/live", "tokenpace/customer?id=lin", "task/x", "broker", "api/queues/length"):
         assert stack.http.get(path, auth=None).status_code == 401
+    assert stack.http.post("api/task/revoke/x", auth=None).status_code == 401
+    assert stack.http.post("api/task/revoke/x", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+
+
+def test_near_misses_of_the_address_lead_to_the_page(stack):
+    for url in (f"{stack.url}/", stack.url.removesuffix("/tokenpace")):
+        assert stack.http.get(url, follow_redirects=True).url == stack.url
+
+
+def test_a_control_with_no_effect_does_not_report_success(stack):
+    for path in ("task/rate-limit/tokenpace.infer", "task/timeout/tokenpace.infer", "worker/pool/grow/w0@test"):
+        assert "no effect" in stack.http.post(f"api/{path}").text
 
 
 def test_a_frozen_redis_is_reported_and_freezes_nothing(stack):

@@ -5,8 +5,9 @@ from typer.testing import CliRunner
 
 from tokenpace.cli.main import app
 from tokenpace.cli.stack import embedded_redis
+from tokenpace.cli.stack.processes import page_address
 from tokenpace.config import ConfigError
-from tokenpace.workers.dashboard.flower_internals import configure
+from tokenpace.workers.dashboard.flower_options import configure
 from tokenpace.workers.dashboard.task_list import ListedTask
 
 
@@ -28,6 +29,15 @@ def test_defaults_are_loopback_and_bounded_and_yield_to_flowers_variables(monkey
         7,
         True,
     )
+
+
+@pytest.mark.parametrize("way", ["variable", "file"])
+def test_the_address_that_up_prints_has_flowers_prefix(way, tmp_path, monkeypatch):
+    if way == "variable":
+        monkeypatch.setenv("FLOWER_URL_PREFIX", "/flower/")
+    else:
+        (tmp_path / "flowerconfig.py").write_text("url_prefix = 'flower'")
+    assert page_address(5555) == "http://127.0.0.1:5555/flower/tokenpace"
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", ""])

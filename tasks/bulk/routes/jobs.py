@@ -80,7 +80,7 @@ class BatchRoute:
         hold_bytes = _HOLD_BYTES + 2 * len(str(shop.source.common.tags))
         fitting = int(redis_memory(store, sampled_keys=0).room_bytes(TIGHT) / hold_bytes)
         if fitting < min(rows, FEWEST_ROWS):
-            self._room_tokens, self._rest_until = 0, time.monotonic() + shop.outlook.margins.poll_s
+            self._room_tokens, self._rest_until = 0, time.monotonic() + shop.timetable.margins.poll_s
             self._say("Redis is short of memory, so further batch jobs wait; raise maxmemory to have more at once.")
             return
         plain = wire_request(shop.app.settings, shop.source.model, Row(0, None, "", 0, "-", shop.source.config))
@@ -129,7 +129,7 @@ class BatchRoute:
                 self._close(f"The run goes on without batch jobs, which this process must send itself: {error}.")
 
     def _hear(self, job: JobEntry, verdict: Verdict, detail: str) -> None:
-        book, step_s = self._shop.book, self._shop.outlook.margins.step_s
+        book, step_s = self._shop.book, self._shop.timetable.margins.step_s
         if verdict == "not_offered":
             self._close(f"The provider takes no batch jobs ({detail}), so the run goes on without them.")
         elif verdict == "answered":
