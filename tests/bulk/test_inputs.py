@@ -132,6 +132,25 @@ def test_a_row_with_an_unquoted_delimiter_is_not_cut_short(tmp_path):
     assert problems[1].startswith("line 3: a quote")
 
 
+@pytest.mark.parametrize(
+    ("table", "sent", "bad_lines"),
+    [
+        ("id,text\n1,cut\nin two\n2,whole\n", ["whole"], [2, 3]),
+        ("id,text,note\n1,cut\n\nin\nthree,x\n2,whole\n", ["whole"], [2, 4, 5]),
+        ("name,text\nAda,whole\nBob,cut\nin two\n", ["whole"], [3, 4]),
+        ("id,text,note\n1,whole,cut\nin two\n", ["whole"], [3]),
+        ("id,text,note\n1,a\n2,b\n3,c,x\n4\n", ["a", "b", "c"], [5]),
+        ("text,label\ngood\nVery bad,no\n", ["good", "Very bad"], []),
+        ("name,text,note\nAda,a\nBob Lee,b\nCy\n", ["a", "b"], [4]),
+        ("id,text\n1,whole\n\nExported today\n", ["whole"], [4]),
+    ],
+)
+def test_a_row_cut_by_a_line_break_is_not_sent_but_one_without_its_last_cells_is(tmp_path, table, sent, bad_lines):
+    rows, problems = read(tmp_path / "in.csv", table, template="{text}")
+    assert [row.contents for row in rows.values()] == sent
+    assert [problem.partition(":")[0] for problem in problems] == [f"line {line}" for line in bad_lines]
+
+
 def test_templates_keep_json_and_never_read_values():
     template = Template('Reply as {"a": {"b": 1}} or {} for {First name}, {{literal}}: { text }')
     assert template.fields == ["First name", "text"]

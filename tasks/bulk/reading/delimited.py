@@ -10,6 +10,7 @@ from typing import TextIO
 
 from tokenpace.tasks.bulk.columns import is_joined
 from tokenpace.tasks.bulk.job import BulkError
+from tokenpace.tasks.bulk.reading.breaks import with_breaks_marked
 from tokenpace.tasks.bulk.reading.decoding import open_text
 from tokenpace.tasks.bulk.reading.header import SEARCH_ROWS, Header, below, likeliest
 from tokenpace.tasks.bulk.reading.records import Reading, Record
@@ -50,6 +51,7 @@ def csv_records(path: Path, reading: Reading) -> Iterator[Record]:
     rows = _rows(path, header, reading)
     if is_joined(header.cells):
         rows = (row._replace(data=list(map(_unshielded, row.data))) for row in rows)
+    rows = with_breaks_marked(header, rows, reading)
     yield from below(header, rows, reading, f"put quotes around a value that contains {header.origin!r}")
 
 
