@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tokenpace.gemini.answer import answer_of
 from tokenpace.gemini.continuation import Hops, hops_to_continue, whole_charges, whole_reply
 from tokenpace.gemini.counting import CountLater, InputSize, Sizer
-from tokenpace.gemini.decision import Circumstances, Decision, Tries, decide
+from tokenpace.gemini.decision import Circumstances, Decision, Tries, decide, lost_cost, lost_in
 from tokenpace.gemini.health import Health
 from tokenpace.gemini.kinds import kind_of
 from tokenpace.gemini.options import CallOptions
@@ -158,8 +158,10 @@ class Attempt:
         level = logging.INFO if failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(level, "Task %s on %s: %s: %s", self._task_id, self.model, failure.kind, failure.message)
         if decision.charge == "arrived":
-            return Conclusion(self._arrived(reply), decision=decision)
+            outcome = self._arrived(reply)
+            return Conclusion(outcome, decision=decision.having_cost(outcome.cost_nano))
         outcome = self._guessed(tries) if decision.charge == "guess" else Outcome(was_sent=failure.cost != "unsent")
+        decision = decision.having_cost(outcome.cost_nano)
         return Conclusion(outcome._replace(pushback=failure.pushback, late_s=reply.late_s), decision=decision)
 
     def abandoned(self, reply: Reply) -> Outcome:
@@ -172,12 +174,14 @@ class Attempt:
         """For an earlier try at this request, whose process died after sending it."""
         failure = unknown("worker_lost", "the worker died during the call")
         decision = Decision(failure, "guess", tries._replace(losses=tries.losses + 1), 0.0 if can_repeat else None)
-        return Conclusion(self._guessed(tries), decision=decision)
+        outcome = self._guessed(tries)
+        return Conclusion(outcome, decision=decision.having_cost(outcome.cost_nano))
 
-    def cut_short(self, why: str) -> Json:
+    def cut_short(self, why: str, lost_nano: int = 0) -> Json:
         """The result of the earlier hops alone, which are paid for, when this one cannot be had."""
         assert self.earlier is not None
-        return self._result(self.earlier.as_reply(), self.earlier.charges) | {"cut_short": why}
+        charges = self.earlier.charges | lost_cost(lost_nano + lost_in(self.earlier.charges))
+        return self._result(self.earlier.as_reply(), charges) | {"cut_short": why}
 
     def unknown_outcome(self, output: float = 0) -> Outcome:
         """The charge for a call that may have been sent: its input, and this much output."""
@@ -272,6 +276,7 @@ class Attempt:
             "held": admission.hold.amount,
             "attempts": tries.attempts + tries.losses + 1,
             "hops": 1,
+            **lost_cost(tries.lost_nano),
         }
         return self._bought(outcome, reply, charges)
 

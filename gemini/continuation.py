@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tokenpace.gemini.counting import InputSize
+from tokenpace.gemini.decision import lost_cost, lost_in
 from tokenpace.gemini.decoding import carriable
 from tokenpace.gemini.reply import Reply, merged
 from tokenpace.gemini.request import MOST_HOPS, Json, WireRequest, listed, read
@@ -69,6 +70,7 @@ def whole_charges(earlier: Hops | None, last: Json) -> Json:
         "usage_estimated": before["usage_estimated"] or last["usage_estimated"],
         "cost_usd": None if None in costs else round(sum(costs), 9),
         **{name: before[name] + last[name] for name in ("unbilled_input", "estimated_input", "hops")},
+        **lost_cost(lost_in(before, last)),
     }
 
 

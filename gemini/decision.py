@@ -4,8 +4,8 @@ The blame goes to the smallest thing that explains the failure: the process, the
 """
 
 import random
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from tokenpace.gemini.kinds import CallKind
 from tokenpace.gemini.refusals import Failure
@@ -38,6 +38,18 @@ class Tries(NamedTuple):
     rejected_on: Sequence[str] = ()
     # The routes on which it must leave the flex tier.
     no_flex_on: Sequence[str] = ()
+    # What its failed tries were charged, in nano-USD.
+    lost_nano: int = 0
+
+
+def lost_cost(nano: float) -> dict[str, float]:
+    """The field of a result or an error that says what failed tries were charged, if they were."""
+    return {"lost_cost_usd": round(nano) / 1e9} if nano else {}
+
+
+def lost_in(*results: Mapping[str, Any]) -> int:
+    """The sum of that field, in nano-USD."""
+    return sum(round(result.get("lost_cost_usd", 0) * 1e9) for result in results)
 
 
 class Circumstances(NamedTuple):
@@ -71,6 +83,9 @@ class Decision(NamedTuple):
     tries: Tries
     # None if the call fails for good.
     retry_in_s: float | None
+
+    def having_cost(self, cost_nano: int | None) -> "Decision":
+        return self._replace(tries=self.tries._replace(lost_nano=self.tries.lost_nano + (cost_nano or 0)))
 
     def backoff_s(self) -> float:
         """Calls that failed together should not all come back together."""

@@ -17,7 +17,7 @@ from tokenpace.gemini.attempt import Attempt, Conclusion
 from tokenpace.gemini.caller import ComeBackLater, DirectCaller, GoElsewhere
 from tokenpace.gemini.continuation import Hops
 from tokenpace.gemini.counting import CountLater
-from tokenpace.gemini.decision import Tries
+from tokenpace.gemini.decision import Tries, lost_cost
 from tokenpace.gemini.direct import DirectCall, finish, send
 from tokenpace.gemini.request import Json
 from tokenpace.gemini.routing.deadline import Deadline, from_now
@@ -246,9 +246,10 @@ def ending_of(conclusion: Conclusion, attempt: Attempt) -> Ending | None:
     # A reader who has text beyond the earlier hops, or has left, is told of the failure instead.
     is_broken_stream = failure.then == "fail" and failure.kind in ("stream_broken", "reader_left", "worker_lost")
     if attempt.earlier is not None and not is_broken_stream:
-        return {"result": attempt.cut_short(failure.message)}
+        return {"result": attempt.cut_short(failure.message, decision.tries.lost_nano)}
     attempts = decision.tries.attempts + decision.tries.losses
-    fields = {"kind": failure.kind, "status": failure.status, "attempts": attempts}
+    fields: Json = {"kind": failure.kind, "status": failure.status, "attempts": attempts}
+    fields |= lost_cost(decision.tries.lost_nano)
     return {"invalid": failure.then == "invalid", "message": failure.message, "fields": fields}
 
 

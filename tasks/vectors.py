@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tokenpace.config import TokenpaceError
+from tokenpace.gemini.decision import lost_cost, lost_in
 from tokenpace.gemini.request import Json
 from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store
@@ -50,6 +51,7 @@ class PaidVectors:
             "requests": before["requests"] + 1,
             "dimensions": len(vectors[0]),
             "truncated": before["truncated"] + [first + index for index in bought["truncated"]],
+            **lost_cost(lost_in(before, bought)),
         }
         texts = {"vectors": json.dumps(vectors, separators=(",", ":")), "totals": json.dumps(self.totals)}
         return Step(_KEEP, {**self._kept, "first": first, "done": self.done, **texts}, ignore)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from tokenpace.gemini.decision import lost_cost, lost_in
 from tokenpace.limiter.pricing import context_window
 from tokenpace.tasks.bulk.verdicts import Line
 
@@ -24,11 +25,11 @@ def vector_fields(result: dict[str, Any], sizes: Sequence[int]) -> list[Line]:
     costs = [None] * len(sizes) if cost_usd is None else [nano / 1e9 for nano in shares(round(cost_usd * 1e9), sizes)]
     # The Developer API cuts a long text without a word. A row that may be that long goes alone, so its count tells.
     truncated = [0] if len(sizes) == 1 and tokens >= longest_input(model) else result["truncated"]
-    lines = []
+    lines, losses = [], shares(lost_in(result), sizes)
     for seat, (vector, share, cost) in enumerate(zip(result["embeddings"], shares(tokens, sizes), costs, strict=True)):
         usage = {"input": share, "cached": 0, "output": 0, "thinking": 0, "total": share}
         flags = {"truncated": seat in truncated, "usage_estimated": result["usage_estimated"]}
-        line = {"embedding": vector, "usage": usage, "cost_usd": cost, "model": model}
+        line = {"embedding": vector, "usage": usage, "cost_usd": cost, "model": model, **lost_cost(losses[seat])}
         lines.append(line | {name: True for name, applies in flags.items() if applies})
     return lines
 

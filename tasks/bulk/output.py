@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     fingerprint: str
     task_id: str
     failed: bool
-    # With the cost of the lines that it replaced.
+    # With the cost of its failed tries, and of the lines that it replaced.
     cost_usd: float
     # Output and thinking tokens, if there was an answer.
     generated: int | None
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
             line["fingerprint"] + "",
             line["task_id"] + "",
             "error" in line,
-            (line.get("cost_usd") or 0.0) + line.get("earlier_cost_usd", 0.0),
+            (line.get("cost_usd") or 0.0) + line.get("lost_cost_usd", 0.0) + line.get("earlier_cost_usd", 0.0),
             usage["output"] + usage["thinking"] if usage else None,
             usage["input"] if usage else None,
             line["line"] + 0 if "line" in line else None,

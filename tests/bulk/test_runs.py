@@ -126,6 +126,18 @@ def test_the_maximum_cost_holds_across_invocations(fleet, files, config):
     files.assert_answered(prompts)
 
 
+def test_the_maximum_cost_counts_a_try_whose_outcome_is_unknown(fleet, files):
+    prompts = files.write(files.prompts(1, "[[output=5]]"))
+    files.standin.fault("drop", marker=files.tag, times=1)
+    options = {"customer": files.tag, "config": {"max_output_tokens": 5}}
+    summary, line = bulk.run(files.job(**options), app=fleet.app), files.lines()["k0"]
+    charged = fleet.limiter.spend(files.tag).used_usd
+    assert summary.cost_usd == pytest.approx(charged) == line["cost_usd"] + line["lost_cost_usd"]
+    files.write(prompts | files.prompts(1, start=1))
+    assert bulk.forecast(files.job(**options), app=fleet.app).spent_usd == pytest.approx(charged)
+    assert bulk.run(files.job(max_cost=charged, **options), app=fleet.app).stopped == "max_cost"
+
+
 def test_a_spent_budget_stops_the_run_and_fails_no_row(fleet, files):
     prompts, before = files.write(files.prompts(120)), leftovers(fleet)
     job = files.job(customer="bea", config={"max_output_tokens": 60})

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from tokenpace.gemini.decision import lost_cost, lost_in
 from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.broker.backend import stored_error
 from tokenpace.tasks.broker.results import Meta
@@ -157,7 +158,7 @@ def _fields(meta: dict[str, Any], schema: Any) -> Line:
         return error_fields("revoked", "the task was revoked")
     name, message, fields = stored_error(meta)
     if name in ("InvalidRequest", "ProviderError"):
-        return error_fields(fields.get("kind", "invalid"), message)
+        return error_fields(fields.get("kind", "invalid"), message) | lost_cost(lost_in(fields))
     return error_fields("internal", f"the worker raised {name}; its log has the cause")
 
 
