@@ -15,7 +15,7 @@ class Prices(Section):
     input: NonNegative
     output: NonNegative
     cached: NonNegative | None = None
-    # USD per thousand searches. Unset, it is the price table's.
+    # USD per thousand searches. Unset, it is the price table's, or else that of similar models.
     search: NonNegative | None = None
 
 

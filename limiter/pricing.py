@@ -17,6 +17,8 @@ from tokenpace.limiter.usage import Usage
 _RELEASE = r"(-preview|-latest|[-@]\d{2,})*"
 # These pay one fee for a grounded prompt, however many searches it ran.
 _ONE_SEARCH_FEE = re.compile(r"gemini-[12]\.")
+# For a model with no search price: the fee that the table gives every other model of its kind, in nano-USD.
+_USUAL_PROMPT_FEE, _USUAL_QUERY_FEE = 35e6, 14e6
 # No setting bounds a call's searches, so a hold allows for a few.
 _SEARCHES_HELD = 3
 # The overshoot bound allows for this many.
@@ -126,9 +128,11 @@ class Pricer:
     def _search_nano(self, model: str, terms: Terms) -> float:
         if not terms.searches:
             return 0.0
+        pays_once = _ONE_SEARCH_FEE.search(model.lower())
         if (fee := self._search_overrides.get(model)) is None:
-            fee = max((rates.search for rates in self._listed(model)), default=0.0)
-        return fee if _ONE_SEARCH_FEE.search(model.lower()) else fee * terms.searches
+            listed = max((rates.search for rates in self._listed(model)), default=0.0)
+            fee = listed or (_USUAL_PROMPT_FEE if pays_once else _USUAL_QUERY_FEE)
+        return fee if pays_once else fee * terms.searches
 
     def _rates(self, model: str, input_tokens: int) -> _Rates | None:
         if model in self._overrides:

@@ -8,7 +8,7 @@ from genai_prices.data_snapshot import get_snapshot
 
 from tests.ledger.conftest import events
 from tokenpace.limiter import Usage
-from tokenpace.limiter.pricing import Terms
+from tokenpace.limiter.pricing import Pricer, Terms
 
 LITE = "gemini-3.5-flash-lite"
 
@@ -40,6 +40,17 @@ def test_service_tiers_agree_with_the_library_wherever_it_lists_them(limiter, ti
 def test_older_models_pay_one_search_fee_for_a_call(limiter):
     fees = [limiter.pricer.cost_nano(name, Usage(0), terms=Terms("priority", 4)) for name in ("gemini-2.5-flash", LITE)]
     assert fees == [35_000_000, 4 * 14_000_000]
+
+
+@pytest.mark.parametrize(("model", "peer"), [("my-tuned-model", LITE), ("gemini-2.5-custom", "gemini-2.5-flash")])
+def test_search_with_no_price_costs_what_it_does_on_similar_models(make_settings, model, peer):
+    def fees(name, **search):
+        pricer = Pricer(make_settings(models={model: {"tpm": 1000, "prices": {"input": 1, "output": 1, **search}}}))
+        terms = Terms(searches=3)
+        return pricer.cost_nano(name, Usage(0), terms=terms), pricer.tariff(name, 0, terms).input_nano
+
+    assert fees(model) == fees(peer) != (0, 0)
+    assert fees(model, search=0) == (0, 0)
 
 
 def test_a_name_that_only_starts_like_a_known_model_has_no_price(limiter):
