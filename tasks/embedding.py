@@ -20,6 +20,7 @@ from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker.erasure import customer_mark
+from tokenpace.tasks.broker.memory import WORKERS_WAIT, redis_memory
 from tokenpace.tasks.broker.record import HopsFound
 from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 from tokenpace.tasks.execution import DeliveredTry, deliver, ending_of
@@ -27,6 +28,10 @@ from tokenpace.tasks.vectors import PaidVectors, read_vectors, vectors_key
 
 # A result with more numbers than this, about 50 MB of JSON, leaves them where they are for `get()` to fetch.
 _MOST_IN_RESULT = 4_000_000
+# Another task cannot fetch them, so it gets them whole, up to a message of half what Redis takes in one value.
+_MOST_PASSED_ON = 16_000_000
+# For each number: the result, the next task's message, and the commands that store them.
+_PASSING_BYTES = 60
 
 
 class Purchase:
@@ -80,6 +85,14 @@ class Purchase:
             "embeddings": retry_while_away(lambda: read_vectors(self._store, self.paid.task, summary["count"]))
         }
 
+    def check_room_to_pass_on(self, numbers: int) -> None:
+        room_bytes = retry_while_away(lambda: redis_memory(self._store)).room_bytes(WORKERS_WAIT)
+        if numbers > min(_MOST_PASSED_ON, room_bytes / _PASSING_BYTES):
+            raise InvalidRequest(
+                f"the vectors have {numbers:,} numbers, too many to pass through Redis to another task; they are kept, "
+                "so send the same call alone and get() them, or split the inputs among several calls"
+            )
+
     @contextmanager
     def keeping_what_is_paid(self) -> Iterator[None]:
         self.paid.resume()
@@ -121,8 +134,11 @@ class DeliveredEmbed(DeliveredTry):
                     summary = self._buy_next(purchase)
                 except HopsFound:
                     purchase.paid.resume()
-        if self._record.is_erased or summary["count"] * summary["dimensions"] > _MOST_IN_RESULT:
-            return summary
+            numbers = summary["count"] * summary["dimensions"]
+            if self._record.is_erased or (numbers > _MOST_IN_RESULT and not self._delivery.has_next):
+                return summary
+            if numbers > _MOST_IN_RESULT:
+                purchase.check_room_to_pass_on(numbers)
         result = purchase.with_vectors(summary)
         self._delivery.on_ack = self._record.close_step(vectors_key(self._gates.store, self._record.task))
         return result

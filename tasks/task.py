@@ -135,6 +135,7 @@ class InferTask(Task):  # type: ignore[misc]
 
     def _try_once(self, arguments: InferArguments, inbox: Inbox, delivery: Delivery) -> dict[str, Any]:
         delivery.begun = True
+        delivery.has_next = bool(self.request.chain or self.request.callbacks or self.request.chord)
         sent = self.request.headers = self.request.headers or {}
         if headers.REQUEST not in sent:
             sent[headers.REQUEST] = sent.get(headers.LINK) or arguments.fingerprint(self.app.settings.gemini.name)

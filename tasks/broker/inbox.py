@@ -49,6 +49,8 @@ class Delivery:
     called_at: float | None = None
     # Of an `infer` task. They are kept from Celery, which would hold two more copies.
     arguments: tuple[list[Any], dict[str, Any]] | None = None
+    # Celery will give its result to another task.
+    has_next: bool = False
     # Set once Celery has made a request of the message.
     is_cancelled: Callable[[], bool] = lambda: False
     announce_cancelled: Callable[[], object] = lambda: None

@@ -5,7 +5,7 @@ import pytest
 from bench.servers import wait_for
 from tests.fleets import POLICY, ROOMY, billed, limited, sent, wait_until_idle
 from tokenpace.standin import vector_for
-from tokenpace.tasks import App, BudgetExceeded, InvalidRequest
+from tokenpace.tasks import App, BudgetExceeded, InvalidRequest, embedding
 
 MODEL = "gemini-embedding-2"
 MODELS = {"m": ROOMY, MODEL: {"tpm": 10**9}}
@@ -96,6 +96,35 @@ def test_a_result_too_large_to_store_whole_is_put_together_by_get(fleet):
     assert (len(vectors), vectors[-1]) == (1400, vector_for(inputs[-1], 3000))
     job.forget()
     assert not fleet.limiter.store.redis.exists(fleet.limiter.store.key("vectors", job.id))
+
+
+def test_the_next_task_of_a_chain_gets_large_vectors_whole_or_the_call_fails(fleet, monkeypatch):
+    """This process plays the worker, so that a few numbers can count as many."""
+    monkeypatch.setattr(embedding, "_MOST_IN_RESULT", 5)
+    monkeypatch.setattr(embedding, "_MOST_PASSED_ON", 10)
+    with App(fleet.app.settings) as worker:
+        inbox = worker.make_inbox(10)
+
+        def run(count, **canvas):
+            arguments = [texts(count)], {"config": {"output_dimensionality": 3}}
+            job = fleet.app.embed.apply_async(*arguments, queue="by-hand")
+            [(delivery, _)] = inbox.fetch(["by-hand"])
+            worker.inbox = inbox
+            worker.embed.push_request(id=job.id, properties={"delivery_tag": delivery.tag}, **canvas)
+            try:
+                return worker.embed.run(*arguments[0], **arguments[1])["embeddings"]
+            finally:
+                worker.embed.pop_request()
+                inbox.ack(delivery)
+                job.forget()
+
+        assert run(2) is None
+        for kind in ("chain", "callbacks", "chord"):
+            assert run(2, **{kind: [{"task": "next"}]}) == [vector_for(text, 3) for text in texts(2)]
+        with pytest.raises(InvalidRequest, match="12 numbers, too many"):
+            run(4, chain=[{"task": "next"}])
+        assert fleet.app.embed(texts(4), config={"output_dimensionality": 3})["count"] == 4
+        assert [call.inputs for call in sent(fleet)] == [2, 2, 2, 2, 4]
 
 
 def test_bad_calls_are_refused_with_advice(fleet):
