@@ -1,5 +1,6 @@
 """The caller's side of a result: waiting for it, and noting that it has been read."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,7 +13,10 @@ from celery.result import AsyncResult
 
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.broker import headers
+from tokenpace.tasks.broker.memory import WORKERS_WAIT, redis_memory
 from tokenpace.tasks.broker.record import id_taken
+
+logger = logging.getLogger(__name__)
 
 Meta = dict[str, Any]
 
@@ -120,6 +124,7 @@ def _earlier(results: Iterable[Any]) -> Iterator[str]:
 
 class ResultListener(ResultConsumer):  # type: ignore[misc]
     _look_at = 0.0
+    _is_held_up = False
 
     def on_wait_for_pending(self, *args: Any, **options: Any) -> None:
         self._look_at = self._look_at or time.monotonic() + _LOOK_EVERY_S
@@ -138,6 +143,16 @@ class ResultListener(ResultConsumer):  # type: ignore[misc]
                 for task_id, meta in (self.backend.long_dropped(batch) | self.backend.final_results(batch)).items():
                     with self._locked():
                         self.on_state_change(self.backend.meta_from_decoded(meta) | {"task_id": task_id}, None)
+            self._warn_if_held_up()
+
+    def _warn_if_held_up(self) -> None:
+        """It is no error, since another process may be about to read the results that are in the way."""
+        store, was_held_up = self.app.limiter.store, self._is_held_up
+        # Sampling the keys is the slow part, so it is left for a Redis that is nearly full.
+        is_full = redis_memory(store, sampled_keys=0).room_bytes(WORKERS_WAIT) < 0
+        self._is_held_up = is_full and (was_held_up or redis_memory(store).is_holding_workers)
+        if self._is_held_up and not was_held_up:
+            logger.warning("Workers take no tasks while unread results fill Redis; get() or forget() earlier results")
 
     def on_state_change(self, meta: Meta, message: Any) -> None:
         """A notice that was published for an earlier use of the id may still be unread. What is stored now counts."""

@@ -12,7 +12,7 @@ from celery.result import GroupResult, ResultSet
 from bench.servers import RedisServer
 from tokenpace.limiter import Limiter
 from tokenpace.tasks import App, InvalidRequest, RedisFull, ResultDropped
-from tokenpace.tasks.broker import headers
+from tokenpace.tasks.broker import headers, results
 from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.memory import redis_memory
 from tokenpace.tasks.broker.record import result_key
@@ -143,8 +143,9 @@ def test_tasks_are_refused_while_there_is_room_for_the_rest(app):
     app.infer.delay(TEXT)
 
 
-def test_workers_wait_while_unread_results_fill_redis(app, small):
-    app.infer.delay("Hello")
+def test_workers_wait_while_unread_results_fill_redis(app, small, caplog, monkeypatch):
+    monkeypatch.setattr(results, "_LOOK_EVERY_S", 0.0)
+    queued = app.infer.delay("Hello")
     inbox, tasks = app.make_inbox(10), []
     upkeep = Upkeep(app.limiter, inbox, name="worker", waits=app.waits)
     while small.client.info("memory")["used_memory"] < 11e6:
@@ -153,6 +154,9 @@ def test_workers_wait_while_unread_results_fill_redis(app, small):
     memory = redis_memory(app.limiter.store)
     assert memory.is_refusing and memory.results_bytes == pytest.approx(len(tasks) * len(TEXT), rel=0.1)
     assert (inbox.fetch([app.settings.prefix]), kept(app, tasks)) == ([], tasks)
+    with pytest.raises(StillWaiting):
+        queued.get(timeout=0.2)
+    assert caplog.text.count("forget() earlier results") == 1
     # Even a Redis that something else has filled to the brim is freed by reading.
     small.client.setrange("other", 2_000_000, "x")
     for task in tasks:
