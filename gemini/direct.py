@@ -31,13 +31,22 @@ class DirectCall:
     # The try that was last made.
     attempt: Attempt
 
-    def __init__(self, services: Services, model: str, plan: Callable[[], Itinerary], max_wait_s: float | None) -> None:
+    def __init__(
+        self,
+        services: Services,
+        model: str,
+        plan: Callable[[], Itinerary],
+        max_wait_s: float | None,
+        began_at: float | None = None,
+    ) -> None:
+        """`began_at` is for a call that takes several requests."""
         self._model, self._plan = model, plan
         wait_until = time.monotonic() + (max_wait_s or math.inf)
         self.caller = DirectCaller(services.settings.give_up_after, model, wait_until)
         self.tries = Tries()
         self._backoff_s = 0.0
-        self._failures, self._began_at = Failures(services.gates.store), time.monotonic()
+        self._failures, self._began_at = Failures(services.gates.store), began_at or time.monotonic()
+        self.caller.began_at = self._began_at
         self._customer: str | None = None
 
     def admitting(self, wake: Wake) -> Waiting[Admission]:

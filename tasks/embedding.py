@@ -1,5 +1,6 @@
 """Running `embed`: one request after another, each through both gates. Importing this loads the SDK."""
 
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -95,10 +96,10 @@ class Purchase:
 
 def embed_directly(services: Services, arguments: InferArguments) -> Json:
     purchase, store = Purchase(services, arguments, uuid.uuid4().hex), services.gates.store
-    max_wait_s = arguments.max_wait_s
+    max_wait_s, began_at = arguments.max_wait_s, time.monotonic()
     with purchase.keeping_what_is_paid():
         while not purchase.is_complete:
-            call = DirectCall(services, arguments.model, purchase.next_itinerary, max_wait_s)
+            call = DirectCall(services, arguments.model, purchase.next_itinerary, max_wait_s, began_at)
             ending = ending_of(call.run(), call.attempt)
             assert ending is not None
             keep, max_wait_s = purchase.paid.add(deliver(ending)), None

@@ -46,9 +46,10 @@ Ending = dict[str, Any]
 
 def run_directly(services: Services, arguments: InferArguments) -> Json:
     task_id, hops, deadline = uuid.uuid4().hex, None, from_now(arguments.deadline_s)
+    began_at = time.monotonic()
     while True:
         plan = partial(_itinerary, services, arguments, task_id, hops, deadline)
-        call = DirectCall(services, arguments.model, plan, None if hops else arguments.max_wait_s)
+        call = DirectCall(services, arguments.model, plan, None if hops else arguments.max_wait_s, began_at)
         try:
             conclusion = call.run(DiscardingSink() if arguments.stream else None)
         except (BudgetExceeded, InvalidRequest, ProviderError) as error:

@@ -18,6 +18,8 @@ class Caller:
 
     # Whether this process keeps the hold from expiring until the call is finished.
     renews_hold = False
+    # By `time.monotonic`, for a call that may have passed the gates before and that an erasure cannot reach.
+    began_at: float | None = None
 
     def first_steps(self) -> Sequence[Step[Any]]:
         """They run before the gates, in the same script."""

@@ -126,13 +126,18 @@ class Gates:
         fits = [self.pacer.fits_step(booking.quota, booking.tokens)] if booking else []
         turn = [self.pacer.turn_step(booking), *caller.turn_steps()] if booking else []
         kind = self.pacer.kind_step(booking) if booking and booking.kind else None
+        began_at = caller.began_at
         while True:
             caller.check_before_asking()
+            first = [*caller.first_steps(), *fits, *filter(None, [kind])]
+            if need and need.customer is not None and began_at is not None:
+                first.append(self.ledger.not_erased_step(need.customer, time.monotonic() - began_at))
+            began_at = began_at or demand.since
             is_next = booking is not None and self._rooms[booking.quota].is_open()
             asks = booking is not None and (is_next or booking.lane == LANES[0])
             book = self.pacer.book_step(booking, only_borrows=not is_next) if booking and asks else None
             pacing = [book, *caller.go_steps()] if book else []
-            replies = self.ledger.decide(*caller.first_steps(), *fits, *filter(None, [kind]), *budget, *turn, *pacing)
+            replies = self.ledger.decide(*first, *budget, *turn, *pacing)
             hold, answer = replies.get(reserve), replies.get(book)
             if booking and (wait := replies.get(kind)):
                 if caller.kind_wait_s(wait) < wait.wait_s:

@@ -23,6 +23,7 @@ _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
     Script(__file__, name) for name in ("reserve", "check", "allow", "settle", "release", "renew")
 )
 _SHED, _DISOWNED = Script(__file__, "shed"), Script(__file__, "disowned")
+_NOT_ERASED = Script(__file__, "not_erased")
 _RENEW_BATCH = 2000
 # This gives events about a twentieth of Redis's limit. The marks outlast any call that Redis could have lost.
 _LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 5000, 3600
@@ -69,6 +70,15 @@ class Ledger(Customers):
         """A denial stops the chain."""
         args = {"id": hold_id, "ttl_us": self._ttl_us, "model": checks.optional_name("model", model), **size._asdict()}
         return Step(_RESERVE, args, self._hold_or_denial)
+
+    def not_erased_step(self, customer: str, age_s: float) -> Step[None]:
+        """Raises `InvalidRequest` if the customer was erased in the last `age_s`."""
+
+        def parse(reply: LuaTable) -> None:
+            if reply:
+                raise InvalidRequest("the call's customer was erased", kind="erased")
+
+        return Step(_NOT_ERASED, {"customer": customer, "age_us": age_s * 1e6}, parse)
 
     def check_step(self, model: str | None, size: HoldSize) -> Step[Denial | None]:
         return Step(_CHECK, {"model": model, **size._asdict()}, self._denial)

@@ -1,9 +1,12 @@
 """Several endpoints for a model, fallback models, shared quotas and deadlines."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from bench.servers import wait_for
 from tests.fleets import ROOMY, answers, sent, wait_until_idle
+from tests.gemini.conftest import answer, refusal
 from tokenpace.config import ConfigError, parse_settings
 from tokenpace.gemini import Client
 from tokenpace.limiter.pacer import PacerControl
@@ -195,3 +198,14 @@ def test_a_flex_call_that_stalls_or_is_not_offered_is_sent_as_standard(fleet, mo
     fleet.standin.fault(fault, model=model)
     assert ask(fleet, model=model, deadline=deadline)[0]["tier"] == "standard"
     assert len(sent(fleet, model=model)) == 2
+
+
+def test_a_call_in_the_callers_process_does_not_bring_an_erased_customer_back(provider, local):
+    app, provider.replies = local(), [refusal(503)]
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(app.infer, "hi", customer="gone", max_wait="30s")
+        wait_for(lambda: provider.seen)
+        app.limiter.erase("gone")
+        assert (call.exception().kind, app.limiter.ledger.exists("gone")) == ("erased", False)
+    provider.replies = [(200, answer())]
+    assert app.infer("anew", customer="gone")["text"] == "ok"
