@@ -121,6 +121,15 @@ def listed(stack):
     return {task["uuid"]: task for task in stack.http.post("tasks/datatable", data=query).json()["data"]}
 
 
+def test_an_erased_customer_leaves_flowers_memory(stack):
+    gone, kept = (stack.fleet.infer.delay("hello", customer=name, member="bo") for name in ("forget-me", "keep-me"))
+    wait_for(lambda: [listed(stack).get(job.id, {}).get("state") for job in (gone, kept)] == ["SUCCESS"] * 2)
+    assert "forget-me" in stack.http.get(f"task/{gone.id}").text
+    stack.fleet.limiter.erase("forget-me")
+    wait_for(lambda: "forget-me" not in str(listed(stack)) + stack.http.get(f"task/{gone.id}").text)
+    assert "keep-me" in listed(stack)[kept.id]["kwargs"]
+
+
 def test_a_task_in_the_backlog_has_its_place_and_can_be_revoked(stack):
     fleet, page = stack.fleet, stack.page
     jobs = [fleet.infer.apply_async([f"held {n}"], {"model": "held"}, task_id=f"a/b?{n}#<i>") for n in range(3)]
@@ -236,7 +245,7 @@ def test_the_list_is_true_after_an_outage_whose_banner_stays_in_view(stack):
         stack.flower.send_signal(signal.SIGCONT)
     wait_for(lambda: [listed(stack).get(job.id, {}).get("state") for job in jobs] == ["SUCCESS"] * 10)
     assert "input" in listed(stack)[jobs[-1].id]["result"]
-    assert listed(stack)[stack.early.id]["state"] == "FAILURE"
+    assert [listed(stack)[stack.early.id][name] for name in ("state", "kwargs")] == ["FAILURE", "m · early"]
 
 
 def test_every_button_on_a_workers_page_works(stack):

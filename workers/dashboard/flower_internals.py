@@ -175,3 +175,6 @@ async def _mend_list(flower: Flower, mender: task_list.Mender) -> None:
                 task, _ = state.get_or_create_task(name)
                 vars(task).update(fields)
                 state._index_task(task, evicted)
+        for name in await flower.io_loop.run_in_executor(None, mender.erased, list(listed.values())):
+            listed.pop(name, None)
+            state.search_engine.remove(name)

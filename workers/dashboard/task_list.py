@@ -1,7 +1,10 @@
 """Flower's list of tasks: how `infer` tasks read in it, and how it is put right from Redis."""
 
 import ast
+import hashlib
 import time
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from celery import states
@@ -62,6 +65,8 @@ class Sighting(NamedTuple):
     model: str
     at: float
     error: str | None = None
+    # Only of a failure. An event that a consumer has yet to read outlasts an erasure, so its customer is not used.
+    customer: str | None = None
 
 
 class Mender:
@@ -91,10 +96,31 @@ class Mender:
             for name, event in events
             if event.get("task_id")
         }
-        return found | {call.task_id: Sighting(call.model, call.at, call.message) for call in failed if call.task_id}
+        return found | {
+            call.task_id: Sighting(call.model, call.at, call.message, call.customer) for call in failed if call.task_id
+        }
+
+    def erased(self, tasks: Iterable[Any]) -> list[str]:
+        """The ids of those whose customer has been erased since. An erasure cannot reach Flower's memory itself."""
+        owned = [(task, mark) for task in tasks if task.name in ARGUMENTS and (mark := _erasure_mark(task.kwargs))]
+        marks = list({mark for _, mark in owned})
+        with self._store.reachable():
+            times_us = self._store.redis.mget([self._store.key("erased", mark) for mark in marks]) if marks else []
+        erased_at = {mark: int(at_us) / 1e6 for mark, at_us in zip(marks, times_us, strict=True) if at_us}
+        # A worker reports a task a moment after it took it.
+        return [
+            task.uuid for task, mark in owned if mark in erased_at and (task.received or 0) < erased_at[mark] + _QUIET_S
+        ]
 
     def move_on(self) -> None:
         self._done = self._read
+
+
+@lru_cache(maxsize=50_000)
+def _erasure_mark(kwargs: str | None) -> str | None:
+    """The digest under which `erase_books.lua` notes when the task's customer was erased."""
+    customer = ast.literal_eval(kwargs or "{}").get("customer")
+    return customer and hashlib.sha1(customer.encode(errors="replace"), usedforsecurity=False).hexdigest()
 
 
 def is_doubtful(task: Any) -> bool:
@@ -118,9 +144,9 @@ def corrections(task: Any, found: TaskPlace, sighting: Sighting | None) -> dict[
         # It was a direct call, or is the user's own task.
         return {}
     if sighting and (task is None or task.name is None):
-        # No customer is added, since an erasure could not reach Flower's memory.
         name = EMBED_NAME if is_embedding_model(sighting.model) else TASK_NAME
-        fields |= {"name": name, "kwargs": repr({"model": sighting.model}), "received": sighting.at}
+        shown = {"model": sighting.model} | ({"customer": sighting.customer} if sighting.customer else {})
+        fields |= {"name": name, "kwargs": repr(shown), "received": sighting.at}
     if found.error and found.error[0] == "ResultDropped":
         state, fields["exception"], fields["result"] = states.SUCCESS, None, None
     if task is not None and task.state in _FINAL:
