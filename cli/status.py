@@ -147,7 +147,9 @@ def _text(text: str, style: str = "") -> "RenderableType":
     """Names come from users, so neither markup nor a control character in them may act on the terminal."""
     from rich.text import Text
 
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), style, overflow="fold")
+    from tokenpace.workers.dashboard.wording import visible
+
+    return Text(visible(text), style, overflow="fold")
 
 
 def _grid(figures: Sequence["Figure"]) -> "RenderableType":
@@ -172,9 +174,9 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> "Renderable
     from tokenpace.workers.dashboard.tables import NONE
 
     if columns[-1] == "Message":
-        lines = [(_text("  ".join(cell for cell in row[:-1] if cell != NONE)), _text(row[-1], "dim")) for row in rows]
+        lines = [(_text("  ".join(cell for cell in row[:-1] if cell is not NONE)), _text(row[-1], "dim")) for row in rows]
         return Group(*(part for head, message in lines for part in (head, Padding(message, (0, 0, 0, 4)))))
-    left_out = {"Plan", *(name for index, name in enumerate(columns) if {row[index] for row in rows} == {NONE})}
+    left_out = {"Plan", *(name for index, name in enumerate(columns) if all(row[index] is NONE for row in rows))}
     if "Entitlement" in columns and len({row[columns.index("Entitlement")] for row in rows}) == 1:
         left_out.add("Entitlement")
     kept = [index for index, name in enumerate(columns) if name not in left_out]

@@ -197,6 +197,19 @@ def test_customers_are_found_filtered_and_shown_whole(stack):
     expect(cell(page, "Grants")).to_have_text("5,000")
     expect(cell(page, "Member")).to_have_text("ada")
 
+    odd = ["–", "שלום 1", "עולם", "a\u202eb/<i>"]
+    for customer in odd:
+        limiter.ensure_customer(customer, plan="small")
+        limiter.allow(customer, value=2000)
+    page.goto(stack.url)
+    notice = page.locator(".tp-notice", has_text="has refused").locator("bdi")
+    expect(notice).to_have_text(["“a\\u202eb/<i>”", "“עולם”", "“שלום 1”"])
+    lefts = notice.evaluate_all("all => all.map(each => each.getBoundingClientRect().left)")
+    assert lefts == sorted(lefts)
+    page.get_by_label("Search customers").fill("–")
+    page.get_by_role("link", name="–").click()
+    expect(cell(page, "State")).to_have_text("Out of budget")
+
     limiter.set_deployment_cap(0.000001)
     page.goto(stack.url)
     expect(card_of(stack, "m").locator(".tp-sentence")).to_contain_text("The deployment's spend cap is reached")

@@ -11,9 +11,11 @@ from google.genai.errors import ClientError
 from tokenpace.gemini import Client
 from tokenpace.gemini.redact import redact
 from tokenpace.limiter.errors import InvalidRequest, Overloaded
+from tokenpace.limiter.failures import FailedCall
 from tokenpace.standin import StandIn
 from tokenpace.tasks import App, ProviderError
 from tokenpace.tasks.broker import whereabouts
+from tokenpace.workers.dashboard import tables, task_list
 from tokenpace.workers.dashboard.monitor import Monitor
 
 SECRET = "the merger is on Friday"
@@ -77,6 +79,15 @@ def test_a_task_that_ran_out_of_time_in_the_queue_is_listed(app):
     app.limiter.erase("ada")
     assert not app.limiter.store.redis.exists(app.limiter.store.key("task-wait", waiting.id))
     assert Monitor(app.settings).snapshot().failed_calls == []
+
+
+@pytest.mark.parametrize("message", ["'ada' needs 21", 'it\'s "both", \\ and)', "没有空格" * 100])
+def test_a_list_shows_how_an_error_begins(message):
+    task = task_list.ListedTask("t", name="tokenpace.infer", state="FAILURE")
+    task.exception = repr(InvalidRequest(message, kind="rejected"))
+    shown = task_list.readable(task).result
+    assert shown.startswith(f"InvalidRequest: {message[:100]}") and "kind" not in shown
+    assert tables.failure_row(FailedCall(0, "m", "rejected", message), 0)[-1].startswith(message[:100])
 
 
 def test_calls_with_no_worker_count_when_they_fail(make_settings):

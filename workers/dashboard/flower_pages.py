@@ -14,9 +14,10 @@ from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.workers.dashboard import chart, figures, metrics, tables, task_list, wording
 from tokenpace.workers.dashboard.feed import Feed
 from tokenpace.workers.dashboard.flower_controls import PageWithButtons
+from tokenpace.workers.dashboard.markup import isolated
 from tokenpace.workers.dashboard.monitor import MOST_MEMBERS
 
-_HELPERS = {"figures": figures, "tables": tables, "wording": wording, "draw": chart.draw}
+_HELPERS = {"figures": figures, "tables": tables, "wording": wording, "draw": chart.draw, "isolated": isolated}
 
 
 def routes() -> list[URLSpec]:
@@ -106,7 +107,7 @@ class _Task(PageWithButtons):
             report = None
         elif task.state != (state := task_list.celery_state(report.state)):
             task.state, task.result = state, None
-        self.render("task.html", task=task, report=report)
+        self.render("task.html", task=task, report=report, isolated=isolated)
 
 
 class _Metrics(Metrics):  # type: ignore[misc]

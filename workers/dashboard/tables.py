@@ -1,12 +1,10 @@
 """Customers and calls as rows of text, so that the page and the terminal say the same."""
 
-import textwrap
-
 from tokenpace.limiter.failures import FailedCall
 from tokenpace.limiter.ledger import Balance, Spend, UnknownOutcome
 from tokenpace.limiter.ledger.standings import Grant, Standing
 from tokenpace.workers.dashboard.snapshot import EndpointStatus
-from tokenpace.workers.dashboard.wording import ago, moment, money, short
+from tokenpace.workers.dashboard.wording import ago, clipped, moment, money, short
 
 CUSTOMER_COLUMNS = ("Customer", "State", "Plan", "Entitlement", "Used", "Held", "Limit", "Grants", "Left", "Spend")
 MEMBER_COLUMNS = ("Member", "Entitlement", "Used", "Held", "Limit", "Left")
@@ -14,9 +12,14 @@ FAILURE_COLUMNS = ("When", "Customer", "Model", "Task", "Cause", "Message")
 UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
 ENDPOINT_COLUMNS = ("Endpoint", "State", "Quota used", "In force", "Answered", "429s", "Spend")
 
-NONE = "–"
+
+class _Absent(str):
+    """Compared by identity, since a customer may be called “–”."""
+
+
+NONE: str = _Absent("–")
 # The task's page and the JSON have the rest.
-_LONGEST_MESSAGE = 150
+_LONGEST_MESSAGE = 200
 _STATES = {
     ("out", True): "Spend cap reached",
     ("out", False): "Out of budget",
@@ -59,7 +62,7 @@ def grant_text(grant: Grant) -> str:
 
 def failure_row(call: FailedCall, now: float) -> tuple[str, ...]:
     whose = (call.customer or NONE, call.model or NONE, call.task_id or NONE)
-    return (ago(now - call.at), *whose, call.cause, textwrap.shorten(call.message, _LONGEST_MESSAGE, placeholder=" …"))
+    return (ago(now - call.at), *whose, call.cause, clipped(call.message, _LONGEST_MESSAGE))
 
 
 def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:

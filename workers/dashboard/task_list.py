@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 import time
 from collections.abc import Iterable
 from functools import lru_cache
@@ -16,7 +17,7 @@ from tokenpace.limiter.failures import KEPT, Failures
 from tokenpace.limiter.store import Store
 from tokenpace.tasks.broker.whereabouts import TaskFinder, TaskPlace
 from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME
-from tokenpace.workers.dashboard.wording import outcome
+from tokenpace.workers.dashboard.wording import clipped, outcome, visible
 
 _FINAL = [states.SUCCESS, states.FAILURE, states.REVOKED]
 _CELERY_STATES = {"done": states.SUCCESS, "failed": states.FAILURE, "delayed": "QUEUED"}
@@ -24,6 +25,7 @@ _CELERY_STATES = {"done": states.SUCCESS, "failed": states.FAILURE, "delayed": "
 _QUIET_S = 3.0
 _CHARGES_READ = 5000
 _LONGEST_ERROR = 200
+_ERROR_REPR = re.compile(r"""(\w+)\(("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')[,)]""")
 
 
 class ListedTask(event_state.Task):  # type: ignore[misc]
@@ -48,11 +50,19 @@ def readable(task: Any) -> Any:
         shown = ast.literal_eval(task.kwargs)
         # A bare lane would read as a customer.
         task.kwargs = " · ".join(f"{value} lane" if name == "lane" else value for name, value in shown.items())
+        task.kwargs = visible(task.kwargs)
     if task.state == states.SUCCESS and task.result:
         task.result = outcome(ast.literal_eval(task.result))
     elif task.state == states.FAILURE:
-        task.result = (task.exception or "")[:_LONGEST_ERROR]
+        task.result = clipped(visible(_error_text(task.exception or "")), _LONGEST_ERROR)
     return task
+
+
+def _error_text(exception: str) -> str:
+    """An event has the error's repr, in which its fields follow its message."""
+    if not (found := _ERROR_REPR.match(exception)):
+        return exception
+    return f"{found[1]}: {ast.literal_eval(found[2])}"
 
 
 def celery_state(state: str) -> str:

@@ -5,6 +5,19 @@ from datetime import UTC, datetime
 from typing import Any
 
 UNKNOWN = "unknown"
+# In a sentence. Tables have the whole name.
+_LONGEST_NAME = 64
+# Persian, Indian scripts and emoji are spelled with these.
+_JOINERS = "\u200c\u200d"
+
+
+def visible(text: str) -> str:
+    """Users' text with escapes for what cannot be seen, as that could reverse a sentence or act on a terminal."""
+    return "".join(char if char.isprintable() or char in _JOINERS else ascii(char)[1:-1] for char in text)
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def count(number: int, noun: str) -> str:
@@ -50,8 +63,16 @@ def size(number: int) -> str:
 
 
 def names(customers: Sequence[str]) -> str:
-    shown = ", ".join(f"“{customer}”" for customer in customers[:3])
-    return f"{shown} and {len(customers) - 3:,} more" if len(customers) > 3 else shown
+    return first_few([quoted(customer) for customer in customers])
+
+
+def quoted(name: str) -> str:
+    return f"“{clipped(name, _LONGEST_NAME)}”"
+
+
+def first_few(phrases: Sequence[str]) -> str:
+    shown = ", ".join(phrases[:3])
+    return f"{shown} and {len(phrases) - 3:,} more" if len(phrases) > 3 else shown
 
 
 def outcome(summary: Mapping[str, Any]) -> str:

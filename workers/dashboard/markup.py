@@ -1,0 +1,16 @@
+"""Users' text as HTML that leaves the words around it in their order."""
+
+import html
+import re
+
+from tokenpace.workers.dashboard.wording import visible
+
+# A name in tokenpace's sentences, and in its errors.
+_QUOTED = re.compile(r"(“[^”]*”|(?<!\w)'[^']*')")
+
+
+def isolated(text: str) -> str:
+    """Right-to-left names would otherwise trade places with each other, and with the numbers after them."""
+    parts = [html.escape(part) for part in _QUOTED.split(visible(text))]
+    parts[1::2] = [f"<bdi>{name}</bdi>" for name in parts[1::2]]
+    return "".join(parts)
