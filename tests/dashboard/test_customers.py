@@ -89,6 +89,20 @@ def test_a_customer_is_out_while_the_rest_is_too_little_for_their_calls(limiter)
     ]
 
 
+def test_use_over_the_limit_is_marked_once_a_grant_would_not_add_up(limiter):
+    limiter.settle(limiter.reserve("ada", value=100), 13_000)
+    limiter.grant("ada", "chat", 5000)
+    assert [row(limiter, "ada")[name] for name in ("Used", "Left")] == ["13,000 (3,000 over)", "5,000"]
+
+
+def test_a_members_limit_is_not_blamed_on_the_customer(limiter):
+    limiter.set_limit("team", "chat", 300, member="bo")
+    assert [bool(limiter.allow("team", value=300, member=name)) for name in ("bo", "bo", "cy")] == [True, False, True]
+    monitor = Monitor(limiter.settings)
+    assert "for the member “bo” of “team”." in figures.notices(monitor.snapshot())[0]
+    assert dict(tables.member_row(each)[:2] for each in monitor.customer("team").members)["bo"] == "Out of budget"
+
+
 def test_a_cap_is_named_as_the_cause(limiter):
     use(limiter, "ada", 2000)
     limiter.set_cap("ada", 1.0)

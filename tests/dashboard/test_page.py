@@ -193,7 +193,7 @@ def test_customers_are_found_filtered_and_shown_whole(stack):
     expect(names).to_have_text(["capped", *small])
     expect(page.locator("#tp-customers tbody tr").first).to_contain_class("tp-bad")
     page.get_by_role("link", name="capped").click()
-    expect(cell(page, "State")).to_have_text("Spend cap reached")
+    expect(cell(page, "State").first).to_have_text("Spend cap reached")
     expect(cell(page, "Grants")).to_have_text("5,000")
     expect(cell(page, "Member")).to_have_text("ada")
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from dataclasses import replace
 
 import pytest
 from celery import Celery
@@ -17,6 +18,7 @@ from tokenpace.tasks import App, ProviderError
 from tokenpace.tasks.broker import whereabouts
 from tokenpace.workers.dashboard import tables, task_list
 from tokenpace.workers.dashboard.monitor import Monitor
+from tokenpace.workers.dashboard.snapshot import Bottleneck
 
 SECRET = "the merger is on Friday"
 
@@ -48,6 +50,25 @@ def test_any_queued_task_has_its_place_without_reading_the_whole_queue(app, monk
             )
             assert "No worker is listening" in report.reason
     assert "not among the first" in monitor.task("mistyped").reason
+
+
+@pytest.mark.parametrize(
+    ("reason", "bounded", "ending"),
+    [
+        ("token_quota", ["bob"], "The model's."),
+        ("token_quota", ["bob", "ada"], "Calls for “ada” wait"),
+        ("paused", ["ada"], "The model's."),
+        ("budget_wait", ["bob"], ""),
+        ("budget_refused", [], ""),
+        ("empty", [], ""),
+    ],
+)
+def test_a_tasks_reason_is_its_own(app, reason, bounded, ending):
+    task, monitor = send(app, "ada"), Monitor(app.settings)
+    snapshot = monitor.snapshot()
+    model = replace(snapshot.models[0], limit=Bottleneck(reason, "The model's."))
+    monitor.snapshot = lambda: replace(snapshot, models=[model], bounded_customers=bounded)
+    assert monitor.task(task).reason.partition(",")[0] == f"It is next in its flow. {ending}".strip()
 
 
 def test_a_stock_apps_task_is_found_before_it_is_sorted(app):

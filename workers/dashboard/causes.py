@@ -8,7 +8,7 @@ from tokenpace.limiter.failures import FailedCall, FailureCount, by_cause
 from tokenpace.limiter.ledger import Spend
 from tokenpace.limiter.pacer import HistoryPoint, PacerView
 from tokenpace.workers.dashboard.snapshot import Bottleneck
-from tokenpace.workers.dashboard.wording import count, moment, money, names
+from tokenpace.workers.dashboard.wording import count, first_few, moment, money, quoted
 
 _WORDS = {
     "zero_quota": "the project has no quota for this model",
@@ -43,6 +43,12 @@ class BudgetRefusal(NamedTuple):
     customer: str
     model: str
     reason: str
+    # Set if it was the member's own limit.
+    member: str = ""
+
+    @property
+    def whose(self) -> str:
+        return f"the member {quoted(self.member)} of {quoted(self.customer)}" if self.member else quoted(self.customer)
 
 
 def in_words(cause: str) -> str:
@@ -85,7 +91,7 @@ def deployment_capped(spend: Spend) -> Bottleneck:
 def who_refused(refusals: Sequence[BudgetRefusal]) -> str:
     """Such as "a spend cap has refused calls for “ada”"."""
     limited, capped = (
-        list(dict.fromkeys(each.customer for each in refusals if each.reason == reason)) for reason in ("limit", "cap")
+        list(dict.fromkeys(each.whose for each in refusals if each.reason == reason)) for reason in ("limit", "cap")
     )
-    parts = [f"a budget has refused calls for {names(limited)}"] if limited else []
-    return ", and ".join(parts + ([f"a spend cap has refused calls for {names(capped)}"] if capped else []))
+    parts = [f"a budget has refused calls for {first_few(limited)}"] if limited else []
+    return ", and ".join(parts + ([f"a spend cap has refused calls for {first_few(capped)}"] if capped else []))

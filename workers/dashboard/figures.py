@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tokenpace.tasks.broker.memory import BULK_WAITS, RedisMemory
 from tokenpace.workers.dashboard import causes
-from tokenpace.workers.dashboard.snapshot import ModelStatus, Snapshot
+from tokenpace.workers.dashboard.snapshot import Bottleneck, ModelStatus, Snapshot
 from tokenpace.workers.dashboard.wording import UNKNOWN, count, duration, money, names, overshoot_advice, short, size
 
 _TONES = {
@@ -25,7 +25,11 @@ class Figure(NamedTuple):
 
 
 def tone(model: ModelStatus) -> str:
-    return "bad" if model.limit.stops_all else _TONES.get(model.limit.reason, "warn")
+    return "bad" if is_stopped(model.limit) else _TONES.get(model.limit.reason, "warn")
+
+
+def is_stopped(limit: Bottleneck) -> bool:
+    return limit.stops_all or _TONES.get(limit.reason) == "bad"
 
 
 def notices(snapshot: Snapshot) -> list[str]:

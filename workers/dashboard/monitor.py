@@ -211,7 +211,7 @@ class Monitor:
         with self.store.reachable():
             events = self.store.redis.xrevrange(self.store.key("events"), "+", since_ms, count=_REFUSALS_SCAN)
         refusals = (
-            BudgetRefusal(event["customer"], event["model"], event.get("reason", "limit"))
+            BudgetRefusal(event["customer"], event["model"], event.get("reason", "limit"), event.get("member", ""))
             for _, event in events
             if event["type"] in ("meter-limit", "cap-limit")
         )

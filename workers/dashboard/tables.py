@@ -7,7 +7,7 @@ from tokenpace.workers.dashboard.snapshot import EndpointStatus
 from tokenpace.workers.dashboard.wording import ago, clipped, moment, money, short
 
 CUSTOMER_COLUMNS = ("Customer", "State", "Plan", "Entitlement", "Used", "Held", "Limit", "Grants", "Left", "Spend")
-MEMBER_COLUMNS = ("Member", "Entitlement", "Used", "Held", "Limit", "Left")
+MEMBER_COLUMNS = ("Member", "State", "Entitlement", "Used", "Held", "Limit", "Left")
 FAILURE_COLUMNS = ("When", "Customer", "Model", "Task", "Cause", "Message")
 UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
 ENDPOINT_COLUMNS = ("Endpoint", "State", "Quota used", "In force", "Answered", "429s", "Spend")
@@ -33,13 +33,15 @@ def customer_tone(standing: Standing) -> str:
 
 
 def customer_row(standing: Standing) -> tuple[str, ...]:
-    """Limit, less Used and Held, plus Grants, is Left."""
+    """Limit, less Used and Held, plus Grants, is Left. Use that went over the limit is not taken from later grants."""
     balance, gauge = standing.balance, standing.gauge
     state = _STATES.get((standing.level, gauge is standing.of_cap), "OK")
     if standing.level == "ok" and balance.mode == "soft" and balance.left == 0:
         state = "Over soft limit"
     used, held, limit, left = _amounts(balance)
     granted = standing.drawn + balance.granted
+    if balance.granted and balance.limit is not None and (over := balance.used - standing.drawn - balance.limit) > 0:
+        used += f" ({over:,} over)"
     if standing.of_cap and standing.of_cap.level == "out":
         left = "0 (cap)"
     who = (balance.customer, state, balance.plan or NONE, balance.entitlement or NONE)
@@ -47,7 +49,12 @@ def customer_row(standing: Standing) -> tuple[str, ...]:
 
 
 def member_row(balance: Balance) -> tuple[str, ...]:
-    return (balance.member or NONE, balance.entitlement, *_amounts(balance))
+    state = "Out of budget" if member_tone(balance) == "bad" else "OK"
+    return (balance.member or NONE, state, balance.entitlement, *_amounts(balance))
+
+
+def member_tone(balance: Balance) -> str:
+    return "bad" if balance.left == 0 and balance.mode == "hard" else "good"
 
 
 def spend_text(spend: Spend) -> str:

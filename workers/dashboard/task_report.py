@@ -10,7 +10,7 @@ from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.broker.whereabouts import MOST_READ, Phase, TaskPlace
 from tokenpace.workers.dashboard import figures
 from tokenpace.workers.dashboard.snapshot import Snapshot
-from tokenpace.workers.dashboard.wording import count, duration, outcome
+from tokenpace.workers.dashboard.wording import count, duration, outcome, overshoot_advice
 
 _TONES = {"done": "good", "failed": "bad", "unknown": "warn"}
 
@@ -101,7 +101,7 @@ def _wait(found: TaskPlace, snapshot: Callable[[], Snapshot]) -> str:
         return f"It waits out a countdown or a retry, and is queued again in {duration(found.due_in_s or 0)}."
     if found.flow is None:
         return "It waits for a worker to sort it."
-    start = "A worker has it, and waits for its turn." if found.state == "waiting" else ""
+    start = "A worker has it, and waits for its turn." if found.state == "waiting" else "It is next in its flow."
     if found.ahead:
         start = f"It is behind {count(found.ahead, 'task')}."
     return f"{start} {_hold_up(found.flow, snapshot())}".strip()
@@ -112,5 +112,10 @@ def _hold_up(flow: Flow, snapshot: Snapshot) -> str:
         return figures.stranded_notice(snapshot, flow.endpoint)
     if flow.endpoint not in (snapshot.endpoint, ""):
         return f"It is for the workers of another endpoint, {flow.endpoint}."
-    limits = {model.name: model.limit.sentence for model in snapshot.models}
-    return limits.get(flow.model, f"This configuration has no [models] table for “{flow.model}”.")
+    if not (limit := next((model.limit for model in snapshot.models if model.name == flow.model), None)):
+        return f"This configuration has no [models] table for “{flow.model}”."
+    if flow.customer in snapshot.bounded_customers and not figures.is_stopped(limit):
+        return overshoot_advice([flow.customer])
+    # These are about other customers, or about there being no task to wait.
+    is_of_others = limit.reason == "budget_refused" or (limit.reason == "budget_wait" and snapshot.bounded_customers)
+    return "" if limit.reason == "empty" or (is_of_others and not limit.stops_all) else limit.sentence
