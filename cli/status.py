@@ -119,14 +119,16 @@ def render(snapshot: "Snapshot") -> "RenderableType":
             parts.append(_text(sharing, "dim"))
         if len(model.endpoints) > 1:
             parts.append(_table(tables.ENDPOINT_COLUMNS, [tables.endpoint_row(each) for each in model.endpoints]))
+    low = snapshot.low_customers[: 2 * _ROWS]
+    unlisted = snapshot.customers_out + snapshot.customers_near - len({each.balance.customer for each in low})
     lists = {
         "Failed: the latest calls that failed for good": (
             tables.FAILURE_COLUMNS,
             [tables.failure_row(call, snapshot.at) for call in snapshot.failed_calls[:_ROWS]],
         ),
-        "Out of budget or near it": (
+        "Out of budget or near it" + f" (the Quota tab has {unlisted:,} more)" * bool(unlisted): (
             tables.CUSTOMER_COLUMNS,
-            [tables.customer_row(each) for each in snapshot.low_customers[: 2 * _ROWS]],
+            [tables.customer_row(each) for each in low],
         ),
         "Largest customers": (
             tables.CUSTOMER_COLUMNS,

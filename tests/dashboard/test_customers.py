@@ -48,6 +48,7 @@ def test_search_paging_and_the_survey_among_thousands(limiter, monkeypatch):
     limiter.erase("user-2971")
     monitor.directory.survey_all()
     assert monitor.snapshot().customers_near == 30
+    assert "(the Quota tab has 10 more)" in printed(monitor.snapshot())
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,10 @@ def test_customers_are_found_filtered_and_shown_whole(stack):
     names = cell(page.locator("#tp-customers"), "Customer")
     page.get_by_role("button", name="Next").click()
     expect(page.locator(".tp-pages")).to_contain_text("Page 2 of 6")
+    expect(page.get_by_role("button", name="Next")).to_be_focused()
+    names.first.get_by_role("link").click()
+    page.go_back()
+    expect(page.locator(".tp-pages")).to_contain_text("Page 2 of 6")
     for search, first in [("user-7", "user-7"), ("istanbul", "İstanbul Ltd")]:
         page.get_by_label("Search customers").fill(search)
         expect(names.first).to_have_text(first)

@@ -4,12 +4,18 @@
   const [page, problem, search, which, customers] =
     ["page", "problem", "search", "show", "customers"].map((name) => document.getElementById(`tp-${name}`));
   const shown = {};
-  let timer, turn = 0, pageNumber = 1;
+  // The list's state is kept in the address, so that Back from a customer, a reload and a link all find it again.
+  const asked = new URLSearchParams(location.search);
+  let timer, turn = 0, pageNumber = Math.max(parseInt(asked.get("page")) || 1, 1);
+  search.value = asked.get("search") ?? "";
+  which.value = asked.get("show") === "low" ? "low" : "all";
+
+  const query = () => new URLSearchParams({search: search.value, show: which.value, page: pageNumber});
 
   async function read() {
     try {
       const url = new URL(page.dataset.live, location.origin);
-      url.search = new URLSearchParams({search: search.value, show: which.value, page: pageNumber});
+      url.search = query();
       const response = await fetch(url, {signal: AbortSignal.timeout(DEADLINE_MS), redirect: "manual"});
       if (response.ok || response.status === 503) return await response.json();
       return {problem: "Flower refused the update; reload the page to log in again or to see why"};
@@ -30,8 +36,14 @@
       const part = document.getElementById(`tp-${name}`), selection = getSelection();
       // Replacing a part would drop the text that someone is about to copy from it.
       const isCopying = name !== "models" && !selection.isCollapsed && part.contains(selection.anchorNode);
-      if (html !== shown[name] && !isCopying) part.innerHTML = shown[name] = html;
+      if (html !== shown[name] && !isCopying) redraw(part, shown[name] = html);
     }
+  }
+
+  function redraw(part, html) {
+    const focused = part.contains(document.activeElement) && document.activeElement.textContent;
+    part.innerHTML = html;
+    [...part.querySelectorAll("a, button")].find((each) => each.textContent === focused)?.focus({preventScroll: true});
   }
 
   function refreshIn(delayMs) {
@@ -47,6 +59,7 @@
 
   function turnTo(number, delayMs) {
     pageNumber = number;
+    history.replaceState(null, "", `?${query()}`);
     refreshIn(delayMs);
   }
 
