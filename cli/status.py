@@ -176,7 +176,9 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> "Renderable
     from tokenpace.workers.dashboard.tables import NONE
 
     if columns[-1] == "Message":
-        lines = [(_text("  ".join(cell for cell in row[:-1] if cell is not NONE)), _text(row[-1], "dim")) for row in rows]
+        lines = [
+            (_text("  ".join(cell for cell in row[:-1] if cell is not NONE)), _text(row[-1], "dim")) for row in rows
+        ]
         return Group(*(part for head, message in lines for part in (head, Padding(message, (0, 0, 0, 4)))))
     left_out = {"Plan", *(name for index, name in enumerate(columns) if all(row[index] is NONE for row in rows))}
     if "Entitlement" in columns and len({row[columns.index("Entitlement")] for row in rows}) == 1:

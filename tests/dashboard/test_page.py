@@ -207,7 +207,7 @@ def test_customers_are_found_filtered_and_shown_whole(stack):
         limiter.allow(customer, value=2000)
     page.goto(stack.url)
     notice = page.locator(".tp-notice", has_text="has refused").locator("bdi")
-    expect(notice).to_have_text(["“a\\u202eb/<i>”", "“עולם”", "“שלום 1”"])
+    expect(notice).to_have_text(["a\\u202eb/<i>", "עולם", "שלום 1"])
     lefts = notice.evaluate_all("all => all.map(each => each.getBoundingClientRect().left)")
     assert lefts == sorted(lefts)
     page.get_by_label("Search customers").fill("–")

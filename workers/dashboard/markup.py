@@ -1,4 +1,4 @@
-"""Users' text as HTML that leaves the words around it in their order."""
+"""Users' text as the content of an element, which leaves the words around it in their order."""
 
 import html
 import re
@@ -11,6 +11,6 @@ _QUOTED = re.compile(r"(“[^”]*”|(?<!\w)'[^']*')")
 
 def isolated(text: str) -> str:
     """Right-to-left names would otherwise trade places with each other, and with the numbers after them."""
-    parts = [html.escape(part) for part in _QUOTED.split(visible(text))]
-    parts[1::2] = [f"<bdi>{name}</bdi>" for name in parts[1::2]]
+    parts = [html.escape(part, quote=False) for part in _QUOTED.split(visible(text))]
+    parts[1::2] = [f"{name[0]}<bdi>{name[1:-1]}</bdi>{name[-1]}" for name in parts[1::2]]
     return "".join(parts)

@@ -2,7 +2,7 @@
 
 from tokenpace.limiter.failures import FailedCall
 from tokenpace.limiter.ledger import Balance, Spend, UnknownOutcome
-from tokenpace.limiter.ledger.standings import Grant, Standing
+from tokenpace.limiter.ledger.standings import NEAR_SHARE, Grant, Standing
 from tokenpace.workers.dashboard.snapshot import EndpointStatus
 from tokenpace.workers.dashboard.wording import ago, clipped, moment, money, short
 
@@ -14,12 +14,13 @@ ENDPOINT_COLUMNS = ("Endpoint", "State", "Quota used", "In force", "Answered", "
 
 
 class _Absent(str):
-    """Compared by identity, since a customer may be called “–”."""
+    """Compared by identity, since a customer may have the same dash for an id."""
 
 
 NONE: str = _Absent("–")
 # The task's page and the JSON have the rest.
 _LONGEST_MESSAGE = 200
+_TONES = {"out": "bad", "near": "warn", "ok": "good"}
 _STATES = {
     ("out", True): "Spend cap reached",
     ("out", False): "Out of budget",
@@ -29,7 +30,7 @@ _STATES = {
 
 
 def customer_tone(standing: Standing) -> str:
-    return {"out": "bad", "near": "warn", "ok": "good"}[standing.level]
+    return _TONES[standing.level]
 
 
 def customer_row(standing: Standing) -> tuple[str, ...]:
@@ -49,12 +50,18 @@ def customer_row(standing: Standing) -> tuple[str, ...]:
 
 
 def member_row(balance: Balance) -> tuple[str, ...]:
-    state = "Out of budget" if member_tone(balance) == "bad" else "OK"
+    state = _STATES.get((_member_level(balance), False), "OK")
     return (balance.member or NONE, state, balance.entitlement, *_amounts(balance))
 
 
 def member_tone(balance: Balance) -> str:
-    return "bad" if balance.left == 0 and balance.mode == "hard" else "good"
+    return _TONES[_member_level(balance)]
+
+
+def _member_level(balance: Balance) -> str:
+    if balance.limit is None or balance.mode != "hard":
+        return "ok"
+    return "out" if balance.used >= balance.limit else "near" if balance.used >= NEAR_SHARE * balance.limit else "ok"
 
 
 def spend_text(spend: Spend) -> str:

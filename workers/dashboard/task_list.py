@@ -129,8 +129,12 @@ class Mender:
 @lru_cache(maxsize=50_000)
 def _erasure_mark(kwargs: str | None) -> str | None:
     """The digest under which `erase_books.lua` notes when the task's customer was erased."""
-    customer = ast.literal_eval(kwargs or "{}").get("customer")
-    return customer and hashlib.sha1(customer.encode(errors="replace"), usedforsecurity=False).hexdigest()
+    try:
+        customer = ast.literal_eval(kwargs or "{}").get("customer")
+    except (SyntaxError, ValueError):
+        # A stock app's own event may have its arguments cut short.
+        return None
+    return hashlib.sha1(str(customer).encode(errors="replace"), usedforsecurity=False).hexdigest() if customer else None
 
 
 def is_doubtful(task: Any) -> bool:

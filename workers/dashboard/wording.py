@@ -13,7 +13,8 @@ _JOINERS = "\u200c\u200d"
 
 def visible(text: str) -> str:
     """Users' text with escapes for what cannot be seen, as that could reverse a sentence or act on a terminal."""
-    return "".join(char if char.isprintable() or char in _JOINERS else ascii(char)[1:-1] for char in text)
+    line = text.replace("\n", " ")
+    return "".join(char if char.isprintable() or char in _JOINERS else ascii(char)[1:-1] for char in line)
 
 
 def clipped(text: str, most: int) -> str:
