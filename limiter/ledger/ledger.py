@@ -22,7 +22,8 @@ from tokenpace.limiter.usage import Usage
 _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
     Script(__file__, name) for name in ("reserve", "check", "allow", "settle", "release", "renew")
 )
-_SHED = Script(__file__, "shed")
+_SHED, _DISOWNED = Script(__file__, "shed"), Script(__file__, "disowned")
+_NOT_ERASED = Script(__file__, "not_erased")
 _RENEW_BATCH = 2000
 # This gives events about a twentieth of Redis's limit. The marks outlast any call that Redis could have lost.
 _LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 5000, 3600
@@ -69,6 +70,15 @@ class Ledger(Customers):
         """A denial stops the chain."""
         args = {"id": hold_id, "ttl_us": self._ttl_us, "model": checks.optional_name("model", model), **size._asdict()}
         return Step(_RESERVE, args, self._hold_or_denial)
+
+    def not_erased_step(self, customer: str, age_s: float) -> Step[None]:
+        """Raises `InvalidRequest` if the customer was erased in the last `age_s`."""
+
+        def parse(reply: LuaTable) -> None:
+            if reply:
+                raise InvalidRequest("the call's customer was erased", kind="erased")
+
+        return Step(_NOT_ERASED, {"customer": customer, "age_us": age_s * 1e6}, parse)
 
     def check_step(self, model: str | None, size: HoldSize) -> Step[Denial | None]:
         return Step(_CHECK, {"model": model, **size._asdict()}, self._denial)
@@ -138,6 +148,10 @@ class Ledger(Customers):
         with self._store.reachable():
             at_us = self._store.redis.get(self._store.key("erased", hashlib.sha1(customer.encode()).hexdigest()))
         return at_us is not None and int(at_us) >= since * 1e6
+
+    def is_disowned(self, hold_id: str) -> bool:
+        """Whether the hold's customer has been erased. This lasts as long as the hold does."""
+        return bool(self._store.run(Step(_DISOWNED, {"id": hold_id}, dict))["is_disowned"])
 
     def shed(self, limit_bytes: int) -> None:
         """For a Redis that is short of memory: shorten what is kept only in case. A retention that was set stays."""
