@@ -35,6 +35,7 @@ def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500,
         measure(view, history, GuardWindows()).share,
         [BudgetRefusal(customer, "m", "limit") for customer in refused],
         unserved_s,
+        has_delayed=bool(delayed),
     )
 
 
@@ -70,7 +71,7 @@ def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500,
         ({"waiting": 30, "bound_by": "rpm", "rpm": 60, "load": 0.1, "mean_tokens": 3000.0}, "request_quota", "60"),
         ({"queued": 2, "calling": 40, "load": 0.5}, "arriving", "2 queued tasks"),
         ({"queued": 0, "delayed": 6, "factor": 0.8, "slowed_by": "overload", "load": 0}, "slowed", "tried again"),
-        ({"queued": 0, "delayed": 6, "load": 0}, "empty", "empty"),
+        ({"queued": 0, "delayed": 6, "load": 0}, "empty", "wait out a retry"),
         ({"queued": 0, "paused_for": "balance", "resumes_in_s": 0}, "paused", "the next call will show"),
         ({"threads": 0, "paused_for": "balance", "resumes_in_s": 0}, "no_worker", "No worker is listening"),
         ({"calling": 40, "load": 0.5, "refused": ["ada"]}, "slow_workers", "free threads"),

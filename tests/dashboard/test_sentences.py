@@ -19,7 +19,7 @@ FAULTS = {
 MODELS = {
     "rpm": ROOMY | {"rpm": 2},
     "rpd": ROOMY | {"rpd": 2},
-    **dict.fromkeys(("idle", "refused", "astray", "slow", *FAULTS), ROOMY),
+    **dict.fromkeys(("idle", "later", "refused", "astray", "slow", *FAULTS), ROOMY),
 }
 PLANS = {"free": {"default": True, "entitlements": {"chat": {"limit": {"value": 1}}}}}
 
@@ -47,7 +47,7 @@ def await_sentence(fleet, model, reason, words):
 
     def is_shown():
         limits = {each.name: each.limit for each in monitor.snapshot().models}
-        assert limits["idle"].reason == "empty"
+        assert limits["idle"].sentence == "The queue is empty: the quota has room for more."
         return limits[model].reason == reason and words in limits[model].sentence
 
     wait_for(is_shown, what=f"{reason} on {model}")
@@ -63,13 +63,19 @@ def test_request_and_daily_quotas(fleet):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_provider_that_refuses_every_call(fleet, fault):
     fleet.standin.fault(fault, model=fault, times=None)
-    send(fleet, fault, 3)
+    # With only a few, the pacer may blame the tasks and leave the rate alone.
+    send(fleet, fault, 12)
     await_sentence(fleet, fault, *FAULTS[fault])
 
 
 def test_a_budgets_refusal_shows_under_its_own_model_only(fleet):
     send(fleet, "refused", 1, customer="ada")
     await_sentence(fleet, "refused", "budget_refused", "“ada”")
+
+
+def test_delayed_tasks_show_under_their_own_model_only(fleet):
+    send(fleet, "later", 1, countdown=600)
+    await_sentence(fleet, "later", "empty", "wait out a retry or a countdown")
 
 
 def test_a_queue_that_no_worker_takes_from(fleet):

@@ -43,6 +43,8 @@ class Diagnosis:
     # Where the quota is, if the model has several endpoints.
     open_endpoints: Sequence[str] = ()
     is_redis_full: bool = False
+    # Some of this model's tasks wait out a retry or a countdown.
+    has_delayed: bool = False
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -135,7 +137,7 @@ class Diagnosis:
 
     def _slowed(self) -> Bottleneck | None:
         # Calls that the provider turns away wait for their retry outside the queue, and never reach the pacer's limit.
-        if self.view.factor >= 1 or not (self._is_paced or self.census.delayed):
+        if self.view.factor >= 1 or not (self._is_paced or self.has_delayed):
             return None
         outlook = "it climbs back by itself" if self._is_paced else "calls that failed are tried again"
         return Bottleneck("slowed", f"{slowed(self.view)}; {outlook}.")
@@ -175,6 +177,8 @@ class Diagnosis:
             return Bottleneck(
                 "arriving", f"Calls wait their turn, though only {self.quota_used:.0%} of the quota is used."
             )
+        if not tasks.queued and self.has_delayed:
+            return Bottleneck("empty", "The queue is empty, but some tasks wait out a retry or a countdown.")
         if not tasks.queued:
             state = "every call has started" if tasks.calling and not tasks.waiting else "the quota has room for more"
             return Bottleneck("empty", f"The queue is empty: {state}.")

@@ -13,7 +13,7 @@ from tokenpace.limiter.ledger.standings import Standing, Standings
 from tokenpace.limiter.pacer import quota_of
 from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.store import Store
-from tokenpace.tasks.broker import Census, Flows
+from tokenpace.tasks.broker import Census, Flow, Flows
 from tokenpace.tasks.broker.memory import RedisMemory, redis_memory
 from tokenpace.tasks.broker.whereabouts import TaskFinder
 from tokenpace.workers.dashboard import causes, pauses, task_report
@@ -35,6 +35,8 @@ _OVERSHOOT_SPAN_S = 5
 # Of each model and cause, so that one cause does not fill the list.
 _FAILURES_EACH = 5
 _MOST_LOW = 100
+# Those due soonest, which is where retries are.
+_DELAYED_SCAN = 1000
 
 
 class CustomerView(NamedTuple):
@@ -56,6 +58,7 @@ class _Shared(NamedTuple):
     failed_calls: list[FailedCall]
     capped: Bottleneck | None
     memory: RedisMemory
+    delayed_models: set[str]
 
 
 class Monitor:
@@ -84,6 +87,7 @@ class Monitor:
             self._failures.latest(_FAILURES_EACH),
             causes.deployment_capped(spend) if cap and cap.level == "out" else None,
             redis_memory(self.store),
+            self._delayed_models(),
         )
         models = [self._model(name, shared) for name in self._settings.models]
         refused = list(dict.fromkeys(each.customer for each in shared.refusals))
@@ -160,6 +164,7 @@ class Monitor:
             shared.capped or causes.failing(counts, failed, whole.view, whole.history),
             [label for label, route in routes.items() if route.is_open and len(routes) > 1],
             shared.memory.is_holding_workers,
+            name in shared.delayed_models,
         )
         endpoints = [self._endpoint(name, label, route) for label, route in routes.items()]
         quota, failures = quota_of(settings, name), by_cause(counts)
@@ -204,6 +209,11 @@ class Monitor:
             return max(wanted, len(census.workers) + 1)
         # Only a worker can sort messages, end a countdown, or bring back a dead worker's tasks.
         return max(wanted, 1 if census.unsorted or census.delayed or census.leased else 0)
+
+    def _delayed_models(self) -> set[str]:
+        with self.store.reachable():
+            leases = self.store.redis.zrange(self.store.key("queue-delayed"), 0, _DELAYED_SCAN - 1)
+        return {flow.model for lease in leases if (flow := Flow.parse(lease.partition(" ")[2]))}
 
     def _refusals(self, now: float) -> list[BudgetRefusal]:
         """Latest first. The deployment's cap is left out, as it is no customer's doing."""
