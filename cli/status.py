@@ -119,14 +119,16 @@ def render(snapshot: "Snapshot") -> "RenderableType":
             parts.append(_text(sharing, "dim"))
         if len(model.endpoints) > 1:
             parts.append(_table(tables.ENDPOINT_COLUMNS, [tables.endpoint_row(each) for each in model.endpoints]))
+    low = snapshot.low_customers[: 2 * _ROWS]
+    unlisted = snapshot.customers_out + snapshot.customers_near - len({each.balance.customer for each in low})
     lists = {
         "Failed: the latest calls that failed for good": (
             tables.FAILURE_COLUMNS,
             [tables.failure_row(call, snapshot.at) for call in snapshot.failed_calls[:_ROWS]],
         ),
-        "Out of budget or near it": (
+        "Out of budget or near it" + f" (the Quota tab has {unlisted:,} more)" * bool(unlisted): (
             tables.CUSTOMER_COLUMNS,
-            [tables.customer_row(each) for each in snapshot.low_customers[: 2 * _ROWS]],
+            [tables.customer_row(each) for each in low],
         ),
         "Largest customers": (
             tables.CUSTOMER_COLUMNS,
@@ -147,7 +149,9 @@ def _text(text: str, style: str = "") -> "RenderableType":
     """Names come from users, so neither markup nor a control character in them may act on the terminal."""
     from rich.text import Text
 
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), style, overflow="fold")
+    from tokenpace.workers.dashboard.wording import visible
+
+    return Text(visible(text), style, overflow="fold")
 
 
 def _grid(figures: Sequence["Figure"]) -> "RenderableType":
@@ -172,9 +176,11 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> "Renderable
     from tokenpace.workers.dashboard.tables import NONE
 
     if columns[-1] == "Message":
-        lines = [(_text("  ".join(cell for cell in row[:-1] if cell != NONE)), _text(row[-1], "dim")) for row in rows]
+        lines = [
+            (_text("  ".join(cell for cell in row[:-1] if cell is not NONE)), _text(row[-1], "dim")) for row in rows
+        ]
         return Group(*(part for head, message in lines for part in (head, Padding(message, (0, 0, 0, 4)))))
-    left_out = {"Plan", *(name for index, name in enumerate(columns) if {row[index] for row in rows} == {NONE})}
+    left_out = {"Plan", *(name for index, name in enumerate(columns) if all(row[index] is NONE for row in rows))}
     if "Entitlement" in columns and len({row[columns.index("Entitlement")] for row in rows}) == 1:
         left_out.add("Entitlement")
     kept = [index for index, name in enumerate(columns) if name not in left_out]

@@ -121,6 +121,15 @@ def listed(stack):
     return {task["uuid"]: task for task in stack.http.post("tasks/datatable", data=query).json()["data"]}
 
 
+def test_an_erased_customer_leaves_flowers_memory(stack):
+    gone, kept = (stack.fleet.infer.delay("hello", customer=name, member="bo") for name in ("forget-me", "keep-me"))
+    wait_for(lambda: [listed(stack).get(job.id, {}).get("state") for job in (gone, kept)] == ["SUCCESS"] * 2)
+    assert "forget-me" in stack.http.get(f"task/{gone.id}").text
+    stack.fleet.limiter.erase("forget-me")
+    wait_for(lambda: "forget-me" not in str(listed(stack)) + stack.http.get(f"task/{gone.id}").text)
+    assert "keep-me" in listed(stack)[kept.id]["kwargs"]
+
+
 def test_a_task_in_the_backlog_has_its_place_and_can_be_revoked(stack):
     fleet, page = stack.fleet, stack.page
     jobs = [fleet.infer.apply_async([f"held {n}"], {"model": "held"}, task_id=f"a/b?{n}#<i>") for n in range(3)]
@@ -176,6 +185,10 @@ def test_customers_are_found_filtered_and_shown_whole(stack):
     names = cell(page.locator("#tp-customers"), "Customer")
     page.get_by_role("button", name="Next").click()
     expect(page.locator(".tp-pages")).to_contain_text("Page 2 of 6")
+    expect(page.get_by_role("button", name="Next")).to_be_focused()
+    names.first.get_by_role("link").click()
+    page.go_back()
+    expect(page.locator(".tp-pages")).to_contain_text("Page 2 of 6")
     for search, first in [("user-7", "user-7"), ("istanbul", "İstanbul Ltd")]:
         page.get_by_label("Search customers").fill(search)
         expect(names.first).to_have_text(first)
@@ -184,9 +197,22 @@ def test_customers_are_found_filtered_and_shown_whole(stack):
     expect(names).to_have_text(["capped", *small])
     expect(page.locator("#tp-customers tbody tr").first).to_contain_class("tp-bad")
     page.get_by_role("link", name="capped").click()
-    expect(cell(page, "State")).to_have_text("Spend cap reached")
+    expect(cell(page, "State").first).to_have_text("Spend cap reached")
     expect(cell(page, "Grants")).to_have_text("5,000")
     expect(cell(page, "Member")).to_have_text("ada")
+
+    odd = ["–", "שלום 1", "עולם", "a\u202eb/<i>"]
+    for customer in odd:
+        limiter.ensure_customer(customer, plan="small")
+        limiter.allow(customer, value=2000)
+    page.goto(stack.url)
+    notice = page.locator(".tp-notice", has_text="has refused").locator("bdi")
+    expect(notice).to_have_text(["a\\u202eb/<i>", "עולם", "שלום 1"])
+    lefts = notice.evaluate_all("all => all.map(each => each.getBoundingClientRect().left)")
+    assert lefts == sorted(lefts)
+    page.get_by_label("Search customers").fill("–")
+    page.get_by_role("link", name="–").click()
+    expect(cell(page, "State")).to_have_text("Out of budget")
 
     limiter.set_deployment_cap(0.000001)
     page.goto(stack.url)
@@ -236,7 +262,7 @@ def test_the_list_is_true_after_an_outage_whose_banner_stays_in_view(stack):
         stack.flower.send_signal(signal.SIGCONT)
     wait_for(lambda: [listed(stack).get(job.id, {}).get("state") for job in jobs] == ["SUCCESS"] * 10)
     assert "input" in listed(stack)[jobs[-1].id]["result"]
-    assert listed(stack)[stack.early.id]["state"] == "FAILURE"
+    assert [listed(stack)[stack.early.id][name] for name in ("state", "kwargs")] == ["FAILURE", "m · early"]
 
 
 def test_every_button_on_a_workers_page_works(stack):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from dataclasses import replace
 
 import pytest
 from celery import Celery
@@ -11,10 +12,13 @@ from google.genai.errors import ClientError
 from tokenpace.gemini import Client
 from tokenpace.gemini.redact import redact
 from tokenpace.limiter.errors import InvalidRequest, Overloaded
+from tokenpace.limiter.failures import FailedCall
 from tokenpace.standin import StandIn
 from tokenpace.tasks import App, ProviderError
 from tokenpace.tasks.broker import whereabouts
+from tokenpace.workers.dashboard import tables, task_list
 from tokenpace.workers.dashboard.monitor import Monitor
+from tokenpace.workers.dashboard.snapshot import Bottleneck
 
 SECRET = "the merger is on Friday"
 
@@ -48,6 +52,25 @@ def test_any_queued_task_has_its_place_without_reading_the_whole_queue(app, monk
     assert "not among the first" in monitor.task("mistyped").reason
 
 
+@pytest.mark.parametrize(
+    ("reason", "bounded", "ending"),
+    [
+        ("token_quota", ["bob"], "The model's."),
+        ("token_quota", ["bob", "ada"], "Calls for “ada” wait"),
+        ("paused", ["ada"], "The model's."),
+        ("budget_wait", ["bob"], ""),
+        ("budget_refused", [], ""),
+        ("empty", [], ""),
+    ],
+)
+def test_a_tasks_reason_is_its_own(app, reason, bounded, ending):
+    task, monitor = send(app, "ada"), Monitor(app.settings)
+    snapshot = monitor.snapshot()
+    model = replace(snapshot.models[0], limit=Bottleneck(reason, "The model's."))
+    monitor.snapshot = lambda: replace(snapshot, models=[model], bounded_customers=bounded)
+    assert monitor.task(task).reason.partition(",")[0] == f"It is next in its flow. {ending}".strip()
+
+
 def test_a_stock_apps_task_is_found_before_it_is_sorted(app):
     with Celery(broker=app.settings.redis_url, set_as_current=False) as stock:
         tasks = [stock.send_task("tokenpace.infer", ["hello"], queue=app.settings.prefix).id for _ in range(250)]
@@ -77,6 +100,15 @@ def test_a_task_that_ran_out_of_time_in_the_queue_is_listed(app):
     app.limiter.erase("ada")
     assert not app.limiter.store.redis.exists(app.limiter.store.key("task-wait", waiting.id))
     assert Monitor(app.settings).snapshot().failed_calls == []
+
+
+@pytest.mark.parametrize("message", ["'ada' needs 21", 'it\'s "both", \\ and)', "没有空格" * 100])
+def test_a_list_shows_how_an_error_begins(message):
+    task = task_list.ListedTask("t", name="tokenpace.infer", state="FAILURE")
+    task.exception = repr(InvalidRequest(message, kind="rejected"))
+    shown = task_list.readable(task).result
+    assert shown.startswith(f"InvalidRequest: {message[:100]}") and "kind" not in shown
+    assert tables.failure_row(FailedCall(0, "m", "rejected", message), 0)[-1].startswith(message[:100])
 
 
 def test_calls_with_no_worker_count_when_they_fail(make_settings):

@@ -1,22 +1,26 @@
 """Customers and calls as rows of text, so that the page and the terminal say the same."""
 
-import textwrap
-
 from tokenpace.limiter.failures import FailedCall
 from tokenpace.limiter.ledger import Balance, Spend, UnknownOutcome
-from tokenpace.limiter.ledger.standings import Grant, Standing
+from tokenpace.limiter.ledger.standings import NEAR_SHARE, Grant, Standing
 from tokenpace.workers.dashboard.snapshot import EndpointStatus
-from tokenpace.workers.dashboard.wording import ago, moment, money, short
+from tokenpace.workers.dashboard.wording import ago, clipped, moment, money, short
 
 CUSTOMER_COLUMNS = ("Customer", "State", "Plan", "Entitlement", "Used", "Held", "Limit", "Grants", "Left", "Spend")
-MEMBER_COLUMNS = ("Member", "Entitlement", "Used", "Held", "Limit", "Left")
+MEMBER_COLUMNS = ("Member", "State", "Entitlement", "Used", "Held", "Limit", "Left")
 FAILURE_COLUMNS = ("When", "Customer", "Model", "Task", "Cause", "Message")
 UNKNOWN_COLUMNS = ("When", "Customer", "Model", "Task", "Charged")
 ENDPOINT_COLUMNS = ("Endpoint", "State", "Quota used", "In force", "Answered", "429s", "Spend")
 
-NONE = "–"
+
+class _Absent(str):
+    """Compared by identity, since a customer may have the same dash for an id."""
+
+
+NONE: str = _Absent("–")
 # The task's page and the JSON have the rest.
-_LONGEST_MESSAGE = 150
+_LONGEST_MESSAGE = 200
+_TONES = {"out": "bad", "near": "warn", "ok": "good"}
 _STATES = {
     ("out", True): "Spend cap reached",
     ("out", False): "Out of budget",
@@ -26,17 +30,19 @@ _STATES = {
 
 
 def customer_tone(standing: Standing) -> str:
-    return {"out": "bad", "near": "warn", "ok": "good"}[standing.level]
+    return _TONES[standing.level]
 
 
 def customer_row(standing: Standing) -> tuple[str, ...]:
-    """Limit, less Used and Held, plus Grants, is Left."""
+    """Limit, less Used and Held, plus Grants, is Left. Use that went over the limit is not taken from later grants."""
     balance, gauge = standing.balance, standing.gauge
     state = _STATES.get((standing.level, gauge is standing.of_cap), "OK")
     if standing.level == "ok" and balance.mode == "soft" and balance.left == 0:
         state = "Over soft limit"
     used, held, limit, left = _amounts(balance)
     granted = standing.drawn + balance.granted
+    if balance.granted and balance.limit is not None and (over := balance.used - standing.drawn - balance.limit) > 0:
+        used += f" ({over:,} over)"
     if standing.of_cap and standing.of_cap.level == "out":
         left = "0 (cap)"
     who = (balance.customer, state, balance.plan or NONE, balance.entitlement or NONE)
@@ -44,7 +50,18 @@ def customer_row(standing: Standing) -> tuple[str, ...]:
 
 
 def member_row(balance: Balance) -> tuple[str, ...]:
-    return (balance.member or NONE, balance.entitlement, *_amounts(balance))
+    state = _STATES.get((_member_level(balance), False), "OK")
+    return (balance.member or NONE, state, balance.entitlement, *_amounts(balance))
+
+
+def member_tone(balance: Balance) -> str:
+    return _TONES[_member_level(balance)]
+
+
+def _member_level(balance: Balance) -> str:
+    if balance.limit is None or balance.mode != "hard":
+        return "ok"
+    return "out" if balance.used >= balance.limit else "near" if balance.used >= NEAR_SHARE * balance.limit else "ok"
 
 
 def spend_text(spend: Spend) -> str:
@@ -59,7 +76,7 @@ def grant_text(grant: Grant) -> str:
 
 def failure_row(call: FailedCall, now: float) -> tuple[str, ...]:
     whose = (call.customer or NONE, call.model or NONE, call.task_id or NONE)
-    return (ago(now - call.at), *whose, call.cause, textwrap.shorten(call.message, _LONGEST_MESSAGE, placeholder=" …"))
+    return (ago(now - call.at), *whose, call.cause, clipped(call.message, _LONGEST_MESSAGE))
 
 
 def unknown_row(call: UnknownOutcome, now: float) -> tuple[str, ...]:
