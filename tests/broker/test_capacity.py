@@ -122,3 +122,10 @@ def test_being_idle_earns_no_credit(app):
     serve_tokens(app, inboxes, 100_000)
     queue(app, 100, customer="idle")
     assert serve_tokens(app, [app.make_inbox(threads=6)], 80_000)["idle"] == pytest.approx(40_000, rel=0.1)
+
+
+def test_one_customers_runs_take_turns_message_by_message(app):
+    for run in "ab":
+        queue(app, 20, headers={"tokenpace_share": run}, customer="ada")
+    taken = "".join(delivery.flow.whose[-1] for delivery, _ in app.make_inbox(threads=60).fetch([app.settings.prefix]))
+    assert taken == "ab" * 10

@@ -86,9 +86,10 @@ end
 local function serve_next(lane)
   local best, best_at = nil, math.huge
   for _, head in ipairs(lane.heads) do
-    if head.at < best_at and due_at(lane, head) < best_at and may_take(lane, head) then
-      best, best_at = head, due_at(lane, head)
-    end
+    local at = head.at <= best_at and due_at(lane, head) or math.huge
+    -- One customer's flows are due together, and the one that was served longest ago goes first.
+    local is_sooner = at < best_at or best and at == best_at and head.at < best.at
+    if is_sooner and may_take(lane, head) then best, best_at = head, at end
   end
   if best then serve(lane, best) end
   return best
