@@ -128,7 +128,8 @@ def _blame_refusal(failure: Failure, tries: Tries, known: Circumstances) -> tupl
         pushback = pushback._replace(blame="kind")
     elif pushback.action not in ("window", "overload"):
         return failure, tries
-    elif since is None:
+    elif since is None and pushback.limit is None and pushback.delay_s is None:
+        # One that names its limit or its delay is acted on at once, and needs no proof.
         tries = tries._replace(
             first_refusal=EarlierRefusal(pushback.action, failure.kind, pushback.counted, known.now, known.quota)
         )

@@ -21,6 +21,7 @@ from tokenpace.config.redis_url import parse_redis_url
 from tokenpace.limiter.batches import Batcher, PackedChain
 from tokenpace.limiter.clock import FleetClock, ticks_us
 from tokenpace.limiter.errors import RedisUnavailable
+from tokenpace.limiter.kept_connections import KeptConnections
 from tokenpace.limiter.notices import Notices
 from tokenpace.limiter.redis_connections import blocking_pool
 from tokenpace.limiter.scripts import Common, Replies, Step, link, pack
@@ -47,11 +48,12 @@ class Store:
             timeout=4 * timeout_s,
             socket_timeout=timeout_s,
             socket_connect_timeout=timeout_s,
-            # Every script is safe to repeat, so a connection that dropped is worth one more try.
+            # What is sent here is safe to repeat, so a connection that dropped is worth one more try.
             retry=Retry(ConstantBackoff(0.02), 1, supported_errors=(redis.ConnectionError,)),
             decode_responses=True,
         )
         self.redis: Any = redis.Redis(connection_pool=pool)
+        self.kept = KeptConnections(pool)
 
     def key(self, kind: str, name: str = "") -> str:
         """A user's text goes last, after a fixed kind, so that no text can spell another kind's key."""
@@ -101,9 +103,9 @@ class Store:
         arguments = (0, heading, *(chain.packed for chain in chains), *(common.packed for common in commons))
         try:
             try:
-                raw = self.redis.execute_command("EVALSHA", digest, *arguments, NEVER_DECODE=True)
+                raw = self.kept.execute("EVALSHA", digest, *arguments)
             except redis.exceptions.NoScriptError:
-                raw = self.redis.execute_command("EVAL", source, *arguments, NEVER_DECODE=True)
+                raw = self.kept.execute("EVAL", source, *arguments)
         except redis.RedisError:
             with self.reachable():
                 raise

@@ -13,7 +13,7 @@ from tokenpace.limiter import RedisUnavailable, Usage
 @pytest.fixture
 def together(limiter, monkeypatch):
     """Runs the jobs so that the first is alone in its call to Redis, and all the others wait for the next."""
-    execute, opened, calls = limiter.store.redis.execute_command, threading.Event(), []
+    execute, opened, calls = limiter.store.kept.execute, threading.Event(), []
 
     def run(jobs, then=execute):
         def gated(*command, **options):
@@ -21,7 +21,7 @@ def together(limiter, monkeypatch):
             opened.wait()
             return (execute if len(calls) == 1 else then)(*command, **options)
 
-        monkeypatch.setattr(limiter.store.redis, "execute_command", gated)
+        monkeypatch.setattr(limiter.store.kept, "execute", gated)
         with ThreadPoolExecutor(len(jobs)) as pool:
             futures = []
             for job in jobs:

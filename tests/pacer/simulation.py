@@ -6,7 +6,9 @@ import random
 import statistics
 from collections import Counter, deque
 
-from tokenpace.limiter.pacer import Booking, Pacer, Pushback, QuotaId
+from tokenpace.gemini.decision import Circumstances, Tries, decide
+from tokenpace.gemini.refusals import Failure
+from tokenpace.limiter.pacer import Booking, Pacer, PacerControl, Pushback, QuotaId
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
 
@@ -20,6 +22,7 @@ class Simulation:
         self.pacer = Pacer(self.store, settings)
         self.jitter_s, self._dice = jitter_s, random.Random(0)
         self.refusal = refusal or Pushback("window", "busy")
+        self.control, self._retries, self._tries = PacerControl(self.store, settings), deque(), {}
         self.accepted, self.refused, self.waits = [], [], []
         self._window, self._in_window, self._events, self._order = deque(), 0, [], itertools.count()
 
@@ -46,8 +49,9 @@ class Simulation:
         heapq.heappush(self._events, (self.clock.now + seconds, next(self._order), action, args))
 
     def _take(self, calls):
-        estimate, cautious, true = next(calls)
-        self._ask(calls, Booking(QUOTA, estimate, cautious), true, self.clock.now)
+        *sizes, true, tries = self._retries.popleft() if self._retries else (*next(calls), Tries())
+        self._tries[(booking := Booking(QUOTA, *sizes)).id] = tries
+        self._ask(calls, booking, true, self.clock.now)
 
     def _book(self, booking, since):
         step = self.pacer.book_step(booking)
@@ -75,9 +79,18 @@ class Simulation:
             self._in_window -= self._window.popleft()[1]
         if self._in_window + true > self.true_tpm:
             self.refused.append(at)
-            self._after(0.05, self.store.run, self.pacer.refused_step(booking, self.refusal))
+            self._after(0.05, self._refuse, booking, true)
         else:
             self._window.append((at, true))
             self._in_window += true
             self.accepted.append((at, true))
-            self._after(self.latency_s, self.store.run, self.pacer.correct_step(booking, Usage(true)))
+            earlier = self._tries[booking.id].first_refusal
+            self._after(self.latency_s, self.store.run, self.pacer.correct_step(booking, Usage(true), refusal=earlier))
+
+    def _refuse(self, booking, true):
+        """As a worker does: decide whom to blame, tell the pacer, and try again later."""
+        view, failure = self.control.view("m"), Failure(self.refusal.reason, "", "wait", "unsent", 429, self.refusal)
+        known = Circumstances(5, now=view.at, last_answer_began_at=view.last_answer_began_at, is_slowed=view.factor < 1)
+        decision = decide(failure, self._tries[booking.id], known)
+        self.store.run(self.pacer.refused_step(booking, decision.failure.pushback))
+        self._after(decision.retry_in_s, self._retries.append, (booking.tokens, booking.cautious, true, decision.tries))

@@ -58,6 +58,12 @@ def test_a_true_quota_of_40_percent_is_found(simulate, refusal):
     assert 0 < len(run.refused) <= 0.03 * len(run.accepted)
 
 
+def test_a_first_cut_that_was_too_shallow_is_deepened_while_only_retries_are_refused(simulate):
+    run = simulate(calls(1, 1000, 0.7), true_tpm=400_000)
+    assert run.used(60, 180) >= 0.9
+    assert len(run.refused) <= 0.08 * len(run.accepted)
+
+
 @pytest.mark.parametrize("median", [2000, 15_000])
 def test_two_seconds_of_jitter_before_the_provider_counts_bring_no_refusal(simulate, median):
     run = simulate(calls(1, median, 0.8), jitter_s=2)

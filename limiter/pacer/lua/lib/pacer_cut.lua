@@ -42,10 +42,17 @@ local function is_near_proved_limit(state)
   return state.cut and state.cut.trust == 'proved' and state.cut.guard
 end
 
+-- The window holds about what the provider was last seen to take.
+local function is_at_guard(state)
+  if not (state.cut and state.cut.guard) then return false end
+  return meter_open(state, 'tpm').sum > 0.9 * pacer_limit(state, 'tpm') * state.cut.factor
+end
+
 -- A task was refused again while others got through.
 local function cut_doubt(state)
   local cut = state.cut
-  if not cut then return end
+  -- An answer from before the cut does not show that the provider has room now.
+  if not cut or (state.answered_us or 0) <= cut.at_us then return end
   cut.doubts = (cut.doubts or 0) + 1
   if cut.doubts >= DOUBTS and cut.trust then cut.trust = 'doubted' elseif cut.doubts >= DOUBTS then state.cut = nil end
 end
@@ -72,7 +79,8 @@ local function run_extend(state, slot, is_first)
     run = {from = offset, to = offset, began_us = slot.start_us, tokens = 0, tasks = 0}
   end
   run.to, run.tokens = math.max(run.to, offset + slot.expected.tpm), run.tokens + slot.expected.tpm
-  run.tasks = run.tasks + (is_first and 1 or 0)
+  -- One task that is refused again and again proves nothing, unless the window is full.
+  run.tasks = run.tasks + ((is_first or is_at_guard(state)) and 1 or 0)
   state.run = run
   if slot.start_us - run.began_us < RUN_US then return false end
   if run.tokens < 0.8 * (run.to - run.from) then
