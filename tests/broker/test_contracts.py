@@ -48,7 +48,7 @@ def ours(make_settings):
             },
         ),
         (results.CheckedResult, AsyncResult, {"is_foreign", "note_read"}),
-        (backend.Backend.ResultConsumer, ResultConsumer, set()),
+        (backend.Backend.ResultConsumer, ResultConsumer, {"_warn_if_held_up"}),
         (worker.InboxConsumer, Consumer, {"_send_events"}),
         (worker.DiscreetRequest, Request, set()),
         (app.OwnRedisApp, Celery, {"_publish_afresh"}),

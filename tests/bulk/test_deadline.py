@@ -210,6 +210,22 @@ def test_a_run_says_at_its_start_that_it_will_be_late(fleet, files, capsys):
     assert files.calls() == []
 
 
+def test_with_no_slack_the_rows_already_queued_use_up_what_calls_can_reach(fleet, files, monkeypatch):
+    stop, for_calls = threading.Event(), []
+
+    def offer(route, rows):
+        for_calls.append((route._shop.worklist.left - rows, len(route._shop.journal.notes)))
+        stop.set()
+
+    monkeypatch.setattr(jobs.BatchRoute, "offer", offer)
+    monkeypatch.setattr(Timetable, "slack_s", -1)
+    monkeypatch.setattr(Timetable, "rows_in", lambda _, seconds: 100)
+    files.write(files.prompts(300))
+    bulk.run(files.job(deadline="1h"), app=fleet.app, stop=stop)
+    [(left_to_calls, queued)] = for_calls
+    assert queued > 0 and left_to_calls == max(100, queued)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

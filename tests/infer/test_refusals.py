@@ -26,6 +26,13 @@ def fleet(open_fleet):
         yield fleet
 
 
+@pytest.fixture(scope="module")
+def lone_worker(open_fleet):
+    """Beside a healthy peer, a worker that loses three calls in a row takes the blame, and they cost nothing."""
+    with open_fleet(models={f"m{number}": ROOMY for number in range(40)}, call_timeout="1.5s") as fleet:
+        yield fleet
+
+
 @pytest.fixture
 def model():
     return next(NAMES)
@@ -144,7 +151,8 @@ def test_a_hopeless_call_fails_with_its_cause_and_costs_nothing(fleet, model, cu
 
 
 @pytest.mark.parametrize("fault", ["silent", "drip", "drop", "not_json", "empty", "deadline"])
-def test_an_unanswered_call_is_booked_as_unknown_and_repeated(fleet, model, customer, fault):
+def test_an_unanswered_call_is_booked_as_unknown_and_repeated(lone_worker, model, customer, fault):
+    fleet = lone_worker
     fleet.standin.fault(fault, model=model, drip_s=0.5)
     job = fleet.infer.delay("[[input=70]]", model=model, customer=customer, input_tokens=70)
     assert (job.get(timeout=60)["text"], job.result["attempts"]) == (answer_for("[[input=70]]"), 2)

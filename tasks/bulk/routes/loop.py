@@ -176,7 +176,9 @@ class RoutedLoop(Loop):
     def _offer_job(self) -> None:
         """Flex keeps the rows that it will soon have done. With no slack, jobs get only what calls cannot reach."""
         timetable, has_time = self._timetable, self._has_time_for_jobs()
-        kept = self._flex.rows_a_step if has_time else timetable.rows_in(timetable.left_s - timetable.spare_s)
+        # Rows that are already queued take the calls' time first.
+        in_reach = max(timetable.rows_in(timetable.left_s - timetable.spare_s) - len(self._journal.notes), 0)
+        kept = self._flex.rows_a_step if has_time else in_reach
         rows = self._unsent() - kept
         # While flex may still take rows or give them back, a few are not worth a job.
         fewest = FEWEST_ROWS if kept or flex_notes(self._journal) else 1
