@@ -1,10 +1,11 @@
 """The baseline for bench/throughput.py: a stock Celery worker whose task only calls the SDK.
 
 It is given the product's HTTP client and frozen heap, so that the difference is the gates and the broker.
-Run as `python -m bench.bare REDIS_URL STANDIN_URL THREADS`.
+Run as `python -m bench.bare REDIS_URL STANDIN_URL THREADS CONFIG_JSON`.
 """
 
 import gc
+import json
 import sys
 from typing import Any
 
@@ -26,12 +27,12 @@ def make_app(redis_url: str) -> Celery:
     return app
 
 
-def main(redis_url: str, standin_url: str, threads: str) -> None:
+def main(redis_url: str, standin_url: str, threads: str, config_json: str) -> None:
     app = make_app(redis_url)
     connections = Connections()
     client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "httpx_client": connections})
     config = genai.types.GenerateContentConfig(
-        automatic_continuation=False, automatic_function_calling={"disable": True}
+        automatic_continuation=False, automatic_function_calling={"disable": True}, **json.loads(config_json)
     )
 
     @app.task(name="bare.generate")

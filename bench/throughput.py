@@ -4,12 +4,14 @@
   customers under a hard limit, against a stand-in that answers in 50 ms. The baseline (bench/bare.py) is a stock Celery
   task that makes the same SDK call and stores a result, on the threads pool with late acks and events on, at the best
   of four thread counts. They run in turn, and the median of each is taken.
+- The same with a config on every call. A worker skips the SDK's conversion only for plain text with no config.
 - Redis's and the worker's time for a call are their processes' CPU time over the same runs: the gates, the broker,
   events and the result, but not queueing the task, reading its result or waiting at the pacer.
 - Memory is the worker's peak with 1,000 calls in flight, with scikit-learn loaded for the refit.
 - A default worker meets 4M TPM of 2,000-token calls that take 10 s, measured for 75 s from the first call.
 """
 
+import json
 import os
 import random
 import statistics
@@ -17,7 +19,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bench import bare
 from bench.fleet import MODEL, Fleet, fresh_fleet, memory_mb
@@ -30,7 +32,15 @@ UNLIMITED = {MODEL: {"tpm": 10**12}}
 CALLS, WARM_UP, ROUNDS = 4000, 800, 3
 BARE_THREADS = (25, 50, 100, 200)
 STANDIN = {"latency_s": 0.05}
+CONFIG = {"system_instruction": "Answer in one sentence.", "temperature": 0.2, "max_output_tokens": 1000}
 PLANS = {"paid": {"default": True, "entitlements": {"chat": {"limit": {"value": 10**10, "reset": "monthly:1"}}}}}
+MEASURES = (
+    "Calls a second",
+    "That ratio in each round",
+    "Redis's CPU for a call, µs",
+    "The worker's CPU for a call, µs",
+    "Calls of `infer` a second that fill one Redis core",
+)
 
 
 class Pace(NamedTuple):
@@ -61,19 +71,19 @@ def drain(fleet: Fleet, redis: RedisServer) -> Pace:
     return Pace(calls / seconds, *(each / calls * 1e6 for each in cpu_s))
 
 
-def infer_pace() -> Pace:
+def infer_pace(config: dict[str, Any]) -> Pace:
     with fresh_fleet(STANDIN, models=UNLIMITED, plans=PLANS) as (fleet, redis):
         for number, prompt in enumerate(prompts()):
-            fleet.infer.delay(prompt, customer=f"customer{number % 20}")
+            fleet.infer.delay(prompt, config=config or None, customer=f"customer{number % 20}")
         fleet.add_workers()
         return drain(fleet, redis)
 
 
-def bare_pace(threads: int) -> Pace:
+def bare_pace(threads: int, config: dict[str, Any]) -> Pace:
     with fresh_fleet(STANDIN) as (fleet, redis), bare.make_app(redis.url) as app:
         for prompt in prompts():
             app.send_task("bare.generate", [MODEL, prompt])
-        command = [sys.executable, "-m", "bench.bare", redis.url, fleet.standin.url, str(threads)]
+        command = [sys.executable, "-m", "bench.bare", redis.url, fleet.standin.url, str(threads), json.dumps(config)]
         options = {"cwd": Path(__file__).parent.parent, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         fleet.workers.append(subprocess.Popen(command, **options))
         return drain(fleet, redis)
@@ -103,23 +113,27 @@ def default_worker_fill() -> tuple[float, int]:
     return summary.used, summary.refused
 
 
-def main() -> None:
-    threads = max(BARE_THREADS, key=lambda threads: bare_pace(threads).calls_a_second)
-    runs = [(infer_pace(), bare_pace(threads)) for _ in range(ROUNDS)]
+def compared(threads: int, config: dict[str, Any]) -> list[str]:
+    runs = [(infer_pace(config), bare_pace(threads, config)) for _ in range(ROUNDS)]
     ours, theirs = (Pace(*map(statistics.median, zip(*side, strict=True))) for side in zip(*runs, strict=True))
+    pace, *cpu = (f"{a:,.0f} / {b:,.0f} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
     ratios = ", ".join(f"{own.calls_a_second / other.calls_a_second:.2f}" for own, other in runs)
-    pace, redis_cpu, worker_cpu = (f"{a:,.0f} / {b:,.0f} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
+    return [pace, ratios, *cpu, f"{1e6 / ours.redis_us:,.0f}"]
+
+
+def main() -> None:
+    threads = max(BARE_THREADS, key=lambda threads: bare_pace(threads, {}).calls_a_second)
+    speed = table(
+        [f"`infer` / bare task on {threads} threads", "Text alone", "With a config"],
+        [list(row) for row in zip(MEASURES, compared(threads, {}), compared(threads, CONFIG), strict=True)],
+    )
     in_flight, peak_mb = thousand_in_flight()
     used, refused = default_worker_fill()
     rows = [
-        [f"Calls a second, `infer` / bare task on {threads} threads", f"{pace} (rounds: {ratios})"],
-        ["Redis's CPU for a call, µs", redis_cpu],
-        ["The worker's CPU for a call, µs", worker_cpu],
-        ["Calls a second that fill one Redis core", f"{1e6 / ours.redis_us:,.0f}"],
         [f"Worker's peak memory, {in_flight:,} calls in flight", f"{peak_mb:.0f} MB"],
         ["One default worker on 4M TPM of 10 s calls", f"{used:.1%} of the quota, {refused} 429s"],
     ]
-    publish("throughput", table(["Measure", "Result"], rows))
+    publish("throughput", f"{speed}\n\n" + table(["Measure", "Result"], rows))
 
 
 if __name__ == "__main__":
