@@ -8,6 +8,7 @@ percentile, as a share of the 1M TPM quota, leaving out each phase's first ten s
 import statistics
 import time
 from bisect import bisect_left
+from collections import deque
 from itertools import accumulate
 
 import tomli_w
@@ -20,7 +21,7 @@ from tokenpace.standin import Arrival
 
 TPM = 1_000_000
 PHASES = ["By requests", "By the estimator", "Mixed", "By countTokens"]
-SETTLE_S = 10
+SETTLE_S, BACKLOG = 10, 300
 
 
 class Rates:
@@ -57,8 +58,14 @@ def record(calls: list[workload.Call], phase_s: float) -> tuple[Rates, list[floa
         first_phase = workload.take_tokens(calls, TPM * phase_s / 60)
         rpm = round(TPM / statistics.mean(call.input_tokens for call in first_phase))
         fleet.control.set_quota(MODEL, tpm=1000 * TPM, rpm=rpm)
-        for call in calls:
-            fleet.infer.apply_async([call.prompt], ignore_result=True)
+        unsent = deque(calls)
+
+        def top_up() -> None:
+            # From a long backlog the large requests would go first, since they have a queue of their own.
+            for _ in range(min(BACKLOG - fleet.app.flows.census().queued.get(MODEL, 0), len(unsent))):
+                fleet.infer.apply_async([unsent.popleft().prompt], ignore_result=True)
+
+        top_up()
         edges = []
         for begin_phase in (
             lambda: fleet.add_workers(2),
@@ -68,7 +75,9 @@ def record(calls: list[workload.Call], phase_s: float) -> tuple[Rates, list[floa
         ):
             begin_phase()
             edges.append(time.time())
-            time.sleep(phase_s)
+            while time.time() < edges[-1] + phase_s:
+                top_up()
+                time.sleep(1)
         return Rates(fleet.standin.log()), [*edges, time.time()]
 
 
