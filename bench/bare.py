@@ -1,11 +1,10 @@
 """The baseline for bench/throughput.py: a stock Celery worker whose task only calls the SDK.
 
 It is given the product's HTTP client and frozen heap, so that the difference is the gates and the broker.
-Run as `python -m bench.bare REDIS_URL STANDIN_URL THREADS CONFIG_JSON`.
+Run as `python -m bench.bare REDIS_URL STANDIN_URL THREADS`.
 """
 
 import gc
-import json
 import sys
 from typing import Any
 
@@ -27,18 +26,18 @@ def make_app(redis_url: str) -> Celery:
     return app
 
 
-def main(redis_url: str, standin_url: str, threads: str, config_json: str) -> None:
+def main(redis_url: str, standin_url: str, threads: str) -> None:
     app = make_app(redis_url)
     connections = Connections()
     client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "httpx_client": connections})
-    config = genai.types.GenerateContentConfig(
-        automatic_continuation=False, automatic_function_calling={"disable": True}, **json.loads(config_json)
-    )
+    one_request = {"automatic_continuation": False, "automatic_function_calling": {"disable": True}}
+    plain = genai.types.GenerateContentConfig(**one_request)
 
     @app.task(name="bare.generate")
-    def generate(model: str, prompt: str) -> dict[str, Any]:
+    def generate(model: str, contents: Any, settings: dict[str, Any] | None) -> dict[str, Any]:
+        config = genai.types.GenerateContentConfig(**one_request, **settings) if settings else plain
         with connections.exchange(300):
-            response = client.models.generate_content(model=model, contents=prompt, config=config)
+            response = client.models.generate_content(model=model, contents=contents, config=config)
         return {"text": response.text, "total": response.usage_metadata.total_token_count}
 
     gc.freeze()

@@ -4,20 +4,21 @@
   customers under a hard limit, against a stand-in that answers in 50 ms. The baseline (bench/bare.py) is a stock Celery
   task that makes the same SDK call and stores a result, on the threads pool with late acks and events on, at the best
   of four thread counts. They run in turn, and the median of each is taken.
-- The same with a config on every call. A worker skips the SDK's conversion only for plain text with no config.
+- The same with one config on every call, and then with a chat's history and a config that differs for each call. The
+  last is the worst case, since a worker can skip none of the SDK's conversion.
 - Redis's and the worker's time for a call are their processes' CPU time over the same runs: the gates, the broker,
   events and the result, but not queueing the task, reading its result or waiting at the pacer.
 - Memory is the worker's peak with 1,000 calls in flight, with scikit-learn loaded for the refit.
 - A default worker meets 4M TPM of 2,000-token calls that take 10 s, measured for 75 s from the first call.
 """
 
-import json
 import os
 import random
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,17 @@ BARE_THREADS = (25, 50, 100, 200)
 STANDIN = {"latency_s": 0.05}
 CONFIG = {"system_instruction": "Answer in one sentence.", "temperature": 0.2, "max_output_tokens": 1000}
 PLANS = {"paid": {"default": True, "entitlements": {"chat": {"limit": {"value": 10**10, "reset": "monthly:1"}}}}}
+# From a prompt to the contents and the config of its call.
+Shape = Callable[[str], tuple[Any, dict[str, Any] | None]]
+HISTORY = [{"role": role, "parts": [{"text": "The ferry left late."}]} for role in ("user", "model") * 2]
+SHAPES: dict[str, Shape] = {
+    "Text alone": lambda prompt: (prompt, None),
+    "Text and one config": lambda prompt: (prompt, CONFIG),
+    "History and its own config": lambda prompt: (
+        [*HISTORY, {"role": "user", "parts": [{"text": prompt}]}],
+        CONFIG | {"system_instruction": f"You are talking to user {prompt.split()[0]}."},
+    ),
+}
 MEASURES = (
     "Calls a second",
     "That ratio in each round",
@@ -71,19 +83,20 @@ def drain(fleet: Fleet, redis: RedisServer) -> Pace:
     return Pace(calls / seconds, *(each / calls * 1e6 for each in cpu_s))
 
 
-def infer_pace(config: dict[str, Any]) -> Pace:
+def infer_pace(shape: Shape) -> Pace:
     with fresh_fleet(STANDIN, models=UNLIMITED, plans=PLANS) as (fleet, redis):
         for number, prompt in enumerate(prompts()):
-            fleet.infer.delay(prompt, config=config or None, customer=f"customer{number % 20}")
+            contents, config = shape(prompt)
+            fleet.infer.delay(contents, config=config, customer=f"customer{number % 20}")
         fleet.add_workers()
         return drain(fleet, redis)
 
 
-def bare_pace(threads: int, config: dict[str, Any]) -> Pace:
+def bare_pace(threads: int, shape: Shape) -> Pace:
     with fresh_fleet(STANDIN) as (fleet, redis), bare.make_app(redis.url) as app:
         for prompt in prompts():
-            app.send_task("bare.generate", [MODEL, prompt])
-        command = [sys.executable, "-m", "bench.bare", redis.url, fleet.standin.url, str(threads), json.dumps(config)]
+            app.send_task("bare.generate", [MODEL, *shape(prompt)])
+        command = [sys.executable, "-m", "bench.bare", redis.url, fleet.standin.url, str(threads)]
         options = {"cwd": Path(__file__).parent.parent, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         fleet.workers.append(subprocess.Popen(command, **options))
         return drain(fleet, redis)
@@ -113,8 +126,8 @@ def default_worker_fill() -> tuple[float, int]:
     return summary.used, summary.refused
 
 
-def compared(threads: int, config: dict[str, Any]) -> list[str]:
-    runs = [(infer_pace(config), bare_pace(threads, config)) for _ in range(ROUNDS)]
+def compared(threads: int, shape: Shape) -> list[str]:
+    runs = [(infer_pace(shape), bare_pace(threads, shape)) for _ in range(ROUNDS)]
     ours, theirs = (Pace(*map(statistics.median, zip(*side, strict=True))) for side in zip(*runs, strict=True))
     pace, *cpu = (f"{a:,.0f} / {b:,.0f} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
     ratios = ", ".join(f"{own.calls_a_second / other.calls_a_second:.2f}" for own, other in runs)
@@ -122,10 +135,10 @@ def compared(threads: int, config: dict[str, Any]) -> list[str]:
 
 
 def main() -> None:
-    threads = max(BARE_THREADS, key=lambda threads: bare_pace(threads, {}).calls_a_second)
+    threads = max(BARE_THREADS, key=lambda threads: bare_pace(threads, SHAPES["Text alone"]).calls_a_second)
     speed = table(
-        [f"`infer` / bare task on {threads} threads", "Text alone", "With a config"],
-        [list(row) for row in zip(MEASURES, compared(threads, {}), compared(threads, CONFIG), strict=True)],
+        [f"`infer` / bare task on {threads} threads", *SHAPES],
+        [list(row) for row in zip(MEASURES, *(compared(threads, shape) for shape in SHAPES.values()), strict=True)],
     )
     in_flight, peak_mb = thousand_in_flight()
     used, refused = default_worker_fill()

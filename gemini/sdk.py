@@ -8,6 +8,7 @@ and counted as it will be sent, and so that a reply which the SDK cannot parse i
 
 import difflib
 import functools
+import json
 import os
 import ssl
 from dataclasses import replace
@@ -33,10 +34,41 @@ _HTTP_OPTIONS = {"headers", "extra_body", "api_version", "retry_options", "timeo
 _REST_ONLY = types.GenerationConfig.model_fields.keys() - types.GenerateContentConfig.model_fields.keys()
 # They make the SDK send more requests than one, or none, and put nothing on the wire.
 _SDK_BEHAVIOUR = ("automatic_continuation", "automatic_function_calling", "should_return_http_response")
+# Most calls repeat a config, and converting it takes a fifth of a worker's time. So the latest are kept, converted.
+_KEPT_CONFIGS, _LARGEST_KEPT_CONFIG = 128, 50_000
 
 
 def to_wire(endpoint: Endpoint, model: str, contents: Any, config: Json | None) -> WireRequest:
     """What `generate_content` would send to this endpoint. Raises `InvalidRequest` where it would refuse."""
+    if (text := _keepable(config)) is None:
+        return _convert(endpoint, model, contents, config)
+    said = _convert(endpoint, model, contents, None).body
+    request, settings = _convert_config(endpoint, model, text)
+    body = said | json.loads(settings)
+    return replace(request, body=body, api_version=_needed_version(endpoint, model, body))
+
+
+def _keepable(config: Json | None) -> str | None:
+    """As JSON, if its conversion may be kept. HTTP options rule that out: they can hold a key or alter contents."""
+    if not config or read(config, "httpOptions"):
+        return None
+    try:
+        text = json.dumps(config)
+    except (TypeError, RecursionError):
+        # A stock Celery app can send bytes and dates.
+        return None
+    return text if len(text) <= _LARGEST_KEPT_CONFIG else None
+
+
+@functools.lru_cache(_KEPT_CONFIGS)
+def _convert_config(endpoint: Endpoint, model: str, config: str) -> tuple[WireRequest, str]:
+    """A request with no body, and the config's part of the body. That is text, so that no two calls share it."""
+    request = _convert(endpoint, model, "-", json.loads(config))
+    settings = {name: value for name, value in request.body.items() if name != "contents"}
+    return replace(request, body={}), json.dumps(settings)
+
+
+def _convert(endpoint: Endpoint, model: str, contents: Any, config: Json | None) -> WireRequest:
     if isinstance(contents, str) and not config:
         body: Json = {"contents": [{"parts": [{"text": contents}], "role": "user"}]}
         return WireRequest(model, body, api_version=_needed_version(endpoint, model, body))

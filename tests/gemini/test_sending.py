@@ -12,6 +12,7 @@ from google.auth.transport import mtls
 
 from tests.estimators.test_sizing import features, mp4, pdf, wav
 from tests.gemini.conftest import answer
+from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.batch import from_rest
 from tokenpace.gemini.provider import Gemini
 from tokenpace.gemini.sdk import to_wire
@@ -145,3 +146,19 @@ def test_inline_media_is_copied_at_most_once(make_settings):
         for mime_type, file in files.items():
             data = base64.b64encode(file).decode()
             assert peak_bytes(data, mime_type) < (0.25 if mime_type == "image/jpeg" else 1) * len(data), mime_type
+
+
+def test_calls_with_one_config_share_nothing_else():
+    config = {"temperature": 0.5, "service_tier": "flex"}
+    first = to_wire(Endpoint(), "m", "one", config)
+    first.body["generationConfig"]["temperature"] = 2
+    second, on_vertex = (to_wire(place, "m", ["two"], config) for place in (Endpoint(), Endpoint(**PROJECT)))
+    turns = [{"parts": [{"text": "two"}], "role": "user"}]
+    assert second.body == {"contents": turns, "generationConfig": {"temperature": 0.5}, "serviceTier": "flex"}
+    assert ("serviceTier" in on_vertex.body, on_vertex.terms) == (False, second.terms)
+
+
+def test_a_config_with_bytes_from_a_stock_app_is_converted():
+    part = {"inline_data": {"mime_type": "text/plain", "data": b"abc"}}
+    request = to_wire(Endpoint(), "m", "hi", {"system_instruction": {"parts": [part]}})
+    assert request.body["systemInstruction"]["parts"][0]["inlineData"]["data"] == "YWJj"
