@@ -63,7 +63,7 @@ def _keepable(config: Json | None) -> str | None:
 @functools.lru_cache(_KEPT_CONFIGS)
 def _convert_config(endpoint: Endpoint, model: str, config: str) -> tuple[WireRequest, str]:
     """A request with no body, and the config's part of the body. That is text, so that no two calls share it."""
-    request = _convert(endpoint, model, "-", json.loads(config))
+    request = _convert(endpoint, model, {"role": "user"}, json.loads(config))
     settings = {name: value for name, value in request.body.items() if name != "contents"}
     return replace(request, body={}), json.dumps(settings)
 
@@ -81,7 +81,8 @@ def _convert(endpoint: Endpoint, model: str, contents: Any, config: Json | None)
         may_continue, options = parsed.automatic_continuation is not False, parsed.http_options or types.HttpOptions()
         for name in _SDK_BEHAVIOUR:
             setattr(parsed, name, None)
-        parameters = types._GenerateContentParameters(model=model, contents=turns, config=parsed if config else None)
+        # Both are checked by now. The SDK's type for them would check them again, which doubles the time taken.
+        parameters = {"model": model, "contents": turns, "config": parsed if config else None}
         is_vertex = endpoint.backend == "vertex"
         convert = (
             models._GenerateContentParameters_to_vertex if is_vertex else models._GenerateContentParameters_to_mldev
