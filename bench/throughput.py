@@ -7,7 +7,8 @@
 - The same with one config on every call, and then with a chat's history and a config that differs for each call. The
   last is the worst case, since a worker can skip none of the SDK's conversion.
 - Redis's and the worker's time for a call are their processes' CPU time over the same runs: the gates, the broker,
-  events and the result, but not queueing the task, reading its result or waiting at the pacer.
+  events and the result, but not queueing the task, reading its result or waiting at the pacer. Redis's time in
+  commands is from its own statistics, and includes those that scripts run.
 - Memory is the worker's peak with 1,000 calls in flight, with scikit-learn loaded for the refit.
 - A default worker meets 4M TPM of 2,000-token calls that take 10 s, measured for 75 s from the first call.
 """
@@ -50,6 +51,9 @@ MEASURES = (
     "Calls a second",
     "That ratio in each round",
     "Redis's CPU for a call, µs",
+    "Of that, in the kernel",
+    "Of that, in commands",
+    "Redis commands for a call",
     "The worker's CPU for a call, µs",
     "Calls of `infer` a second that fill one Redis core",
 )
@@ -57,8 +61,11 @@ MEASURES = (
 
 class Pace(NamedTuple):
     calls_a_second: float
-    # CPU time for a call.
+    # The rest are for one call.
     redis_us: float
+    kernel_us: float
+    commands_us: float
+    commands: float
     worker_us: float
 
 
@@ -74,13 +81,17 @@ def drain(fleet: Fleet, redis: RedisServer) -> Pace:
     def reach(calls: int) -> tuple[float, ...]:
         while (count := fleet.standin.stats().arrivals) < calls:
             time.sleep(0.2)
-        cpu = redis.client.info("cpu")
+        cpu, commands = redis.client.info("cpu"), redis.client.info("commandstats")
+        # The time of these includes that of the commands which they run.
+        plain = [each for name, each in commands.items() if name not in ("cmdstat_evalsha", "cmdstat_exec")]
         ticks = Path(f"/proc/{fleet.workers[0].pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        worker_s = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
-        return time.monotonic(), count, cpu["used_cpu_sys"] + cpu["used_cpu_user"], worker_s
+        worker_us = 1e6 * sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        kernel_us, user_us = 1e6 * cpu["used_cpu_sys"], 1e6 * cpu["used_cpu_user"]
+        in_commands = (sum(each[field] for each in plain) for field in ("usec", "calls"))
+        return time.monotonic(), count, kernel_us + user_us, kernel_us, *in_commands, worker_us
 
-    seconds, calls, *cpu_s = (end - start for start, end in zip(reach(WARM_UP), reach(CALLS - 400), strict=True))
-    return Pace(calls / seconds, *(each / calls * 1e6 for each in cpu_s))
+    seconds, calls, *costs = (end - start for start, end in zip(reach(WARM_UP), reach(CALLS - 400), strict=True))
+    return Pace(calls / seconds, *(each / calls for each in costs))
 
 
 def infer_pace(shape: Shape) -> Pace:
@@ -129,13 +140,14 @@ def default_worker_fill() -> tuple[float, int]:
 def compared(threads: int, shape: Shape) -> list[str]:
     runs = [(infer_pace(shape), bare_pace(threads, shape)) for _ in range(ROUNDS)]
     ours, theirs = (Pace(*map(statistics.median, zip(*side, strict=True))) for side in zip(*runs, strict=True))
-    pace, *cpu = (f"{a:,.0f} / {b:,.0f} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
+    pace, *costs = (f"{a:,.0f} / {b:,.0f} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
     ratios = ", ".join(f"{own.calls_a_second / other.calls_a_second:.2f}" for own, other in runs)
-    return [pace, ratios, *cpu, f"{1e6 / ours.redis_us:,.0f}"]
+    return [pace, ratios, *costs, f"{1e6 / ours.redis_us:,.0f}"]
 
 
 def main() -> None:
-    threads = max(BARE_THREADS, key=lambda threads: bare_pace(threads, SHAPES["Text alone"]).calls_a_second)
+    # Each is tried twice, so that a slow spell of the machine does not rule out the best.
+    threads = max(BARE_THREADS * 2, key=lambda threads: bare_pace(threads, SHAPES["Text alone"]).calls_a_second)
     speed = table(
         [f"`infer` / bare task on {threads} threads", *SHAPES],
         [list(row) for row in zip(MEASURES, *(compared(threads, shape) for shape in SHAPES.values()), strict=True)],
