@@ -50,14 +50,20 @@ def to_wire(endpoint: Endpoint, model: str, contents: Any, config: Json | None) 
 
 def _keepable(config: Json | None) -> str | None:
     """As JSON, if its conversion may be kept. HTTP options rule that out: they can hold a key or alter contents."""
-    if not config or read(config, "httpOptions"):
-        return None
     try:
-        text = json.dumps(config)
+        if not config or read(config, "httpOptions") or _characters(config) > _LARGEST_KEPT_CONFIG:
+            return None
+        return json.dumps(config, ensure_ascii=False)
     except (TypeError, RecursionError):
         # A stock Celery app can send bytes and dates.
         return None
-    return text if len(text) <= _LARGEST_KEPT_CONFIG else None
+
+
+def _characters(value: object) -> int:
+    """About the length of its JSON, without the copy that writing it would make."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return len(value) if isinstance(value, str) else 1 + sum(map(_characters, value)) if isinstance(value, list) else 1
 
 
 @functools.lru_cache(_KEPT_CONFIGS)

@@ -158,6 +158,19 @@ def test_calls_with_one_config_share_nothing_else():
     assert ("serviceTier" in on_vertex.body, on_vertex.terms) == (False, second.terms)
 
 
+@pytest.mark.parametrize(
+    "part", [{"text": "語" * 2_000_000}, {"inline_data": {"mime_type": "image/png", "data": "YWJj" * 1_000_000}}]
+)
+def test_a_large_config_is_not_copied(part):
+    to_wire(Endpoint(), "m", "warm", {"system_instruction": "The first request builds the SDK's types."})
+    tracemalloc.start()
+    try:
+        to_wire(Endpoint(), "m", "hi", {"system_instruction": {"parts": [part]}})
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_config_with_bytes_from_a_stock_app_is_converted():
     part = {"inline_data": {"mime_type": "text/plain", "data": b"abc"}}
     request = to_wire(Endpoint(), "m", "hi", {"system_instruction": {"parts": [part]}})
