@@ -17,6 +17,7 @@ MODELS = {
     EMBEDDER: {"tpm": 100_000_000, "prices": PRICES},
     "m": {"tpm": 100_000_000, "prices": PRICES},
     "slow": {"tpm": 10_000, "window": 1, "prices": PRICES},
+    "tight": {"tpm": 100_000_000, "prices": PRICES},
     "unpriced": {"tpm": 100_000_000},
 }
 PLANS = {"small": {"default": True, "entitlements": {"chat": {"limit": {"value": 2000}}}}}

@@ -1,9 +1,11 @@
 """Runs with a deadline. Whether they end in time is for bench/deadline.py; these count rows, money and files."""
 
+import math
 import threading
 import time
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -210,20 +212,52 @@ def test_a_run_says_at_its_start_that_it_will_be_late(fleet, files, capsys):
     assert files.calls() == []
 
 
-def test_with_no_slack_the_rows_already_queued_use_up_what_calls_can_reach(fleet, files, monkeypatch):
-    stop, for_calls = threading.Event(), []
+@pytest.fixture
+def tight_quota(fleet):
+    yield partial(fleet.control.set_quota, "tight")
+    fleet.control.reset_quota("tight")
 
-    def offer(route, rows):
-        for_calls.append((route._shop.worklist.left - rows, len(route._shop.journal.notes)))
-        stop.set()
 
-    monkeypatch.setattr(jobs.BatchRoute, "offer", offer)
+def run_until_stuck(files, fleet, **options):
+    """A row that waits for a quota would hold the run up for hours."""
+    timer = threading.Timer(60, (stop := threading.Event()).set)
+    timer.start()
+    try:
+        return bulk.run(files.job(model="tight", config=SHORT, **options), app=fleet.app, stop=stop)
+    finally:
+        timer.cancel()
+
+
+@pytest.mark.parametrize(("rows", "today"), [(60, 20), (25, 20), (150, 3), (30, 0)])
+def test_rows_beyond_the_days_quota_go_in_jobs(fleet, files, provider, tight_quota, monkeypatch, rows, today):
+    # So that the day does not end before the deadline, whenever the test runs.
+    monkeypatch.setattr(
+        "tokenpace.tasks.bulk.sending.progress.pacific_midnights_us", lambda _: [(time.time() + 40_000) * 1e6]
+    )
+    provider(running_s=1)
+    fleet.infer.delay("so that the day has begun", model="tight").get(timeout=60)
+    tight_quota(rpd=fleet.control.combined("tight").calls_today + today)
+    prompts = files.write(files.prompts(rows))
+    routes = run_until_stuck(files, fleet, deadline="1h").routes
+    files.assert_answered(prompts, once=False)
+    assert min(today, 1) <= routes.rows["standard"] <= today and routes.maybe_paid_twice == 0
+
+
+def test_with_no_slack_calls_get_only_the_rows_that_they_can_reach(fleet, files, provider, monkeypatch):
+    queued, send = [], RoutedFeeder._send
+
+    def count(feeder, batch):
+        send(feeder, batch)
+        queued.append(len(feeder._journal.notes))
+
+    monkeypatch.setattr(RoutedFeeder, "_send", count)
     monkeypatch.setattr(Timetable, "slack_s", -1)
-    monkeypatch.setattr(Timetable, "rows_in", lambda _, seconds: 100)
-    files.write(files.prompts(300))
-    bulk.run(files.job(deadline="1h"), app=fleet.app, stop=stop)
-    [(left_to_calls, queued)] = for_calls
-    assert queued > 0 and left_to_calls == max(100, queued)
+    monkeypatch.setattr(Timetable, "rows_in", lambda _, seconds: 5)
+    monkeypatch.setattr(Timetable, "time_for", lambda _, rows: math.inf)
+    prompts = files.write(files.prompts(200))
+    routes = run_until_stuck(files, fleet, deadline="1h").routes
+    files.assert_answered(prompts)
+    assert max(queued) == 5 and routes.rows["batch"] > 0
 
 
 @pytest.mark.parametrize(

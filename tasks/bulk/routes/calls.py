@@ -120,8 +120,11 @@ class RoutedFeeder(Feeder):
         self._flex_marks: set[int] = set()
         self._marks: set[int] = set()
         self._next_pass_at = 0.0
+        self._most_rows: int | None = None
 
-    def steer(self, flex_marks: set[int], standard_marks: set[int]) -> None:
+    def steer(self, flex_marks: set[int], standard_marks: set[int], most_rows: int | None = None) -> None:
+        """`most_rows` is how many more may be queued in this turn."""
+        self._most_rows = most_rows
         if flex_marks | standard_marks != self._marks:
             self._pass, self._next, self._next_pass_at = None, None, 0.0
         self._flex_marks, self._marks = flex_marks, flex_marks | standard_marks
@@ -135,6 +138,8 @@ class RoutedFeeder(Feeder):
     def _take(self, room: int) -> tuple[list[tuple[Note, Row]], bool]:
         if self._flex_marks and not self._timetable.margins.outlasts_calls:
             room = min(room, math.ceil(self._timetable.threads * _FLEX_THREADS) - len(flex_notes(self._journal)))
+        if self._most_rows is not None:
+            room = min(room, self._most_rows)
         return super()._take(room)
 
     def _is_to_send(self, row: Row) -> bool:

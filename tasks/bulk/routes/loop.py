@@ -164,7 +164,9 @@ class RoutedLoop(Loop):
             self._say("The provider rejects flex calls, so the run goes on without them.")
         self._was_flex_open = flex.is_open
         if self._hurried_at:
-            self._routed.steer(set(), _MARKS)
+            # A queued row cannot go in a job, so calls get only the rows that they can reach.
+            reach = timetable.rows_in(timetable.left_s) or int(timetable.can_send_today(1))
+            self._routed.steer(set(), _MARKS, reach - len(self._journal.notes) if self._can_begin_jobs() else None)
             return
         for_flex = {0, NO_BATCH} if flex.is_open else set()
         for_jobs = {0, NO_FLEX} if self._has_time_for_jobs() else set()
@@ -173,6 +175,9 @@ class RoutedLoop(Loop):
     def _has_time_for_jobs(self) -> bool:
         return self._batch.is_open and self._timetable.slack_s > 3 * self._timetable.margins.step_s
 
+    def _can_begin_jobs(self) -> bool:
+        return self._batch.is_open and self._timetable.left_s > 3 * self._timetable.margins.step_s
+
     def _offer_job(self) -> None:
         """Flex keeps the rows that it will soon have done. With no slack, jobs get only what calls cannot reach."""
         timetable, has_time = self._timetable, self._has_time_for_jobs()
@@ -180,13 +185,10 @@ class RoutedLoop(Loop):
         in_reach = max(timetable.rows_in(timetable.left_s - timetable.spare_s) - len(self._journal.notes), 0)
         kept = self._flex.rows_a_step if has_time else in_reach
         rows = self._unsent() - kept
-        # While flex may still take rows or give them back, a few are not worth a job.
-        fewest = FEWEST_ROWS if kept or flex_notes(self._journal) else 1
-        if (
-            not (self.stopped or timetable.is_held)
-            and timetable.left_s > 3 * timetable.margins.step_s
-            and rows >= fewest
-        ):
+        # While calls may still take rows or give them back, a few are not worth a job, unless they would be late.
+        would_be_late = timetable.rows_in(timetable.left_s) < self._unsent() + len(self._journal.notes)
+        fewest = FEWEST_ROWS if (kept or flex_notes(self._journal)) and not would_be_late else 1
+        if not (self.stopped or timetable.is_held) and self._can_begin_jobs() and rows >= fewest:
             self._batch.offer(rows)
 
     def _cancel_jobs(self) -> None:
@@ -202,8 +204,12 @@ class RoutedLoop(Loop):
             return
         for_calls = self._worklist.left + len(self._shop.strays) - sum(loads[life.job.label].rows for life in kept)
         needs_money = self._routed.is_capped or any(life.job.is_short_of_money for life in kept)
-        if timetable.time_for(for_calls) < 1.5 * step_s or needs_money or self.stopped:
-            min(reversed(kept), key=lambda life: life.progress).cancel()
+        slowest = min(reversed(kept), key=lambda life: life.progress)
+        with_its_rows = for_calls + loads[slowest.job.label].rows
+        # Rows that would only wait for tomorrow's quota, and be late, are better off in their job.
+        is_of_use = timetable.can_send_today(with_its_rows) or with_its_rows <= timetable.rows_in(timetable.left_s)
+        if (is_of_use and timetable.time_for(for_calls) < 1.5 * step_s) or needs_money or self.stopped:
+            slowest.cancel()
             self._batch.is_open = False
 
     def _check_erased(self) -> bool:

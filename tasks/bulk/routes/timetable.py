@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_right
 from collections import deque
 from dataclasses import replace
 
@@ -42,7 +43,10 @@ class Timetable:
         self._recent: deque[tuple[float, int]] = deque()
         self._answers = self._generated = 0
         self._others_share, self._looked_at = 0.0, 0.0
-        self._row_s = self._latency_s = 0.0
+        # A row's time with the waits for a daily quota, and without.
+        self._row_s = self._work_s = self._latency_s = 0.0
+        self._view: PacerView | None = None
+        self._calls_since_view = 0
         self.mean_output, self.threads = _GUESSED_OUTPUT, app.settings.worker.concurrency
         self.shortfall: str | None = None
         # An operator has paused the model, which is meant to stop its spending by every route.
@@ -65,7 +69,18 @@ class Timetable:
         return rows * self._row_s * CAUTION
 
     def rows_in(self, seconds: float) -> int:
-        return int(max(seconds, 0) / (self.time_for(1) or math.inf))
+        """How many of the rows that are left calls can do. A daily quota lets them through in steps."""
+        rows = range(1, self._worklist.left + 1)
+        return bisect_right(rows, seconds, key=lambda calls: self._with_pauses(calls * self._work_s * CAUTION, calls))
+
+    def can_send_today(self, calls: int) -> bool:
+        return not self._with_pauses(0, calls)
+
+    def _with_pauses(self, work_s: float, calls: int) -> float:
+        if self._view is None:
+            return math.inf
+        # Of pauses, only the daily one has a known end.
+        return with_pauses(work_s, calls + self._calls_since_view, self._view, time.time()) or work_s
 
     def take_sample(self) -> None:
         settings, every = self._app.settings, math.ceil(self._worklist.left / _SAMPLE_ROWS) or 1
@@ -82,6 +97,7 @@ class Timetable:
     def learn(self, usage: dict[str, int], *, used_quota: bool) -> None:
         self._answers, self._generated = self._answers + 1, self._generated + usage["output"] + usage["thinking"]
         if used_quota:
+            self._calls_since_view += 1
             counts = (usage[name] for name in ("input", "cached", "output", "thinking"))
             self._recent.append((time.monotonic(), self._app.settings.weights(self._model).weigh(*counts)))
 
@@ -106,13 +122,13 @@ class Timetable:
         limits = limits_of(view, self.threads) | {"workers": len(workers) or 1}
         durations["workers"] = rows / limits["workers"] / _WORKER_RATE
         work_s = max(duration_s for name, duration_s in durations.items() if name != "rpd")
-        # Of pauses, only the daily one has a known end.
-        rest_s = with_pauses(work_s, rows, view, time.time()) or work_s
+        self._view, self._calls_since_view = view, 0
         if view.rpd:
             durations["rpd"] = (with_pauses(0, rows, replace(view, paused_for=None), time.time()) or 0) + work_s
             if durations["rpd"] == work_s:
                 del durations["rpd"]
-        self._row_s, self._latency_s = rest_s / rows, view.mean_latency_s or 0
+        self._row_s, self._work_s = self._with_pauses(work_s, rows) / rows, work_s / rows
+        self._latency_s = view.mean_latency_s or 0
         self.shortfall = self.margins.shortfall(durations, limits, max(self.left_s, 1))
 
     def _others(self, view: PacerView, own_in_workers: float) -> float:
