@@ -66,11 +66,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
         return {task_id: failure | {"task_id": task_id} for task_id in found}
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
-        """Subscribe to the result. With Redis away, the stock method would retry for 20 s and then advise a restart."""
-        if self.app.inbox is None:
-            with self.app.limiter.store.reachable():
-                self.client.ping()
-            super().on_task_call(producer, task_id)
+        """Celery would subscribe here, and Redis would keep a copy of each answer until the sender next waited."""
 
     def store_result(self, *args: Any, **options: Any) -> Any:
         return self._insist(super().store_result, *args, **options)
@@ -135,6 +131,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
 
     def _maybe_resolve_from_buffer(self, result: Any) -> None:
         """What is buffered may be from an earlier use of the id. A wait begins with a look at what is stored anyway."""
+        self.result_consumer.catch_up()
         self._pending_messages.take(result.id, None)
         raise self._pending_messages.Empty
 

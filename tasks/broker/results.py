@@ -130,6 +130,12 @@ class ResultListener(ResultConsumer):  # type: ignore[misc]
         self._look_at = self._look_at or time.monotonic() + _LOOK_EVERY_S
         super().on_wait_for_pending(*args, **options)
 
+    def catch_up(self) -> None:
+        """Read what has come. Celery reads only while it waits, and Redis keeps in memory whatever is left unread."""
+        with self._locked():
+            while self._pubsub and not self._socket_waiter and self._drain_one(self._pubsub, 0):
+                pass
+
     def drain_events(self, timeout: float | None = None) -> None:
         """A notice can be lost in a failover, and none comes for a result that was dropped."""
         super().drain_events(timeout)

@@ -106,8 +106,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             is_owed = self.app.inbox is not None
             self.app.flows.put(flow_here, dumps(message), sent[headers.PUBLICATION], fingerprints, is_owed=is_owed)
         except RedisFull:
-            # Celery has subscribed to the result already.
-            self.app.backend.remove_pending_result(self.app.AsyncResult(sent["id"]))
+            # Trying again at once would not help.
             raise
         except RedisUnavailable as error:
             # Celery's publish retries know this class.

@@ -48,7 +48,7 @@ def ours(make_settings):
             },
         ),
         (results.CheckedResult, AsyncResult, {"is_foreign", "note_read"}),
-        (backend.Backend.ResultConsumer, ResultConsumer, {"_warn_if_held_up"}),
+        (backend.Backend.ResultConsumer, ResultConsumer, {"_warn_if_held_up", "catch_up"}),
         (worker.InboxConsumer, Consumer, {"_send_events"}),
         (worker.DiscreetRequest, Request, set()),
         (app.OwnRedisApp, Celery, {"_publish_afresh"}),

@@ -69,6 +69,19 @@ def test_read_results_go_oldest_first_and_unread_ones_stay(app, small):
         app.infer.apply_async(["Another request"], task_id="t0")
 
 
+def test_answers_do_not_pile_up_in_the_senders_connection(app, small):
+    def unread_bytes():
+        return sum(int(client["omem"]) for client in small.client.client_list())
+
+    jobs = [app.infer.delay(f"Prompt {number}") for number in range(40)]
+    assert small.client.pubsub_channels() == []
+    for job in jobs:
+        app.backend.store_result(job.id, {"text": TEXT}, "SUCCESS")
+        assert job.get(timeout=30)["text"] == TEXT
+    # A subscription is forgotten once Redis's word that it has ended is read.
+    assert len(app.backend.result_consumer._pubsub.channels) <= 2 and unread_bytes() == 0
+
+
 @pytest.mark.parametrize("ends_in_a_group", [False, True])
 def test_the_earlier_tasks_of_nested_chains_and_groups_are_read_with_the_last(app, small, ends_in_a_group):
     def after(parent, result):

@@ -30,9 +30,7 @@ class Remote:
                 task_id=task_id,
                 queue=self.queue,
                 expires=expires,
-                # The option keeps this process from subscribing to the result; the header has it stored anyway.
-                ignore_result=True,
-                headers={headers.SHARE: self._run_id, "ignore_result": False},
+                headers={headers.SHARE: self._run_id},
                 retry=False,
             )
 
