@@ -70,13 +70,13 @@ class RedisServer:
 class ReplicatedRedis:
     """A primary, its replica and one Sentinel. `client`, `stop` and `start` mean the primary."""
 
-    def __init__(self, folder: Path, *, down_after_s: float = 8.0) -> None:
+    def __init__(self, folder: Path, *options: str, down_after_s: float = 8.0) -> None:
         """A primary that is back within `down_after_s` stays the primary."""
         self._folder, self._down_after_s, self._port = folder, down_after_s, free_port()
         self.servers = []
         for name in ("first", "second"):
             (folder / name).mkdir()
-            self.servers.append(RedisServer(folder / name, "--repl-diskless-sync-delay", "0"))
+            self.servers.append(RedisServer(folder / name, "--repl-diskless-sync-delay", "0", *options))
         self._sentinel = redis.Redis("127.0.0.1", self._port, decode_responses=True)
         # Nothing listens at the first address, as when a Sentinel is down.
         self.url = f"sentinel://127.0.0.1:{free_port()},127.0.0.1:{self._port}/0?master_name=main"

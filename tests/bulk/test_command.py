@@ -69,7 +69,9 @@ def test_with_a_fleet_it_says_that_no_worker_listens_and_names_bad_rows(fleet, f
     assert "line 1, key '[red]a': nothing in 'prompt'" in process.stderr.readline()
     assert "No worker is listening" in process.stderr.readline()
     process.terminate()
-    assert "1/2 rows" in process.communicate()[1] and process.returncode == 130
+    # `communicate` would miss what `readline` has already buffered.
+    with process:
+        assert "1/2 rows" in process.stderr.read() and process.wait() == 130
     process = files.start(fleet.env)
     assert "1 of 2 rows succeeded, 1 bad" in process.communicate()[0] and process.returncode == 1
 

@@ -16,7 +16,9 @@ from tokenpace.standin import answer_for
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    with ReplicatedRedis(tmp_path_factory.mktemp("pair"), down_after_s=1) as pair:
+    # A user made with ACL SETUSER would not outlast a restart. A Sentinel pings once a second, so it needs longer.
+    user = ("--user", "fleet", "on", ">secret", *ACL_RULES.split())
+    with ReplicatedRedis(tmp_path_factory.mktemp("pair"), *user, down_after_s=2.5) as pair:
         yield pair
 
 
@@ -71,8 +73,6 @@ def test_a_demoted_primary_loses_its_connections(tmp_path, make_settings):
 
 def test_paid_answers_outlast_refusals_and_a_failover(open_fleet, pair):
     """The worker has only the documented rights."""
-    for server in pair.servers:
-        server.client.execute_command("ACL", "SETUSER", "fleet", "on", ">secret", *ACL_RULES.split())
     faults = {
         "NOREPLICAS": ("CONFIG SET min-replicas-to-write 5", "CONFIG SET min-replicas-to-write 0"),
         "NOPERM": ("ACL SETUSER fleet -@write", f"ACL SETUSER fleet {ACL_RULES}"),
