@@ -2,7 +2,8 @@
 
 One process calls `.delay()` and then `.get()`, with a customer, and never `forget()`. It keeps 200 calls open. Prompts
 have 100 to 900 words. All settings are the defaults. The run fails if a call is refused, lost or answered wrongly, or
-if the peak of any memory in the last quarter of the run is more than a tenth above its peak in the quarter before.
+if the median of any memory in the last quarter of the run is more than a twentieth above that in the quarter before.
+Peaks are shown too, but Redis's come and go with its buffers, and so say little of growth.
 Memory grows at first, until each bounded store is full, so a run under 100,000 calls is not judged or published.
 """
 
@@ -16,6 +17,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from bench.fleet import MODEL, Fleet, fresh_fleet, memory_mb
@@ -57,7 +59,7 @@ def answered(fleet: Fleet, calls: int) -> Iterator[int]:
 def growing(readings: list[list[float]]) -> list[str]:
     quarter = len(readings) // 4
     before, last = (zip(*part, strict=True) for part in (readings[-2 * quarter : -quarter], readings[-quarter:]))
-    return [name for name, old, new in zip(PARTS, before, last, strict=True) if max(new) > 1.1 * max(old)]
+    return [name for name, old, new in zip(PARTS, before, last, strict=True) if median(new) > 1.05 * median(old)]
 
 
 def main() -> None:
@@ -83,10 +85,11 @@ def main() -> None:
                 pids = (redis.process.pid, worker.pid, page.pid, os.getpid())
                 readings.append([redis.client.info("memory")["used_memory"] / 1e6, *map(memory_mb, pids)])
                 if len(readings) % (READINGS // ROWS) == 0:
-                    peaks = map(max, zip(*readings[-READINGS // ROWS :], strict=True))
-                    rows.append([f"{done:,}", f"{time.monotonic() - began:.0f}", *(f"{mb:.1f}" for mb in peaks)])
+                    latest = zip(*readings[-READINGS // ROWS :], strict=True)
+                    figures = (f"{median(mb):.1f} / {max(mb):.1f}" for mb in latest)
+                    rows.append([f"{done:,}", f"{time.monotonic() - began:.0f}", *figures])
                     print(*rows[-1], sep="\t", flush=True)
-    result = f"Peak MB since the row above, with `maxmemory` at {args.redis_mb} MB.\n\n"
+    result = f"Median / peak MB since the row above, with `maxmemory` at {args.redis_mb} MB.\n\n"
     result += table(["Calls", "Seconds", *PARTS], rows)
     if args.calls < LEAST_JUDGED:
         print(result)
