@@ -17,7 +17,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports
 	@scripts/need luacheck
-	$(BIN)/python scripts/lint_lua.py limiter gemini tasks
+	$(BIN)/python scripts/lint_lua.py limiter calls tasks
 
 bench: .venv/.installed-dev redis
 	$(BIN)/python -m bench $(if $(TRACE),--trace "$(TRACE)") $(if $(TEXT),--text "$(TEXT)") $(ARGS)

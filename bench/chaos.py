@@ -25,7 +25,7 @@ from bench.report import publish, table
 from bench.servers import ReplicatedRedis, wait_for
 from tokenpace.limiter.store import retry_while_away
 from tokenpace.standin import answer_for, prompt_hash
-from tokenpace.tasks.broker.backend import stored_error
+from tokenpace.tasks.broker.results import stored_error
 
 CUSTOMERS = [f"customer{number}" for number in range(20)]
 PASSER_BY = "passer-by"

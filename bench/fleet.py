@@ -75,8 +75,6 @@ class Fleet:
         for process in self.workers:
             process.kill()
             process.wait()
-        # Otherwise each result still in memory tries to unsubscribe, and retries once Redis is gone.
-        self.app.backend.result_consumer.subscribed_to.clear()
         self.app.close()
 
 

@@ -18,7 +18,7 @@ def worker(context: typer.Context) -> None:
     from tokenpace.workers import app
 
     # A missing API key is reported here, before Redis starts or Celery prints anything.
-    _ = app.services
+    _ = app.runtime
     # Containers may share both a host name and a process id. A later -n of the user's replaces this one.
     name = f"{_node_prefix(os.getpid())}{secrets.token_hex(2)}@%h"
     with redis_for(app.settings):

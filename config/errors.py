@@ -11,7 +11,8 @@ class TokenpaceError(Exception):
 
     def __init__(self, message: str, fields: dict[str, Any] | None = None, /, **more: Any) -> None:
         self.fields = {**(fields or {}), **more}
-        super().__init__(message, self.fields)
+        # A subclass may also be one of a library's errors, whose constructor takes other arguments.
+        self.args = (message, self.fields)
         vars(self).update(self.fields)
 
     def __str__(self) -> str:

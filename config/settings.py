@@ -22,8 +22,8 @@ FIRST_ENDPOINT = "gemini"
 
 
 class WorkerSettings(Section):
-    # 4M TPM of 2,000-token calls that take 10 s keeps 333 threads calling; the rest wait their turn.
-    concurrency: Annotated[Count, Field(le=10_000)] = 500
+    # The most calls that a worker has at once. It is lowered to fit its open files and a container's memory.
+    concurrency: Annotated[Count, Field(le=100_000)] = 10_000
     # For the requests that a worker holds. In a container, it is lowered to fit the container's limit.
     request_memory_mb: Count = 800
     # Shorter brings a dead worker's tasks back sooner, but mistakes a stalled worker for a dead one.

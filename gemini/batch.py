@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenpace.gemini.request import WireRequest, listed, snake
+from tokenpace.gemini.protocols.request import WireRequest, listed, snake
 from tokenpace.limiter.pricing import BATCH, Terms
 
 

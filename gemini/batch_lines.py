@@ -1,20 +1,24 @@
 """One line of a batch job: its request, its hold on the ledger, and what its response comes to. It is not paced."""
 
 import json
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tokenpace.gemini.answer import answer_of
-from tokenpace.gemini.attempt import Attempt, Site
-from tokenpace.gemini.batch import as_batch_line
-from tokenpace.gemini.decoding import decode_reply
-from tokenpace.gemini.options import CallOptions
-from tokenpace.gemini.reply import Reply, is_response
-from tokenpace.gemini.request import AnswerFormat, Json, WireRequest, read
-from tokenpace.gemini.sizing import request_features
-from tokenpace.limiter.admission import Admission, Caller, Demand, Gates, Outcome
-from tokenpace.limiter.ledger import Hold
+from tokenpace.calls import charges
+from tokenpace.calls.bounds import InputSize
+from tokenpace.calls.options import CallOptions
+from tokenpace.calls.routing.routes import Route
+from tokenpace.calls.sizing import Sizer, estimated_size
+from tokenpace.gemini.protocols.answer import answer_of
+from tokenpace.gemini.protocols.decoding import decode_reply
+from tokenpace.gemini.protocols.generate import Generate
+from tokenpace.gemini.protocols.reply import Reply, is_response
+from tokenpace.gemini.protocols.request import AnswerFormat, Json, WireRequest, read
+from tokenpace.gemini.protocols.sizing import measure_request
+from tokenpace.limiter.admission import Admission, Gates, Outcome
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.ledger import Denial, Hold
 from tokenpace.limiter.pricing import BATCH, Terms
+from tokenpace.limiter.store import background
 from tokenpace.limiter.usage import Usage
 
 
@@ -40,20 +44,32 @@ def request_line(key: str, request: WireRequest) -> bytes:
     return json.dumps({"key": key, "request": request.body}).encode() + b"\n"
 
 
-class _UnpacedAttempt(Attempt):
-    def _demand(self) -> Demand:
-        return replace(super()._demand(), quota=None)
+def hold_line(route: Route, hold_id: str, request: WireRequest, options: CallOptions) -> tuple[Hold, int]:
+    """The hold, at the batch price, and the line's input tokens. Raises `BudgetExceeded` or `InvalidRequest`."""
+    measure = measure_request(request, route.endpoint.backend, options.language)
+    measure, gates = measure._replace(terms=measure.terms._replace(service_tier=BATCH)), route.gates
 
+    async def reserve(size: InputSize) -> Hold | Denial:
+        need = charges.budget_need(gates.pricer, measure, size, options)
+        step = gates.ledger.reserve_step(hold_id, need.model, need.size)
+        return (await gates.ledger.adecide(*gates.budget_steps(need), step))[step]
 
-def hold_line(site: Site, hold_id: str, request: WireRequest, options: CallOptions) -> tuple[Hold, int]:
-    """The hold, at the batch price, and the line's input tokens. Raises what `Attempt.admit` does."""
-    # With no quota to protect, the estimate serves. A strict limit still has the input counted.
-    estimate = site.gates.inputs.estimate(request.model, request_features(request, options.language))
-    attempt = _UnpacedAttempt(site, as_batch_line(request), replace(options, input_tokens=estimate.tokens))
-    attempt.id = hold_id
-    hold = attempt.admit(Caller()).hold
-    assert hold is not None
-    return hold, attempt.size.tokens
+    async def hold() -> tuple[Hold, int]:
+        # With no quota to protect, the estimate serves. A strict limit still has the input counted.
+        size = await estimated_size(route, measure)
+        held = await reserve(size := size._replace(cautious=size.tokens))
+        if isinstance(held, Denial) and held.reason == "needs_exact":
+            counted = await Sizer(
+                Generate(lambda *_: request, is_streamed=False, is_heavy=True), route, request, measure
+            ).count(size)
+            if not isinstance(counted, InputSize) or measure.output_max is None or measure.adds_own_input:
+                raise InvalidRequest("the customer's limit is strict, and the row's size is not known")
+            held = await reserve(size := counted)
+        if isinstance(held, Denial):
+            raise held.error()
+        return held, size.tokens
+
+    return background.run(hold())
 
 
 def response_line(raw: bytes) -> tuple[str | None, Json | None]:
@@ -70,25 +86,14 @@ def settle_line(gates: Gates, hold: Hold, form: LineForm, tokens: int, response:
     """Charge for a response, and give the result that `infer` would. A repeat charges nothing."""
     reply = Reply(is_whole=True)
     reply.add(response, {})
-    counted, is_estimate = reply.usage(tokens)
-    unbilled = reply.unbilled_input(set(form.provider_tools), "developer")
-    usage = counted._replace(input=counted.input - unbilled)
-    terms = reply.terms(Terms())._replace(service_tier=BATCH)
-    cost_nano = gates.pricer.cost_nano(form.model, usage, reply.media, terms)
-    context = None if is_estimate else {"model": form.model, "input": tokens}
-    gates.finish(Admission(hold.id, hold), Outcome(usage, cost_nano, is_estimate, hold.id, context=context))
-    return answer_of(reply, "developer", AnswerFormat(*form.answer_format)) | {
-        "model": form.model,
-        "endpoint": gates.settings.label,
-        "tier": BATCH,
-        "usage": {**usage._asdict(), "total": usage.total},
-        "unbilled_input": unbilled,
-        "estimated_input": tokens,
-        "usage_estimated": is_estimate,
-        "cost_usd": None if cost_nano is None else cost_nano / 1e9,
-        "held": hold.amount,
-        "hops": 1,
-    }
+    reported = reply.reported(tokens, set(form.provider_tools), "developer", Terms())
+    reported = reported._replace(terms=reported.terms._replace(service_tier=BATCH))
+    outcome = charges.reported_charge(gates.pricer, form.model, reported, hold.id)
+    context = None if reported.is_estimate else {"model": form.model, "input": tokens}
+    gates.finish(Admission(hold.id, hold), outcome._replace(context=context))
+    where = {"model": form.model, "endpoint": gates.settings.label}
+    fields = charges.charge_fields(outcome, reported, tokens, hold.amount)
+    return answer_of(reply, AnswerFormat(*form.answer_format)) | where | fields
 
 
 def settle_lost_line(gates: Gates, hold: Hold, form: LineForm, usage: Usage) -> float:

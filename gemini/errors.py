@@ -1,12 +1,5 @@
-"""The error of a call that the provider did not answer."""
+"""What a call to Gemini can raise. Results that are stored in Redis name `ProviderError` by this module."""
 
-from tokenpace.config import TokenpaceError
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 
-
-class ProviderError(TokenpaceError):
-    """The provider gave no usable answer, and another try would not help or none is left."""
-
-    # What went wrong, such as "zero_quota", "timeout" or "stream_broken"; docs/api.md lists them.
-    kind: str
-    status: int | None
-    attempts: int
+__all__ = ["BudgetExceeded", "InvalidRequest", "Overloaded", "ProviderError"]

@@ -4,11 +4,10 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from tokenpace.limiter.admission.waiting import wait_in_coroutine
 from tokenpace.limiter.ledger import Hold
 from tokenpace.limiter.operations import Operations
-from tokenpace.limiter.slot import Slot
-from tokenpace.limiter.threads import RedisThreads
+from tokenpace.limiter.slot import Slot, take_slot
+from tokenpace.limiter.store import background
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -17,8 +16,8 @@ T = TypeVar("T")
 class AsyncLimiter:
     """`limiter.aio`. A slot's methods take it as their first argument."""
 
-    def __init__(self, limiter: Operations, threads: RedisThreads) -> None:
-        self._limiter, self._threads = limiter, threads
+    def __init__(self, limiter: Operations) -> None:
+        self._limiter = limiter
         self.reserve = self._awaitable(limiter.reserve)
         self.admit = self._awaitable(limiter.admit)
         self.check = self._awaitable(limiter.check)
@@ -46,12 +45,12 @@ class AsyncLimiter:
 
     async def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
         """It takes no thread while it waits, and a caller that is cancelled gives its slot back."""
-        pacing = partial(self._limiter.pacing, model, tokens, lane, timeout)
-        return await wait_in_coroutine(pacing, self._threads, Slot.cancel)
+        gates = self._limiter.gates_for(model)
+        return await background.arun(take_slot(gates, model, tokens, lane, timeout), Slot.acancel)
 
     def _awaitable(self, function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            return await self._threads.run(partial(function, *args, **kwargs), self._release_unclaimed)
+            return await background.in_redis_thread(partial(function, *args, **kwargs), self._release_unclaimed)
 
         return call
 

@@ -1,16 +1,15 @@
 """The `with` form: one call, or one stream, of the user's own."""
 
+import math
 from contextlib import suppress
-from functools import partial
 from typing import Self
 
-from tokenpace.limiter.admission import Admission, BudgetNeed, Demand, Gates, Outcome, QuotaNeed, TimedCaller
-from tokenpace.limiter.admission.waiting import wait_in_coroutine
-from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
+from tokenpace.limiter.admission import BudgetNeed, Deferral, Demand, Gates, Outcome, QuotaNeed, Waiter
+from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable, overloaded
 from tokenpace.limiter.ledger import Denial, Hold, Settlement, checks
 from tokenpace.limiter.pacer import Pushback
 from tokenpace.limiter.slot import Slot, reported_refusal
-from tokenpace.limiter.threads import RedisThreads
+from tokenpace.limiter.store import aretry_while_away, background
 from tokenpace.limiter.usage import Usage
 
 # The tokens are spent by the time the block ends, so the settle is worth a wait for Redis to come back.
@@ -33,16 +32,15 @@ class Call:
     def __init__(
         self,
         gates: Gates,
-        threads: RedisThreads,
         budget: BudgetNeed,
         quota: QuotaNeed | None,
         input_tokens: int,
         wait_s: float,
         timeout_s: float | None,
     ) -> None:
-        self._gates, self._threads, self._budget, self._quota = gates, threads, budget, quota
+        self._gates, self._budget, self._quota = gates, budget, quota
         self._input_tokens = input_tokens
-        self._caller = TimedCaller(wait_s, timeout_s, _FINISH_WITHIN_S)
+        self._waiter = Waiter(budget_s=wait_s, quota_s=math.inf if timeout_s is None else timeout_s)
         self._used: int | Usage | None = None
         self._overhead_nano: int | None = None
         self._refusal: Pushback | None = None
@@ -66,30 +64,27 @@ class Call:
         self._refusal = reported_refusal(status, retry_after)
 
     def __enter__(self) -> Self:
-        return self._open(self._gates.admit(self._begin(), self._caller))
+        return background.run(self._open(), Call._give_back)
 
     async def __aenter__(self) -> Self:
-        admitting = partial(self._gates.admitting, self._begin(), self._caller)
-        return self._open(await wait_in_coroutine(admitting, self._threads, self._give_back))
+        return await background.arun(self._open(), Call._give_back)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            outcome = self._outcome(failed=kind is not None)
-        finally:
-            self._gates.renewer.discard(self.hold.id)
-        settlement = self._gates.finish(self._admission, outcome, self._caller)
-        self.settlement = None if outcome.used is None else settlement
+        self.settlement = background.Job(self._close(failed=kind is not None), is_owed=True).result()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._threads.run(partial(self.__exit__, kind))
+        self.settlement = await background.Job(self._close(failed=kind is not None), is_owed=True).aresult()
 
-    def _begin(self) -> Demand:
+    async def _open(self) -> Self:
         if self._entered:
             raise InvalidRequest("a call can be entered only once; ask limiter.call(...) for another")
         self._entered = True
-        return Demand(self._budget, self._quota)
-
-    def _open(self, admission: Admission | Denial) -> Self:
+        admission = await self._gates.admit(Demand(self._budget, self._quota), self._waiter)
+        if isinstance(admission, Deferral):
+            if admission.denial is not None:
+                raise admission.denial.checked().error()
+            assert self._quota is not None
+            raise overloaded(self._quota.quota.model, admission.reason, admission.wait_s)
         if isinstance(admission, Denial):
             raise admission.checked().error()
         assert admission.hold is not None
@@ -97,6 +92,15 @@ class Call:
         self.hold.context.update(self._budget.context)
         self.slot = Slot(self._gates, admission) if admission.booking else None
         return self
+
+    async def _close(self, *, failed: bool) -> Settlement | None:
+        self._gates.renewer.discard(self.hold.id)
+        outcome, now = self._outcome(failed=failed), self._gates.store.monotonic
+        until = now() + _FINISH_WITHIN_S
+        settlement = await aretry_while_away(
+            lambda: self._gates.afinish(self._admission, outcome), gives_up=lambda: now() >= until
+        )
+        return None if outcome.used is None else settlement
 
     def _outcome(self, *, failed: bool) -> Outcome:
         if self._used is None and self._refusal is not None:
@@ -115,11 +119,10 @@ class Call:
             max(self.hold.amount, self._input_tokens if self._budget.size.value is None else 0), is_estimate=True
         )
 
-    def _give_back(self, admission: Admission | Denial) -> None:
-        if isinstance(admission, Admission):
-            # With Redis away, the hold and the slot expire by themselves.
-            with suppress(RedisUnavailable):
-                self._gates.finish(admission, Outcome(was_sent=False))
+    async def _give_back(self) -> None:
+        """For a call that was admitted just as its caller gave up. With Redis away, the hold and the slot expire."""
+        with suppress(RedisUnavailable):
+            await self._gates.afinish(self._admission, Outcome(was_sent=False))
 
 
 def measured(gates: Gates, hold: Hold, used: int | Usage, overhead_nano: int | None) -> Outcome:

@@ -17,6 +17,15 @@ class RedisUnavailable(TokenpaceError):
     """Redis is away or refuses writes. The operation is safe to repeat."""
 
 
+class ProviderError(TokenpaceError):
+    """The provider gave no usable answer, and another try would not help or none is left."""
+
+    # What went wrong, such as "zero_quota", "timeout" or "stream_broken"; docs/api.md lists them.
+    kind: str
+    status: int | None
+    attempts: int
+
+
 class Overloaded(TokenpaceError, TimeoutError):
     """The call could not start in the time that its caller allowed."""
 
@@ -34,6 +43,7 @@ _CAUSES = {
     "budget": "the customer's open calls hold the rest of the budget",
     "count": "the request must be counted first, and countTokens is busy",
     "queue": "the task was still queued",
+    "redis": "Redis did not answer",
 }
 # An operator's pause has no end, and may be lifted at any moment.
 OPEN_PAUSE_S = 60.0

@@ -1,15 +1,14 @@
 """Calls that failed for good: how many for each model and cause, and the latest of them."""
 
 import secrets
-import time
 from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
 from tokenpace.config import TokenpaceError
 from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded, RedisUnavailable
-from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import Script, Step, ignore
 
 _NOTE, _COUNTS, _LATEST, _ERASE, _ROUTE_FAULT = (
     Script(__file__, name)
@@ -73,9 +72,15 @@ class Failures:
     def note(
         self, error: BaseException, model: str, customer: str | None, *, began_at: float, task_id: str | None = None
     ) -> None:
-        """`began_at` is by `time.monotonic`. If Redis is away the note is lost, as the caller must have its error."""
-        if isinstance(error, RedisUnavailable):
-            return
+        """Record a failed call. If Redis is away the record is lost, because the caller must still get its error."""
+        if not isinstance(error, RedisUnavailable):
+            with suppress(RedisUnavailable):
+                self._store.run(self.note_step(error, model, customer, began_at=began_at, task_id=task_id))
+
+    def note_step(
+        self, error: BaseException, model: str, customer: str | None, *, began_at: float, task_id: str | None = None
+    ) -> Step[None]:
+        """`began_at` is by the store's monotonic clock."""
         args = {
             "id": secrets.token_hex(8),
             "failure": {
@@ -85,11 +90,10 @@ class Failures:
                 "customer": customer,
                 "task_id": task_id,
             },
-            "age_us": round((time.monotonic() - began_at) * 1e6),
+            "age_us": round((self._store.monotonic() - began_at) * 1e6),
             "kept": KEPT,
         }
-        with suppress(RedisUnavailable):
-            self._store.run(Step(_NOTE, args, ignore))
+        return Step(_NOTE, args, ignore)
 
     def counts(self, span_s: int = 3600) -> list[FailureCount]:
         reply = self._store.run(Step(_COUNTS, {"span_us": span_s * 10**6}, dict))
@@ -100,9 +104,8 @@ class Failures:
         reply = self._store.run(Step(_LATEST, {"each": each}, dict))
         return sorted((FailedCall(**entry) for entry in reply["failures"]), key=lambda call: -call.at)
 
-    def note_route_fault(self, route: str, cause: str) -> None:
-        with suppress(RedisUnavailable):
-            self._store.run(Step(_ROUTE_FAULT, {"route": route, "cause": cause}, ignore))
+    def route_fault_step(self, route: str, cause: str) -> Step[None]:
+        return Step(_ROUTE_FAULT, {"route": route, "cause": cause}, ignore)
 
     def route_fault(self, route: str) -> RouteFault | None:
         reply = self._store.run(Step(_ROUTE_FAULT, {"route": route}, dict))

@@ -12,7 +12,6 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.operations import Context, Operations, Tags, checked_context
 from tokenpace.limiter.pacer import quota_of
-from tokenpace.limiter.threads import RedisThreads
 
 
 class Limiter(Operations):
@@ -20,8 +19,7 @@ class Limiter(Operations):
 
     def __init__(self, settings: Settings, *, clock: Callable[[], float] | None = None) -> None:
         super().__init__(settings, clock=clock)
-        self.threads = RedisThreads()
-        self.aio = AsyncLimiter(self, self.threads)
+        self.aio = AsyncLimiter(self)
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str] | None = None) -> Self:
@@ -58,4 +56,4 @@ class Limiter(Operations):
             context.setdefault("model", model)
             quota = QuotaNeed(quota_of(self.settings, model), input_tokens, lane=lane, model=model)
         budget = self._budget_need(customer, entitlement, value, context, largest, member, tags)
-        return Call(self.gates, self.threads, budget, quota, input_tokens or 0, wait, timeout)
+        return Call(self.gates_for(budget.model), budget, quota, input_tokens or 0, wait, timeout)

@@ -1,25 +1,23 @@
 """The limiter's operations, each of which blocks until Redis has answered."""
 
 import functools
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
-from functools import partial
 from typing import Any, Literal
 
-from tokenpace.config import Settings
+from tokenpace.config import Settings, TokenpaceError
 from tokenpace.config.fields import suggest
-from tokenpace.limiter.admission import Admission, BudgetNeed, Demand, Gates, Outcome, QuotaNeed, TimedCaller
-from tokenpace.limiter.admission.waiting import Waiting, Wake, wait_in_thread
+from tokenpace.limiter.admission import Admission, BudgetNeed, Gates, Outcome
 from tokenpace.limiter.call import measured
 from tokenpace.limiter.erasure import Erasure, erase
-from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.estimators import Estimate, Features, Refitter, measure
 from tokenpace.limiter.ledger import Denial, Hold, HoldSize, Settlement, UsageRow, checks, validate_customer
 from tokenpace.limiter.ledger.export import Grouping, usage_rows
-from tokenpace.limiter.pacer import quota_of
-from tokenpace.limiter.pricing import Pricer
-from tokenpace.limiter.slot import Slot, whole_tokens
-from tokenpace.limiter.store import Store
+from tokenpace.limiter.slot import Slot, take_slot
+from tokenpace.limiter.store import Store, background
 from tokenpace.limiter.usage import Usage
 
 Context = Mapping[str, Any]
@@ -39,7 +37,9 @@ class Operations:
         self.gates = gates = Gates(self.store, settings)
         self.ledger, self.pricer, self.inputs, self.holds = gates.ledger, gates.pricer, gates.inputs, gates.holds
 
-        self.pricer_at = functools.cache(lambda label: Pricer(settings.at(label)))
+        self.gates_at = functools.cache(
+            lambda label: gates if label == settings.label else Gates(self.store, settings.at(label))
+        )
 
         self.ensure_customer = self.ledger.ensure_customer
         self.set_plan = self.ledger.set_plan
@@ -80,11 +80,19 @@ class Operations:
     ) -> Hold | Denial:
         """`reserve`, but with the `Denial` in place of None."""
         need = self._budget_need(customer, entitlement, value, checked_context(context), largest, member, tags)
-        if isinstance(admission := self.gates.admit(Demand(need)), Denial):
-            return admission.checked()
-        assert admission.hold is not None
-        admission.hold.context.update(need.context)
-        return admission.hold
+        reserve = self.ledger.reserve_step(hold_id := secrets.token_hex(12), need.model, need.size)
+        try:
+            hold = self.ledger.decide(*self.gates_for(need.model).budget_steps(need), reserve)[reserve]
+        except BaseException as error:
+            # An interruption, such as a time limit, can come after the hold was taken.
+            if not isinstance(error, TokenpaceError):
+                with suppress(RedisUnavailable):
+                    self.store.run(self.ledger.release_step(hold_id))
+            raise
+        if isinstance(hold, Denial):
+            return hold.checked()
+        hold.context.update(need.context)
+        return hold
 
     def check(
         self,
@@ -100,7 +108,7 @@ class Operations:
         """Would `reserve` succeed now? True, or a `Denial`, which is false."""
         need = self._budget_need(customer, entitlement, value, checked_context(context), largest, member, tags)
         check = self.ledger.check_step(need.model, need.size)
-        denial = self.ledger.decide(*self.gates.budget_steps(need), check)[check]
+        denial = self.ledger.decide(*self.gates_for(need.model).budget_steps(need), check)[check]
         return True if denial is None else denial.checked()
 
     def allow(
@@ -123,7 +131,7 @@ class Operations:
         allow = self.ledger.allow_step(
             value, key=key, model=need.model, tariff=need.size.tariff, cost_nano=cost_nano, input_tokens=need.size.input
         )
-        denial = self.ledger.decide(*self.gates.budget_steps(need), allow)[allow]
+        denial = self.ledger.decide(*self.gates_for(need.model).budget_steps(need), allow)[allow]
         return True if denial is None else denial
 
     def settle(
@@ -143,10 +151,11 @@ class Operations:
         """
         admission = _admission_of(hold)
         overhead_nano = None if overhead is None else checks.nano("overhead", overhead)
-        outcome = measured(self.gates, hold, checks.used("value", value), overhead_nano)
+        gates = self.gates_for(hold.model)
+        outcome = measured(gates, hold, checks.used("value", value), overhead_nano)
         context = hold.context if context is None else checked_context(context)
         lesson = context if learn and not estimated else None
-        return self.gates.finish(admission, outcome._replace(is_estimate=estimated, context=lesson))
+        return gates.finish(admission, outcome._replace(is_estimate=estimated, context=lesson))
 
     def release(self, hold: Hold) -> bool:
         """Free the hold and record nothing. False if it had already ended."""
@@ -197,27 +206,23 @@ class Operations:
         quantile: float | None = None,
     ) -> Estimate | None:
         """What `reserve` would hold. None before any call has settled."""
-        return self.holds.estimate(validate_customer(customer), entitlement, checked_context(context), quantile)
+        context = checked_context(context)
+        holds = self.gates_for(context.get("model")).holds
+        return holds.estimate(validate_customer(customer), entitlement, context, quantile)
 
     def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
         """Block until a call of `tokens` input tokens may start. Correct the slot once the true count is known."""
-        return wait_in_thread(partial(self.pacing, model, tokens, lane, timeout))
-
-    def pacing(self, model: str, tokens: int, lane: str, timeout: float | None, wake: Wake) -> Waiting[Slot]:
-        """`pace`, for a caller that does its own sleeping."""
-        need = QuotaNeed(quota_of(self.settings, model), whole_tokens(tokens), lane=lane, model=model)
-        admission = yield from self.gates.admitting(Demand(quota=need), TimedCaller(timeout_s=timeout), wake)
-        assert isinstance(admission, Admission)
-        return Slot(self.gates, admission)
+        return background.run(take_slot(self.gates_for(model), model, tokens, lane, timeout), Slot.acancel)
 
     def estimate_input(self, model: str, text: str, language: str | None = None) -> int:
-        return self.inputs.estimate(checks.name("model", model), _measure(text, language)).tokens
+        return self.gates_for(model).inputs.estimate(checks.name("model", model), _measure(text, language)).tokens
 
     def observe_input(self, model: str, text: str, tokens: int, language: str | None = None) -> None:
         """Teach the input estimator the provider's own count."""
         features, tokens = _measure(text, language), checks.amount("tokens", tokens)
-        expected = self.inputs.estimate(checks.name("model", model), features).tokens
-        self.store.run(self.inputs.observe_step(model, features, tokens, expected))
+        inputs = self.gates_for(model).inputs
+        expected = inputs.estimate(checks.name("model", model), features).tokens
+        self.store.run(inputs.observe_step(model, features, tokens, expected))
 
     def refit(self) -> int:
         """One pass of the refit daemon, now. Gives how many segments were fitted."""
@@ -225,6 +230,12 @@ class Operations:
 
     def close(self) -> None:
         self.store.close()
+
+    def gates_for(self, model: object) -> Gates:
+        """The gates of the model's first endpoint, which has its weights, its prices and its learned sizes."""
+        if not isinstance(model, str) or model not in self.settings.models:
+            return self.gates
+        return self.gates_at(self.settings.endpoints_of(model)[0])
 
     def _budget_need(
         self,
@@ -244,7 +255,7 @@ class Operations:
         model = context.get("model") if isinstance(context.get("model"), str) else None
         # With no count of the input, all of the hold is priced as output, which is the dearer kind.
         input_tokens = checks.count_or_zero(context.get("input"))
-        tariff = None if model is None else self.pricer.tariff(model, input_tokens)
+        tariff = None if model is None else self.gates_for(model).pricer.tariff(model, input_tokens)
         strict_value = value if largest is None else largest
         size = HoldSize(value, strict_value, largest=largest, input=input_tokens, tariff=tariff, either_cost=True)
         return BudgetNeed(customer, entitlement, model, size, context, member=member, tags=tags)

@@ -1,13 +1,15 @@
-"""What `Limiter.pace` gives."""
+"""`Limiter.pace`: waiting for the pacer alone, and the slot that it gives."""
 
-from tokenpace.limiter.admission import Admission, Gates, Outcome
-from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer import Pushback
+import math
+
+from tokenpace.limiter.admission import Admission, Deferral, Demand, Gates, Outcome, QuotaNeed, Waiter
+from tokenpace.limiter.errors import InvalidRequest, overloaded
+from tokenpace.limiter.pacer import Pushback, quota_of
 from tokenpace.limiter.usage import Usage
 
 
 class Slot:
-    """Leave to start one call now."""
+    """Permission from the pacer to start one call now."""
 
     def __init__(self, gates: Gates, admission: Admission) -> None:
         assert admission.booking is not None
@@ -24,9 +26,21 @@ class Slot:
         """Give the slot back: the call was never sent."""
         self._gates.finish(self._admission, Outcome(was_sent=False))
 
+    async def acancel(self) -> None:
+        await self._gates.afinish(self._admission, Outcome(was_sent=False))
+
     def refused(self, status: int = 429, *, retry_after: float | None = None) -> None:
         """The provider turned the call away, so the whole fleet eases off."""
         self._gates.finish(self._admission, Outcome(was_sent=False, pushback=reported_refusal(status, retry_after)))
+
+
+async def take_slot(gates: Gates, model: str, tokens: int, lane: str, timeout_s: float | None) -> Slot:
+    need = QuotaNeed(quota_of(gates.settings, model), whole_tokens(tokens), lane=lane, model=model)
+    admission = await gates.admit(Demand(quota=need), Waiter(quota_s=math.inf if timeout_s is None else timeout_s))
+    if isinstance(admission, Deferral):
+        raise overloaded(need.quota.model, admission.reason, admission.wait_s)
+    assert isinstance(admission, Admission)
+    return Slot(gates, admission)
 
 
 def reported_refusal(status: int, retry_after: float | None) -> Pushback:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tokenpace.limiter.scripts import pieces
+from tokenpace.limiter.store.scripts import pieces
 
 LUACHECK = ["luacheck", "-", "--formatter", "plain", "--codes", "--std", "lua51", "--max-line-length", "120"]
 REDIS_GLOBALS = ["--read-globals", "ARGV", "redis", "cjson", "cmsgpack", "struct"]

@@ -5,7 +5,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -13,32 +12,31 @@ from urllib.parse import urlsplit
 from kombu import Exchange, Queue, pools
 from kombu.exceptions import OperationalError
 
+from tokenpace.calls.health import ProcessHealth
 from tokenpace.config import Settings, load_settings
 from tokenpace.config.redis_url import parse_redis_url
-from tokenpace.gemini.health import ProcessHealth
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.forks import reset_after_fork
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.store import unavailable
-from tokenpace.tasks.arguments import as_json_data, lane_for_priority
+from tokenpace.limiter.store.forks import reset_after_fork
+from tokenpace.tasks.arguments import ARGUMENTS, EMBED_NAME, TASK_NAME, as_json_data, lane_for_priority
 from tokenpace.tasks.broker import Flow, Flows, Inbox, headers
-from tokenpace.tasks.broker.app import OwnRedisApp
 from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.inbox import policy_version
-from tokenpace.tasks.broker.links import mark_links
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
-from tokenpace.tasks.broker.timing import stamp_times
-from tokenpace.tasks.broker.transport import SHOWN_KEYWORDS
-from tokenpace.tasks.broker.worker import DiscreetRequest, InboxConsumer
-from tokenpace.tasks.reading import Lookout, Presence
-from tokenpace.tasks.result import InferResult
-from tokenpace.tasks.streaming import Readers
-from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME, EmbedTask, InferTask
+from tokenpace.tasks.broker.timing import epoch_seconds, stamp_times
+from tokenpace.tasks.celery.app import OwnRedisApp
+from tokenpace.tasks.celery.events import TaskEvents
+from tokenpace.tasks.celery.links import mark_links
+from tokenpace.tasks.celery.request import shown_keywords
+from tokenpace.tasks.celery.result import InferResult
+from tokenpace.tasks.celery.task import InferTask
+from tokenpace.tasks.streaming import ReaderHeartbeat, Readers
 from tokenpace.tasks.waits import Waits
 
 if TYPE_CHECKING:
-    from tokenpace.gemini.routing.services import Services
+    from tokenpace.calls.runtime import Runtime
 
 
 class App(OwnRedisApp):
@@ -46,19 +44,19 @@ class App(OwnRedisApp):
 
     # Set while this process is a worker.
     inbox: Inbox | None = None
-    event_dispatcher: Any = None
-    _services: "Services | None"
-    _services_lock: threading.Lock
+    task_events: TaskEvents
+    _runtime: "Runtime | None"
+    _runtime_lock: threading.Lock
 
     def __init__(self, settings: Settings | Callable[[], Settings] = load_settings) -> None:
         super().__init__("tokenpace")
         self._load = settings if callable(settings) else lambda: settings
-        self._forget_services()
-        reset_after_fork(self._forget_services)
+        self._forget_runtime()
+        reset_after_fork(self._forget_runtime)
         self.add_defaults(self._celery_settings)
-        options = {"Request": DiscreetRequest, "bind": True, "shared": False, "typing": False}
-        self.infer = self.task(base=InferTask, name=TASK_NAME, **options)(InferTask.execute)
-        self.embed = self.task(base=EmbedTask, name=EMBED_NAME, **options)(EmbedTask.execute)
+        options = {"base": InferTask, "bind": True, "shared": False, "typing": False}
+        self.infer = self.task(name=TASK_NAME, **options)(InferTask.execute)
+        self.embed = self.task(name=EMBED_NAME, **options)(InferTask.execute)
 
     @cached_property
     def settings(self) -> Settings:
@@ -86,30 +84,26 @@ class App(OwnRedisApp):
         return self.subclass_with_self(InferResult)
 
     @cached_property
-    def presence(self) -> Presence:
-        return Presence(self.limiter.store, round(self.settings.result_ttl))
-
-    @cached_property
-    def lookout(self) -> Lookout:
-        return Lookout(self.limiter.store, self.backend.final_results, self.backend.long_dropped)
+    def reader_heartbeat(self) -> ReaderHeartbeat:
+        return ReaderHeartbeat(self.limiter.store, round(self.settings.result_ttl))
 
     @cached_property
     def waits(self) -> Waits:
         return Waits(self.limiter.store, self.settings, self.backend)
 
     @property
-    def services(self) -> "Services":
-        with self._services_lock:
-            if self._services is None:
-                from tokenpace.gemini.routing.services import Services
+    def runtime(self) -> "Runtime":
+        """What this process's own calls share. The first use loads the SDK."""
+        with self._runtime_lock:
+            if self._runtime is None:
+                from tokenpace.gemini.sdk.account import make_runtime
 
-                self._services = Services(self.limiter.gates)
-            return self._services
+                self._runtime = make_runtime(self.settings, self.limiter.gates_at)
+            return self._runtime
 
-    def make_inbox(self, threads: int, message_bytes: int = 10**8, health: ProcessHealth | None = None) -> Inbox:
-        return Inbox(
-            self.limiter.store, self.settings, health or ProcessHealth([]), threads=threads, message_bytes=message_bytes
-        )
+    def make_inbox(self, concurrency: int, message_bytes: int = 10**8, health: ProcessHealth | None = None) -> Inbox:
+        limits = {"concurrency": concurrency, "message_bytes": message_bytes}
+        return Inbox(self.limiter.store, self.settings, health or ProcessHealth([]), **limits)
 
     def check_model(self, model: str) -> None:
         """A worker leaves alone a model that it does not know, so a misspelt one would wait for ever."""
@@ -124,7 +118,7 @@ class App(OwnRedisApp):
         if name in self.tasks:
             stamp_times(self.limiter.store, options)
         # Celery copies the start of the arguments into events and logs, and a later task's are often an answer.
-        options |= {"argsrepr": "(hidden)", "kwargsrepr": self.describe(kwargs or {})}
+        options |= {"argsrepr": "(hidden)", "kwargsrepr": repr(shown_keywords(kwargs or {}))}
         try:
             return super().send_task(name, args, kwargs, *more, **options)
         except OperationalError as error:
@@ -133,10 +127,6 @@ class App(OwnRedisApp):
     def on_configure(self) -> None:
         """A bad file must fail before Celery counts itself configured, or it would keep its stock settings."""
         _ = self.settings
-
-    def describe(self, kwargs: dict[str, Any]) -> str:
-        """What Flower and the logs show of a call's arguments."""
-        return repr({name: kwargs[name] for name in SHOWN_KEYWORDS if isinstance(kwargs.get(name), str)})
 
     def sort(self, queue: str, message: Any) -> Flow | None:
         """The flow of an `infer` message that a stock Celery app sent. None for any other, or one that will fail."""
@@ -150,9 +140,9 @@ class App(OwnRedisApp):
         endpoint = str(message.headers.get(headers.ENDPOINT) or "")
         return arguments.flow(queue, " ".join(endpoint.split()), message.headers.get(headers.SHARE))
 
-    def _forget_services(self) -> None:
-        self._services = None
-        self._services_lock = threading.Lock()
+    def _forget_runtime(self) -> None:
+        self._runtime = None
+        self._runtime_lock = threading.Lock()
 
     def _prepare(
         self, name: str, args: Any, kwargs: dict[str, Any], options: dict[str, Any]
@@ -191,8 +181,8 @@ class App(OwnRedisApp):
             sent[headers.DEADLINE] = self.limiter.store.steady_now() + _delay_s(options) + deadline_s
         if arguments.max_wait is not None:
             task_id = options["task_id"] = options.get("task_id") or str(uuid.uuid4())
-            wait_s = self.waits.left_s(task_id, fingerprint, arguments, delay_s=_delay_s(options), is_sender=True)
-            overdue_at = time.monotonic() + wait_s
+            step = self.waits.left_step(task_id, fingerprint, arguments, delay_s=_delay_s(options), is_sender=True)
+            overdue_at = self.limiter.store.run(step) + time.monotonic()
         return args, kwargs | {"model": arguments.model}
 
     def _result(self, task_id: str, fingerprint: str | None, overdue_at: float) -> InferResult:
@@ -230,9 +220,9 @@ class App(OwnRedisApp):
             "result_chord_expires": max(round(settings.result_ttl), WAITING_KEPT_S),
             "result_backend_always_retry": True,
             "result_backend_thread_safe": True,
-            "worker_pool": "threads",
+            "worker_pool": "tokenpace.workers.pool:AsyncioPool",
             "worker_concurrency": settings.worker.concurrency,
-            "worker_consumer": f"{InboxConsumer.__module__}:InboxConsumer",
+            "worker_consumer": "tokenpace.workers.intake:QuietConsumer",
             "worker_prefetch_multiplier": 1,
             "worker_disable_rate_limits": True,
             "worker_enable_prefetch_count_reduction": False,
@@ -241,8 +231,7 @@ class App(OwnRedisApp):
 
 
 def _delay_s(options: dict[str, Any]) -> float:
-    """How long the sender asks the task to wait. Celery reads a time with no zone as UTC."""
+    """How long the sender asks the task to wait."""
     if options.get("countdown") or not (eta := options.get("eta")):
         return max(options.get("countdown") or 0, 0)
-    moment = datetime.fromisoformat(eta) if isinstance(eta, str) else eta
-    return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0)
+    return max(epoch_seconds(eta) - time.time(), 0)

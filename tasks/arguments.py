@@ -5,11 +5,10 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
+from tokenpace.calls.options import CallOptions, check_keywords, check_line, configured_name
 from tokenpace.config import Settings
 from tokenpace.config.models import is_embedding_model
-from tokenpace.gemini.kinds import KIND_HEADERS
-from tokenpace.gemini.options import CallOptions, check_keywords, check_line, configured_name
-from tokenpace.gemini.request import listed, read
+from tokenpace.gemini.protocols.request import KIND_HEADERS, listed, read
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import LANES
 from tokenpace.limiter.pacer.booking import lane_rank
@@ -108,6 +107,8 @@ class EmbedArguments(InferArguments):
             raise InvalidRequest(f"{self.model!r} makes answers; embed needs a model such as 'gemini-embedding-2'")
 
 
+TASK_NAME, EMBED_NAME = "tokenpace.infer", "tokenpace.embed"
+ARGUMENTS: dict[str, type[InferArguments]] = {TASK_NAME: InferArguments, EMBED_NAME: EmbedArguments}
 _NAMES = [field.name for field in fields(InferArguments)]
 
 

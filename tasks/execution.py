@@ -1,266 +1,186 @@
-"""Running `infer`: one try for each delivery in a worker, or as many as it takes in the sender's own thread.
+"""Making a call of `infer` or `embed`, in the caller's own process or for a worker's delivery.
 
-Importing this loads the SDK.
+Importing this loads the SDK, so a process that only sends tasks never does.
 """
 
-import json
-import logging
 import math
-import time
+import random
 import uuid
-from collections.abc import Collection
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenpace.gemini.attempt import Attempt, Conclusion
-from tokenpace.gemini.caller import ComeBackLater, DirectCaller, GoElsewhere
-from tokenpace.gemini.continuation import Hops
-from tokenpace.gemini.counting import CountLater
-from tokenpace.gemini.decision import Tries, lost_cost
-from tokenpace.gemini.direct import DirectCall, finish, send
-from tokenpace.gemini.request import Json
-from tokenpace.gemini.routing.deadline import Deadline, from_now
-from tokenpace.gemini.routing.itinerary import Itinerary
-from tokenpace.gemini.routing.services import Services
-from tokenpace.gemini.sdk import to_wire
-from tokenpace.limiter.admission import Admission, Caller, Outcome
-from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.usage import Usage
-from tokenpace.tasks.arguments import InferArguments
-from tokenpace.tasks.broker import Delivery, Inbox
-from tokenpace.tasks.broker.capacity import ALONE_AFTER_DEATHS
-from tokenpace.tasks.broker.record import Claim, ClaimLost, ClaimRefused, HopsFound, TaskRecord
-from tokenpace.tasks.callers import Unwanted, WorkerCaller
-from tokenpace.tasks.errors import BudgetExceeded, Overloaded, ProviderError
-from tokenpace.tasks.streaming import DiscardingSink, StreamWriter
-from tokenpace.tasks.waits import Waits
+from tokenpace.calls.call import Again, Call, Done, Dropped, Failed, Result, State
+from tokenpace.calls.journal import Journal, Sink
+from tokenpace.calls.protocol import Json, Protocol
+from tokenpace.calls.routing.deadline import Deadline
+from tokenpace.calls.step import run
+from tokenpace.gemini.protocols.answer import answer_of
+from tokenpace.gemini.protocols.blobs import HEAVY_CHARACTERS, characters, has_inline_file
+from tokenpace.gemini.protocols.embed import Embed
+from tokenpace.gemini.protocols.generate import Generate
+from tokenpace.gemini.protocols.reply import Reply
+from tokenpace.gemini.protocols.request import AnswerFormat
+from tokenpace.gemini.sdk.convert import embedding_to_wire, to_wire
+from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
+from tokenpace.limiter.store import background
+from tokenpace.tasks.arguments import EmbedArguments, InferArguments
+from tokenpace.tasks.broker import Delivery, Inbox, headers
+from tokenpace.tasks.broker.erasure import customer_mark
+from tokenpace.tasks.broker.record import TaskRecord
+from tokenpace.tasks.journal import TaskJournal
+from tokenpace.tasks.streaming import StreamWriter
+from tokenpace.tasks.vectors import VectorSink
 
-logger = logging.getLogger(__name__)
-
-_COUNT_AGAIN_S = 3.0
-
-# A result or an error, as JSON that another worker can deliver.
-Ending = dict[str, Any]
+if TYPE_CHECKING:
+    from tokenpace.tasks.application import App
 
 
-def run_directly(services: Services, arguments: InferArguments) -> Json:
-    task_id, hops, deadline = uuid.uuid4().hex, None, from_now(arguments.deadline_s)
-    began_at = time.monotonic()
-    while True:
-        plan = partial(_itinerary, services, arguments, task_id, hops, deadline)
-        call = DirectCall(services, arguments.model, plan, None if hops else arguments.max_wait_s, began_at)
+def warm_up(app: "App") -> None:
+    """Have the SDK build its types, which it does at their first use."""
+    contents, config = [{"text": "x"}], {"temperature": 0, "tools": [{"function_declarations": [{"name": "f"}]}]}
+    to_wire(app.runtime.settings.gemini, "m", contents, config)
+    answer_of(Reply({0: [{"functionCall": {"name": "f"}}]}), AnswerFormat())
+
+
+def call_directly(app: "App", arguments: InferArguments) -> Json:
+    task_id, runtime = uuid.uuid4().hex, app.runtime
+    sink = _vector_sink(app, arguments, task_id) or Sink()
+    call = Call.starting_now(runtime.now(), arguments.model, _protocol(arguments), arguments, task_id=task_id)
+    result = background.run(run(call, Journal(), sink, runtime))
+    if isinstance(result, Failed):
+        raise result.error
+    assert isinstance(result, Done)
+    if not isinstance(sink, VectorSink):
+        return result.result
+    whole = sink.with_vectors(result.result)
+    with suppress(RedisUnavailable), runtime.store.reachable():
+        runtime.store.redis.unlink(sink.key)
+    return whole
+
+
+class DeliveredCall:
+    """The call of a task that a worker has taken. `sent` are its message's headers, to which Celery adds its own."""
+
+    def __init__(self, app: "App", inbox: Inbox, delivery: Delivery, sent: dict[str, Any]) -> None:
+        self._app, self._inbox, self._delivery, self._sent = app, inbox, delivery, sent
+        self._store, self._task_id = app.limiter.store, sent["id"]
+
+    async def run(self, arguments: InferArguments, *, has_next: bool) -> Result:
+        """`Again` means that the task is back in the broker. With `has_next`, another task will get the result."""
+        app, delivery, sent = self._app, self._delivery, self._sent
+        if headers.REQUEST not in sent:
+            sent[headers.REQUEST] = sent.get(headers.LINK) or arguments.fingerprint(app.settings.gemini.name)
+        if arguments.customer is not None and headers.CUSTOMER not in sent:
+            sent[headers.CUSTOMER] = customer_mark(app.settings, arguments.customer)
+        record = TaskRecord(
+            self._task_id, delivery.lease, str(sent.get(headers.PUBLICATION, "")), sent[headers.REQUEST]
+        )
+        delivery.close_step = record.close_step()
+        protocol, vectors = await background.offload(
+            lambda: (_protocol(arguments), _vector_sink(app, arguments, self._task_id)), when=delivery.is_heavy
+        )
+        stream = StreamWriter(app.readers, self._task_id, sent.get(headers.CUSTOMER)) if arguments.stream else None
         try:
-            conclusion = call.run(DiscardingSink() if arguments.stream else None)
-        except (BudgetExceeded, InvalidRequest, ProviderError) as error:
-            if hops is None:
-                raise
-            return call.attempt.cut_short(str(error))
-        if (hops := conclusion.hops) is None:
-            ending = ending_of(conclusion, call.attempt)
-            assert ending is not None
-            return deliver(ending)
-
-
-class DeliveredTry:
-    def __init__(
-        self,
-        services: Services,
-        inbox: Inbox,
-        delivery: Delivery,
-        record: TaskRecord,
-        stream: StreamWriter | None,
-        waits: Waits,
-        deadline: Deadline | None,
-        endpoints: Collection[str] | None,
-    ) -> None:
-        self._deadline, self._endpoints = deadline, endpoints
-        self._waits, self._wait_until = waits, math.inf
-        self._services, self._gates = services, services.gates
-        self._inbox, self._delivery, self._record, self._stream = inbox, delivery, record, stream
-
-    def run(self, arguments: InferArguments) -> Json:
-        """The result; else the task's error, `ComeBackLater`, `Unwanted`, or `RedisUnavailable` if nothing was sent."""
-        if self._delivery.flow and self._delivery.flow.deaths > ALONE_AFTER_DEATHS:
-            return self._end_killer()
-        self._wait_until = self._waits.left_s(self._record.task, self._record.fingerprint, arguments) + time.monotonic()
-        while True:
-            with suppress(HopsFound, GoElsewhere):
-                result = self._run(arguments)
-                break
-        if self._record.is_erased:
+            call = await self._call(arguments, protocol)
+            journal = TaskJournal(self._store, self._inbox, delivery, record)
+            result = await run(call, journal, vectors or stream or Sink(), app.runtime)
+        except RedisUnavailable:
+            # Nothing was sent, and its hold may have expired meanwhile, so the task starts afresh.
+            result = Again(State(), "left")
+        if isinstance(result, Failed):
+            result = self._left_to_others(result) or result
+        if record.is_erased:
             # Celery would hand the answer to the next link of a chain.
-            raise Unwanted
+            return Dropped()
+        if isinstance(result, Again):
+            await self._hand_back(result)
+        elif isinstance(result, Done) and vectors is not None:
+            return await self._with_vectors(result, vectors, record, has_next=has_next)
         return result
 
-    def _run(self, arguments: InferArguments) -> Json:
-        hops = Hops(**self._record.hops) if self._record.hops else None
-        if self._stream:
-            self._stream.start_after(hops.pieces if hops else 0)
+    async def _call(self, arguments: InferArguments, protocol: Protocol) -> Call:
+        sent, wait_until = self._sent, math.inf
+        if arguments.max_wait_s is not None:
+            step = self._app.waits.left_step(self._task_id, sent[headers.REQUEST], arguments)
+            wait_until = await self._store.arun(step) + self._store.monotonic()
+        return Call(
+            model=arguments.model,
+            protocol=protocol,
+            options=arguments,
+            began_at=self._delivery.taken_at,
+            task_id=self._task_id,
+            wait_until=wait_until,
+            deadline=await self._deadline(arguments.deadline_s) if arguments.deadline_s else None,
+            # A stock Celery app has no settings, so it names no endpoint and rules out none.
+            endpoints=sent.get(headers.ENDPOINTS, () if headers.PUBLICATION in sent else None),
+        )
+
+    async def _deadline(self, whole_s: float) -> Deadline:
+        store, flow, at = self._store, self._delivery.flow, self._sent.get(headers.DEADLINE)
+        if at is None:
+            # A stock Celery app sent it, so the time runs from when a worker first saw it.
+            key = store.key("deadline", self._task_id)
+            with store.reachable():
+                await store.aredis.set(key, store.clock.steady() + whole_s, nx=True, ex=round(whole_s) + 86400)
+                at = await store.aredis.get(key)
+        ahead = await store.arun(self._app.flows.ahead_step(flow)) if flow else 0
+        return Deadline(store.monotonic() + float(at) - store.clock.steady(), whole_s, ahead + 1)
+
+    def _left_to_others(self, failed: Failed) -> Again | None:
+        """In a rolling deploy, a worker with a newer file may know the plan that this one does not."""
+        kind, inbox = failed.error.fields.get("kind"), self._inbox
+        if kind == "unknown_plan":
+            inbox.leave_to_others(self._delivery, str(failed.error), whole_flow=True)
+            return Again(State(), "left")
+        if kind in ("no_plan", "unknown_entitlement") and inbox.has_older_policy(self._sent.get(headers.POLICY)):
+            inbox.leave_to_others(self._delivery, str(failed.error), whole_flow=False)
+            return Again(State(), "left", random.uniform(1, 5))
+        return None
+
+    async def _hand_back(self, again: Again) -> None:
+        """Where the reason holds for the task's whole flow, the flow sleeps. Otherwise the task waits alone."""
+        inbox, delivery = self._inbox, self._delivery
+        delivery.send_event("task-queued")
+        if again.reason not in ("budget", "kind", "paused"):
+            await inbox.hand_back(delivery, delay_s=again.delay_s)
+            return
+        snooze_s = again.delay_s
+        if again.reason != "paused":
+            backoff_s = inbox.hold_back(delivery, for_budget=again.reason == "budget")
+            snooze_s = backoff_s if again.reason == "budget" else snooze_s
+        await inbox.hand_back(delivery, snooze_s=min(snooze_s, again.within_s))
+
+    async def _with_vectors(self, done: Done, vectors: VectorSink, record: TaskRecord, *, has_next: bool) -> Result:
+        def whole() -> Json | None:
+            return vectors.with_vectors(done.result) if vectors.belong_in(done.result, is_passed_on=has_next) else None
+
         try:
-            attempt = self._attempt(_itinerary(self._services, arguments, self._record.task, hops))
-            caller, admission = self._enter(attempt)
-        except (BudgetExceeded, InvalidRequest, ProviderError) as error:
-            if hops is None or error.fields.get("kind") == "reader_left":
-                raise
-            return attempt.cut_short(str(error))
-        except Unwanted:
-            if hops is None or not self._delivery.is_cancelled():
-                raise
-            return attempt.cut_short("the task expired or was revoked")
-        except CountLater:
-            raise ComeBackLater(delay_s=_COUNT_AGAIN_S) from None
-        if not isinstance(admission, Admission):
-            return deliver(admission)
-        conclusion = send(attempt, admission, self._tries, self._stream)
-        if conclusion.hops is not None:
-            self._keep_hops(attempt, admission, conclusion.outcome, conclusion.hops, caller)
-            raise ComeBackLater
-        return self._end_try(attempt, admission, conclusion, caller)
-
-    def _attempt(self, itinerary: Itinerary) -> Attempt:
-        itinerary.deadline, itinerary.endpoints = self._deadline, self._endpoints
-        if itinerary.has_choices():
-            # A claim reads them too, but only after the route is chosen.
-            self._record.read_tries(self._gates.store)
-            itinerary.wait_until = math.inf if self._record.hops else self._wait_until
-        return itinerary.attempt(self._tries)
-
-    def _enter(self, attempt: Attempt) -> tuple[WorkerCaller, Admission | Ending]:
-        self._delivery.summary = f"about {attempt.size.tokens:,} input"
-        caller = WorkerCaller(self._inbox, self._delivery, self._record, attempt, self._stream)
-        caller.is_patient = attempt.guide.is_patient
-        # Once part of the answer is paid for, the task waits for the rest.
-        caller.wait_until = math.inf if self._record.hops else self._wait_until
-        try:
-            admission = self._admit(attempt, caller)
-        except ClaimLost:
-            # If another worker has the task, there is no lease left to hand back.
-            raise ComeBackLater from None
-        if isinstance(admission, Admission):
-            caller.move("calling")
-            self._delivery.send_event("task-calling")
-        return caller, admission
-
-    def _end_try(self, attempt: Attempt, admission: Admission, conclusion: Conclusion, caller: Caller) -> Json:
-        if (ending := self._conclude(attempt, admission, conclusion, caller)) is not None:
-            return deliver(ending)
-        assert conclusion.decision is not None
-        raise ComeBackLater(delay_s=conclusion.decision.backoff_s())
-
-    @property
-    def _tries(self) -> Tries:
-        return Tries(**self._record.tries or {})
-
-    def _admit(self, attempt: Attempt, caller: WorkerCaller) -> Admission | Ending:
-        """Leave to send, or how an earlier delivery ended the task."""
-        while True:
-            try:
-                try:
-                    if caller.left_s <= 0:
-                        raise self._waits.error(attempt.model)
-                    return attempt.admit(caller)
-                except (Unwanted, Overloaded, ProviderError):
-                    # The task may end before it has been claimed, and a dead worker's call must still be booked.
-                    self._gates.store.run(self._record.claim_step(attempt.id))
-                    raise
-            except ClaimRefused as refused:
-                if refused.claim.outcome is not None:
-                    ending: Ending = json.loads(refused.claim.outcome)
-                    return ending
-                self._take_over(refused.claim, attempt, caller)
-
-    def _end_killer(self) -> Json:
-        """The task was all that its last worker held when it died, so nothing more is done with its request."""
-        caller = DirectCaller(self._gates.settings.give_up_after)
-        try:
-            self._gates.store.run(self._record.claim_step(uuid.uuid4().hex))
-        except ClaimRefused as refused:
-            if refused.claim.outcome is not None:
-                return deliver(json.loads(refused.claim.outcome))
-            orphan, sent = self._orphan(refused.claim), refused.claim.sent
-            outcome = Outcome(None if sent is None else Usage(sent), is_estimate=True, task_id=self._record.task)
-            self._gates.finish(orphan, outcome, caller, [self._record.conclude_step(orphan.id)])
-        deaths = ALONE_AFTER_DEATHS + 1
-        message = f"{deaths} workers in a row died with this task, the last of them with no other task"
-        raise ProviderError(message, kind="worker_lost", status=None, attempts=deaths)
-
-    def _orphan(self, claim: Claim) -> Admission:
-        """The hold of a worker that died. Raises if there is none, since the task is then not this delivery's."""
-        if claim.taken:
-            logger.error("Task %s was not run: its id belongs to another request", self._record.task)
-        if claim.finished or claim.taken:
-            raise Unwanted
-        if claim.orphan is None:
-            # The other delivery's worker may yet die, so this copy stays until that one is done.
-            raise ComeBackLater(delay_s=2.0)
-        return Admission(claim.orphan, None)
-
-    def _take_over(self, claim: Claim, attempt: Attempt, caller: WorkerCaller) -> None:
-        orphan = self._orphan(claim)
-        if claim.sent is not None:
-            can_repeat = not (self._stream and self._stream.has_text())
-            self._conclude(attempt, orphan, attempt.lost(self._tries, can_repeat=can_repeat), caller)
-        else:
-            self._gates.finish(orphan, Outcome(), caller, [self._record.conclude_step(orphan.id)])
-
-    def _keep_hops(self, attempt: Attempt, admission: Admission, outcome: Outcome, hops: Hops, caller: Caller) -> None:
-        """In the script that charges the hop, so that no crash can part what was paid from what it bought."""
-        self._record.hops = hops._replace(pieces=self._stream.pieces if self._stream else 0)._asdict()
-        steps = [self._record.conclude_step(admission.id, tries={})]
-        finish(attempt.gates, admission, outcome, caller, steps + ([self._stream.flush_step()] if self._stream else []))
-
-    def _conclude(
-        self, attempt: Attempt, admission: Admission, conclusion: Conclusion, caller: Caller
-    ) -> Ending | None:
-        if (ending := ending_of(conclusion, attempt)) is not None:
-            steps = [self._record.conclude_step(admission.id, outcome=ending)]
-            steps += [self._stream.end_step()] if self._stream else []
-        else:
-            assert conclusion.decision is not None
-            steps = [self._record.conclude_step(admission.id, tries=_as_json(conclusion.decision.tries))]
-        finish(attempt.gates, admission, conclusion.outcome, caller, steps)
-        return ending
+            result = await background.in_redis_thread(whole)
+        except InvalidRequest as error:
+            await vectors.abandon()
+            return Failed(error)
+        if result is None:
+            return done
+        self._delivery.close_step = record.close_step(spent_key=vectors.key)
+        return Done(result)
 
 
-def _itinerary(
-    services: Services, given: InferArguments, task_id: str, hops: Hops | None, deadline: Deadline | None = None
-) -> Itinerary:
-    return Itinerary(
-        services,
-        given.model,
-        given,
-        lambda endpoint, model: to_wire(endpoint, model, given.contents, given.config),
-        lambda site, request: Attempt(site, request, given, task_id, hops),
-        deadline=deadline,
-        route=hops.route if hops else None,
+def _protocol(given: InferArguments) -> Protocol:
+    contents, config = given.contents, given.config
+    if isinstance(given, EmbedArguments):
+        return Embed(contents, lambda endpoint, model, inputs: embedding_to_wire(endpoint, model, inputs, config))
+    return Generate(
+        lambda endpoint, model: to_wire(endpoint, model, contents, config),
+        is_streamed=given.stream,
+        is_heavy=characters([contents, config]) > HEAVY_CHARACTERS or has_inline_file([contents, config]),
     )
 
 
-def ending_of(conclusion: Conclusion, attempt: Attempt) -> Ending | None:
-    """None if there will be another try."""
-    if (decision := conclusion.decision) is None:
-        return {"result": conclusion.result}
-    if decision.retry_in_s is not None:
+def _vector_sink(app: "App", arguments: InferArguments, task_id: str) -> VectorSink | None:
+    if not isinstance(arguments, EmbedArguments):
         return None
-    failure = decision.failure
-    # A reader who has text beyond the earlier hops, or has left, is told of the failure instead.
-    is_broken_stream = failure.then == "fail" and failure.kind in ("stream_broken", "reader_left", "worker_lost")
-    if attempt.earlier is not None and not is_broken_stream:
-        return {"result": attempt.cut_short(failure.message, decision.tries.lost_nano)}
-    attempts = decision.tries.attempts + decision.tries.losses
-    fields: Json = {"kind": failure.kind, "status": failure.status, "attempts": attempts}
-    fields |= lost_cost(decision.tries.lost_nano)
-    return {"invalid": failure.then == "invalid", "message": failure.message, "fields": fields}
-
-
-def _as_json(tries: Tries) -> dict[str, Any]:
-    return {name: value for name, value in tries._asdict().items() if value}
-
-
-def deliver(ending: Ending) -> Json:
-    if "result" in ending:
-        result: Json = ending["result"]
-        return result
-    error = Overloaded if "overloaded" in ending else InvalidRequest if ending["invalid"] else ProviderError
-    raise error(ending["message"], ending["fields"])
+    settings = app.settings
+    mark = arguments.customer and customer_mark(settings, arguments.customer)
+    return VectorSink(
+        app.limiter.store, task_id, arguments.fingerprint(settings.gemini.name), settings.result_ttl, mark
+    )

@@ -98,7 +98,7 @@ class Flattener:
     def _schema(self, name: str, kind: Any) -> dict[str, Any]:
         """A type that the SDK cannot convert, such as one with a tuple, still has a JSON Schema."""
         if "json" not in name.lower():
-            from tokenpace.gemini.sdk import schema_of_type
+            from tokenpace.gemini.sdk.convert import schema_of_type
 
             if (schema := schema_of_type(kind, self._backend)) is not None:
                 return {"response_schema": schema}
@@ -166,10 +166,10 @@ def _object_as_data(value: Any, is_free_form: bool) -> object:
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
     if any(base.__module__ == "PIL.Image" for base in kind.__mro__):
-        from tokenpace.gemini.sdk import image_as_blob
+        from tokenpace.gemini.sdk.convert import image_as_part
 
         try:
-            return {"inline_data": image_as_blob(value)}
+            return image_as_part(value)
         except (OSError, ValueError) as error:
             raise InvalidRequest(f"an image cannot be sent: {error}") from None
     what = "a number that is not finite" if isinstance(value, float) else f"a value of type {kind.__name__}"
@@ -199,7 +199,7 @@ def _declared(tool: Any) -> Any:
     """A Python function is only declared: the model's calls come back in the result, for the caller to run."""
     if not (callable(tool) or type(tool).__module__.startswith("mcp")):
         return tool
-    from tokenpace.gemini.sdk import as_tool
+    from tokenpace.gemini.sdk.convert import as_tool
 
     try:
         return as_tool(tool)

@@ -1,21 +1,19 @@
 """`max_wait` for queued tasks. No worker fetches those of a paused model, so they are ended where they lie."""
 
-import json
-import math
-import time
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from tokenpace.calls.retries import overdue_error
 from tokenpace.config import Settings
-from tokenpace.limiter.errors import OPEN_PAUSE_S, Overloaded, RedisUnavailable, overloaded
+from tokenpace.limiter.errors import Overloaded, RedisUnavailable, overloaded
 from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.pacer import PacerControl
-from tokenpace.limiter.scripts import Script, Step
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import Script, Step
 from tokenpace.tasks.arguments import InferArguments
 from tokenpace.tasks.broker.erasure import customer_mark
-from tokenpace.tasks.broker.record import WAITING_KEPT_S
+from tokenpace.tasks.broker.record import WAITING_KEPT_S, failure_outcome
 
 _WAIT_UNTIL, _OVERDUE, _GIVE_UP = (Script(__file__, name) for name in ("wait_until", "overdue", "give_up"))
 
@@ -24,29 +22,31 @@ class Waits:
     def __init__(self, store: Store, settings: Settings, backend: Any) -> None:
         self._store, self._settings, self._backend = store, settings, backend
 
-    def left_s(
+    def left_step(
         self, task: str, fingerprint: str, call: InferArguments, *, delay_s: float = 0, is_sender: bool = False
-    ) -> float:
-        """The wait begins with the sender's call, or with a worker's first if a stock Celery app sent the task."""
-        if (wait_s := call.max_wait_s) is None:
-            return math.inf
+    ) -> Step[float]:
+        """Gives the seconds that are left of a task's `max_wait`.
+
+        The wait begins with the sender's call, or with a worker's first if a stock Celery app sent the task.
+        """
+        assert call.max_wait_s is not None
         args = {
             "task": task,
             "fingerprint": fingerprint,
             "model": call.model,
             "mark": customer_mark(self._settings, call.customer) if call.customer else "",
             "customer": call.customer,
-            "wait_us": round(min(delay_s + wait_s, WAITING_KEPT_S) * 1e6),
+            "wait_us": round(min(delay_s + call.max_wait_s, WAITING_KEPT_S) * 1e6),
             "is_sender": is_sender,
         }
-        return float(self._store.run(Step(_WAIT_UNTIL, args | {"ttl_s": WAITING_KEPT_S}, dict))["left_us"] / 1e6)
+        return Step(_WAIT_UNTIL, args | {"ttl_s": WAITING_KEPT_S}, lambda reply: reply["left_us"] / 1e6)
 
     def end_overdue(self, task: str | None = None) -> None:
         """Each worker does this every second, and a caller who waits for a result does it for that task."""
-        error_for, began_at = cache(self.error), time.monotonic()
+        error_for, began_at = cache(self.error), self._store.monotonic()
         for due in self._store.run(Step(_OVERDUE, {"task": task}, dict))["tasks"]:
             error = error_for(due["model"])
-            outcome = json.dumps({"overloaded": True, "message": str(error), "fields": error.fields})
+            outcome = failure_outcome(error)
             if self._store.run(Step(_GIVE_UP, {**due, "outcome": outcome, "ttl_s": WAITING_KEPT_S}, dict)):
                 self._backend.fail_queued(due["task"], due["fingerprint"], due["mark"], error)
                 Failures(self._store).note(
@@ -62,9 +62,4 @@ class Waits:
     def error(self, model: str) -> Overloaded:
         if model not in self._settings.models:
             return overloaded(model, "queue")
-        view = PacerControl(self._store, self._settings).view(model, kinds=0)
-        if view.paused_for:
-            return overloaded(
-                model, "paused", OPEN_PAUSE_S if view.paused_for == "operator" else view.resumes_in_s or 0
-            )
-        return overloaded(model, "refused" if view.slowed_by else "quota" if view.bound_by else "queue")
+        return overdue_error(model, PacerControl(self._store, self._settings).view(model, kinds=0), "queue")

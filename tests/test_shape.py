@@ -1,39 +1,63 @@
 """Rules about the code: its names, where it may rely on a library's internals, and how Lua steps fit together."""
 
+import ast
 import re
 import subprocess
 import sys
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
-from tokenpace.limiter.scripts import BrokenChain, Script, Step
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import BrokenChain, Script, Step
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = ("cli", "config", "gemini", "limiter", "standin", "tasks", "testing", "workers")
+PRIVATE_USE = {"tasks/celery/private.py", "workers/dashboard/flower_internals.py"}
+FOLDERS = ("calls", "cli", "config", "gemini", "limiter", "standin", "tasks", "testing", "workers")
 SOURCES = {path.relative_to(ROOT): path.read_text() for name in FOLDERS for path in (ROOT / name).rglob("*.py")}
 
 
-def test_no_two_classes_have_one_name():
-    names = Counter(name for text in SOURCES.values() for name in re.findall(r"^class ([A-Z]\w*)", text, re.M))
-    assert [name for name, count in names.items() if count > 1] == []
-
-
 @pytest.mark.parametrize(
-    ("internals", "home"),
+    ("pattern", "home"),
     [
         (
-            r"celery\.(backends|worker|loaders|result)|kombu\.(transport|utils)|celery-task-meta|exc_type",
-            "tasks/broker",
+            r"^\s*(from|import) (celery|kombu|billiard)\b",
+            ("tasks/celery/", "tasks/application.py", "workers/", "cli/worker.py"),
         ),
-        (r"_api_client|google\.genai\._|google\.genai import _", "gemini/sdk"),
+        (r"^\s*(from google(\.genai\S*)? import|import google\.genai)", ("gemini/",)),
+        (r"\btime\.(monotonic|time|sleep)\(", tuple(f"{name}/" for name in FOLDERS if name not in ("calls", "gemini"))),
     ],
 )
-def test_a_librarys_internals_are_used_in_one_place(internals, home):
-    users = [path for path, text in SOURCES.items() if re.search(internals, text)]
+def test_a_library_or_the_clock_is_used_only_where_it_belongs(pattern, home):
+    users = [path for path, text in SOURCES.items() if re.search(pattern, text, re.M)]
     assert users and [path for path in users if not str(path).startswith(home)] == []
+
+
+def test_private_names_of_other_objects_are_used_in_one_file_for_each_library():
+    """A name counts as another library's if no class or module of tokenpace defines it."""
+    trees = {path: ast.parse(text) for path, text in SOURCES.items()}
+    reads = defaultdict(set)
+    for path, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute):
+                reads[node.attr].add(str(path))
+            elif isinstance(node, ast.ImportFrom) and not (node.module or "").startswith("tokenpace"):
+                for name in (*node.module.split("."), *(alias.name for alias in node.names)):
+                    reads[name].add(str(path))
+    own = {"_replace", "_asdict", "_fields", "_exit"} | {
+        node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else node.name
+        for path, tree in trees.items()
+        for node in ast.walk(tree)
+        if str(path) not in PRIVATE_USE
+        and (
+            isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            or isinstance(getattr(node, "ctx", None), ast.Store)
+        )
+        and isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Attribute | ast.Name)
+    }
+    private = {name for name in reads if re.match(r"_[a-zA-Z]", name)} - own
+    assert {path for name in private for path in reads[name]} == PRIVATE_USE
 
 
 @pytest.fixture
@@ -70,7 +94,7 @@ def test_an_optional_step_may_fail_and_a_stop_ends_the_chain(step, make_settings
 
 
 def test_the_lua_linter_finds_a_missing_library(step, tmp_path):
-    step("wrong", "-- A comment.\nlocal unused\nreturn prefix_for('server', A.server)")
+    step("wrong", "-- A comment.\nlocal unused\nreturn prefix_for(A.server)")
     lint = subprocess.run(
         [sys.executable, ROOT / "scripts/lint_lua.py", tmp_path], capture_output=True, text=True, check=False
     )

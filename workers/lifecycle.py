@@ -1,72 +1,106 @@
 """Starting and stopping a worker's own parts along with Celery's."""
 
+import asyncio
 import gc
-import importlib
 import logging
-import resource
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
-from celery.concurrency.thread import TaskPool
+from celery.app import trace
+from kombu.exceptions import OperationalError
 
 from tokenpace.config import ConfigError
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.estimators import Refitter
-from tokenpace.limiter.server_check import check_server
-from tokenpace.limiter.store import Store, retry_while_away
+from tokenpace.limiter.store import Store, background, retry_while_away
+from tokenpace.limiter.store.server_check import check_server
 from tokenpace.tasks import App
-from tokenpace.workers import memory
-from tokenpace.workers.upkeep import Upkeep
+from tokenpace.tasks.celery.events import TaskEvents
+from tokenpace.workers import limits
+from tokenpace.workers.intake import Intake
+from tokenpace.workers.pool import AsyncioPool
+from tokenpace.workers.upkeep import Chores, Heartbeat, repeat
 
 logger = logging.getLogger(__name__)
+
+_EVENTS_EVERY_S, _CHORES_EVERY_S = 0.1, 5.0
 
 
 class Lifecycle(bootsteps.Step):  # type: ignore[misc]
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
-        app: App = worker.app
-        if not issubclass(worker.pool_cls, TaskPool):
-            raise ConfigError("tokenpace workers need the threads pool; leave out --pool")
+        self._app = app = worker.app
+        if not issubclass(worker.pool_cls, AsyncioPool):
+            raise ConfigError("tokenpace workers have a pool of their own; leave out --pool")
         app.settings.require_models()
         _await_fit_server(app.limiter.store)
-        # A line for every request would double the log.
-        logging.getLogger("httpx2").setLevel(logging.WARNING)
-        _raise_file_limit()
         _warm_up(app)
+        # Celery times only the storing of a result, which would mislead.
+        trace.LOG_SUCCESS = "Task %(name)s[%(id)s] succeeded"
         # The next link of a chain must get out, however long Redis is away.
         app.conf.task_publish_retry_policy = {"max_retries": 100_000, "interval_step": 0.2, "interval_max": 2}
-        memory.return_large_blocks()
-        message_bytes = memory.message_bytes(app.settings.worker.request_memory_mb)
-        self._inbox = app.inbox = app.make_inbox(worker.concurrency, message_bytes, app.services.health)
-        self._stop = threading.Event()
-        jobs = {
-            "upkeep": Upkeep(app.limiter, self._inbox, worker.hostname, app.waits).run,
-            "refit": Refitter(app.limiter.store, app.settings).run,
-        }
-        self._threads = [
-            threading.Thread(target=job, args=[self._stop], name=f"tokenpace-{name}", daemon=True)
-            for name, job in jobs.items()
-        ]
+        # Otherwise a queue that a chain has sent to would be served too, after the next reconnection.
+        app.amqp.queues.select(list(app.amqp.queues.consume_from))
+        limits.return_large_blocks()
+        worker.concurrency = calls = limits.calls_in_flight(worker.concurrency)
+        self._inbox = app.inbox = app.make_inbox(
+            calls, limits.message_bytes(app.settings.worker.request_memory_mb, calls), app.runtime.health
+        )
+        self._stop, self._upkeep = threading.Event(), list[asyncio.Task[None]]()
+        refitter = Refitter(app.limiter.store, app.settings)
+        self._refit = threading.Thread(target=refitter.run, args=[self._stop], name="tokenpace-refit", daemon=True)
         signals.worker_ready.connect(self._start)
         signals.worker_shutting_down.connect(self._stop_taking)
         signals.worker_shutdown.connect(self._finish)
 
-    def _start(self, **_: Any) -> None:
-        for thread in self._threads:
-            thread.start()
+    def _start(self, sender: Any, **_: Any) -> None:
+        self._app.task_events = TaskEvents(self._app, sender)
+        self._refit.start()
+        background.call_soon(self._start_on_loop, sender)
+
+    def _start_on_loop(self, consumer: Any) -> None:
+        app, inbox = self._app, self._inbox
+        heartbeat, chores = Heartbeat(app.limiter, inbox, consumer.hostname), Chores(app.limiter, inbox)
+        blocking: dict[str, tuple[Callable[[], object], float]] = {
+            "send events": (self._send_events, _EVENTS_EVERY_S),
+            "free Redis's memory": (chores.mind_memory, heartbeat.every_s),
+            "end overdue tasks": (app.waits.end_overdue, heartbeat.every_s),
+            "expire holds": (app.limiter.ledger.sweep, _CHORES_EVERY_S),
+            "offer this worker's quotas": (chores.offer_quotas, _CHORES_EVERY_S),
+        }
+        loops = [repeat(heartbeat.beat, heartbeat.every_s, "send the heartbeat")]
+        loops += [
+            repeat(partial(background.in_thread, job), every_s, what) for what, (job, every_s) in blocking.items()
+        ]
+        self._upkeep = [background.spawn(each) for each in loops]
+        background.spawn(Intake(app, inbox, consumer).run())
+
+    def _send_events(self) -> None:
+        with suppress(OperationalError), self._app.limiter.store.reachable():
+            self._app.task_events.flush()
 
     def _stop_taking(self, **_: Any) -> None:
         """Waiting tasks see this and go back to the broker. Calls in flight keep their leases until they end."""
-        self._inbox.closing.set()
+        self._inbox.is_closing = True
 
     def _finish(self, **_: Any) -> None:
-        self._inbox.closing.set()
         self._inbox.drain()
         self._stop.set()
-        for thread in self._threads:
-            if thread.is_alive():
-                thread.join()
+        if self._upkeep:
+            with suppress(RedisUnavailable):
+                background.run(self._leave())
+                self._send_events()
+            self._refit.join()
+
+    async def _leave(self) -> None:
+        for task in self._upkeep:
+            task.cancel()
+        await self._app.limiter.store.batcher.drain()
+        await self._inbox.heartbeat(None, recover=False)
 
 
 def _await_fit_server(store: Store) -> None:
@@ -77,20 +111,13 @@ def _await_fit_server(store: Store) -> None:
         retry_while_away(lambda: check_server(store))
 
 
-def _raise_file_limit() -> None:
-    """Each call in flight has a socket, and the usual soft limits are 256 and 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 24_000 if hard == resource.RLIM_INFINITY else min(hard, 24_000)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def _warm_up(app: App) -> None:
-    """Load now what the first call would otherwise load after the pacer had let it go."""
-    importlib.import_module("tokenpace.tasks.execution")
-    _ = app.services
+    """Load now what the first call would otherwise load on the event loop."""
+    from tokenpace.tasks.execution import warm_up
+
+    warm_up(app)
     for model in app.settings.models:
-        if app.limiter.pricer.tariff(model, 1) is None:
+        if app.limiter.gates_for(model).pricer.tariff(model, 1) is None:
             logger.warning("Model %r has no known price, so its cost will be unknown; set its prices", model)
-    # What is loaded by now stays, so the collector need not stop every thread to look through it.
+    # What is loaded by now stays, so the collector need not stop the loop to look through it.
     gc.freeze()

@@ -1,8 +1,9 @@
-"""A worker's heartbeat: it keeps its own leases, and brings back what dead workers left."""
+"""A worker's upkeep: its heartbeat, which renews its leases and recovers dead workers' tasks, and its chores."""
 
+import asyncio
 import logging
-import threading
-import time
+import math
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from tokenpace.limiter import Limiter
@@ -10,48 +11,42 @@ from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.tasks.broker import Inbox
 from tokenpace.tasks.broker.memory import TIGHT, WORKERS_WAIT, drop_read_results, redis_memory
-from tokenpace.tasks.waits import Waits
 
 logger = logging.getLogger(__name__)
 
-_CHORES_EVERY_S = 5.0
+
+async def repeat(job: Callable[[], Awaitable[object]], every_s: float, what: str) -> None:
+    """Run a job until cancelled. Each job has a loop of its own, so that one which keeps failing stops no other."""
+    while True:
+        try:
+            with suppress(RedisUnavailable):
+                await job()
+        except Exception:
+            logger.exception("Could not %s", what)
+        await asyncio.sleep(every_s)
 
 
-class Upkeep:
-    def __init__(self, limiter: Limiter, inbox: Inbox, name: str, waits: Waits) -> None:
-        self._waits = waits
-        self._limiter = limiter
-        self._control = PacerControl(limiter.store, limiter.settings)
-        self._inbox = inbox
-        self._name = name
-        self._lease_s = limiter.settings.worker.recover_after
-        self._heard_at = self._in_touch_since = self._chores_at = -float("inf")
-        self._is_away = self._was_out = False
-        self._overruled: set[str] = set()
-
-    def run(self, stop: threading.Event) -> None:
-        while True:
-            try:
-                self._beat()
-            except RedisUnavailable as error:
-                if not self._is_away:
-                    logger.warning("%s. No call will start until it is back.", error)
-                self._is_away = True
-            except Exception:
-                logger.exception("The heartbeat failed")
-            if stop.wait(min(self._lease_s / 8, 1.0)):
-                break
-        with suppress(RedisUnavailable):
-            self._inbox.heartbeat(None, recover=False)
-
-    def _beat(self) -> None:
+class Heartbeat:
+    def __init__(self, limiter: Limiter, inbox: Inbox, name: str) -> None:
+        self._inbox, self._name, self._now = inbox, name, limiter.store.monotonic
+        lease_s = limiter.settings.worker.recover_after
+        self.every_s = min(lease_s / 8, 1.0)
         # After an outage every lease may have lapsed, so live workers get time to renew before any counts as dead.
-        grace_s = self._lease_s / 3
-        now = time.monotonic()
-        if self._is_away or now - self._heard_at > grace_s:
+        self._grace_s = lease_s / 3
+        self._answered_at = self._in_touch_since = -math.inf
+        self._is_away = self._was_out = False
+
+    async def beat(self) -> None:
+        now = self._now()
+        if self._is_away or now - self._answered_at > self._grace_s:
             self._in_touch_since = now
-        self._mind_memory()
-        recovered = self._inbox.heartbeat(self._name, recover=now - self._in_touch_since > grace_s)
+        try:
+            recovered = await self._inbox.heartbeat(self._name, recover=now - self._in_touch_since > self._grace_s)
+        except RedisUnavailable as error:
+            if not self._is_away:
+                logger.warning("%s. No call will start until it is back.", error)
+            self._is_away = True
+            return
         if recovered:
             logger.warning("Brought back %d tasks whose worker stopped answering", recovered)
         if self._was_out != (health := self._inbox.health).is_out:
@@ -61,15 +56,19 @@ class Upkeep:
             )
         if self._is_away:
             logger.warning("Redis is back")
-        self._heard_at, self._is_away = now, False
-        self._waits.end_overdue()
-        if now - self._chores_at > _CHORES_EVERY_S:
-            self._chores_at = now
-            self._limiter.ledger.sweep()
-            self._offer_quotas()
+        self._answered_at, self._is_away = now, False
 
-    def _mind_memory(self) -> None:
-        """It comes before the heartbeat, which a Redis that is quite full refuses."""
+
+class Chores:
+    """These block, so they run in threads."""
+
+    def __init__(self, limiter: Limiter, inbox: Inbox) -> None:
+        self._limiter, self._inbox = limiter, inbox
+        self._control = PacerControl(limiter.store, limiter.settings)
+        self._overruled: set[str] = set()
+
+    def mind_memory(self) -> None:
+        """Free what Redis can do without as it fills, and take no tasks while unread results fill it."""
         store = self._limiter.store
         used_bytes, limit_bytes = drop_read_results(store, self._limiter.settings)
         if used_bytes > limit_bytes * TIGHT:
@@ -83,7 +82,7 @@ class Upkeep:
             )
         self._inbox.is_redis_full = is_full
 
-    def _offer_quotas(self) -> None:
+    def offer_quotas(self) -> None:
         overruled = {model for model in self._limiter.settings.models if not self._control.offer_file(model)}
         for model in overruled - self._overruled:
             logger.warning(

@@ -1,17 +1,27 @@
 """The one way in and out for every call: `Gates.admit` before it, and `Gates.finish` after it."""
 
-from tokenpace.limiter.admission.caller import Caller, TimedCaller
-from tokenpace.limiter.admission.forms import Admission, BudgetNeed, CountedInput, Demand, Outcome, QuotaNeed
+from tokenpace.limiter.admission.forms import (
+    Admission,
+    BudgetNeed,
+    CountedInput,
+    Deferral,
+    Demand,
+    Outcome,
+    QuotaNeed,
+    Stage,
+    Waiter,
+)
 from tokenpace.limiter.admission.gates import Gates
 
 __all__ = [
     "Admission",
     "BudgetNeed",
-    "Caller",
     "CountedInput",
+    "Deferral",
     "Demand",
     "Gates",
     "Outcome",
     "QuotaNeed",
-    "TimedCaller",
+    "Stage",
+    "Waiter",
 ]

@@ -1,15 +1,16 @@
 """What a caller hands to the gates, and what it gets back."""
 
+import math
 import secrets
-import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tokenpace.limiter.estimators import Features
-from tokenpace.limiter.ledger import Hold, HoldSize
-from tokenpace.limiter.pacer import Booking, EarlierRefusal, Pushback, QuotaId
+from tokenpace.limiter.ledger import Denial, Hold, HoldSize
+from tokenpace.limiter.pacer import Booking, EarlierRefusal, KindWait, Pushback, QuotaId
 from tokenpace.limiter.pricing import STANDARD, Terms
+from tokenpace.limiter.store.scripts import Step
 from tokenpace.limiter.usage import Usage
 
 
@@ -54,11 +55,49 @@ class Demand:
     quota: QuotaNeed | None = None
     # Names the hold and the slot, so that a repeat of any step takes no second one.
     id: str = field(default_factory=lambda: secrets.token_hex(12))
-    since: float = field(default_factory=time.monotonic)
+    # When the call began, by the store's monotonic clock. A customer who has been erased since then is refused.
+    began_at: float | None = None
+
+
+# "held": the call has its hold. "waiting": the quota is full. "booked": its slot is at most a second away.
+Stage = Literal["held", "waiting", "booked"]
+
+
+class Waiter(NamedTuple):
+    """How a caller waits at the gates. By default it waits for the pacer without limit, and for nothing else."""
+
+    # The longest waits: for the customer's other holds to end, and then for a slot.
+    budget_s: float = 0.0
+    quota_s: float = math.inf
+    # Both waits end at this time too, by the store's monotonic clock.
+    until: float = math.inf
+    # If the model is paused for longer than this, the call is deferred, so that it holds nothing meanwhile.
+    pause_s: float = math.inf
+    # Asked twice a second during a wait, and before each request for a slot. If it says yes, the call is deferred.
+    should_leave: Callable[[], Awaitable[bool]] | None = None
+    on_stage: Callable[[Stage], object] = lambda _: None
+    # These run in the script that gives the call its place among the lane's customers.
+    turn_steps: Sequence[Step[None]] = ()
+    # This runs in the script that lets the call go. If it replies false, the call is deferred after all.
+    go_step: Step[bool] | None = None
+    # Says whether to go on trying to free the hold while Redis is away. Otherwise it is left to expire.
+    waits_for_redis: Callable[[], bool] = lambda: False
+
+
+class Deferral(NamedTuple):
+    """Why a call that holds nothing may not go now, though it may later."""
+
+    # "budget": other holds are in the way. "kind": its kind of call is backing off. "quota" and "paused": the pacer
+    # has no slot in time. "left": the waiter's `should_leave` or `go_step` said so.
+    reason: Literal["budget", "kind", "quota", "paused", "left"]
+    # About how long that will last.
+    wait_s: float = 0.0
+    denial: Denial | None = None
+    kind: KindWait | None = None
 
 
 class Admission(NamedTuple):
-    """Leave to send one call now."""
+    """Permission to send one call now, with the hold and the slot that it has taken."""
 
     id: str
     # None also for a hold of which only the id is known, as a dead worker's.

@@ -1,36 +1,38 @@
 """Reserve, pace and back out; then settle, correct and learn. Each is one round trip unless the call has to wait."""
 
+import asyncio
 import logging
 import random
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.config.policy import MAX_AMOUNT
-from tokenpace.limiter.admission.caller import Caller
-from tokenpace.limiter.admission.forms import Admission, BudgetNeed, Demand, Outcome, QuotaNeed
-from tokenpace.limiter.admission.waiting import Pause, Waiting, Wake, wait_in_thread
-from tokenpace.limiter.errors import OPEN_PAUSE_S, InvalidRequest, Overloaded, RedisUnavailable, overloaded
+from tokenpace.limiter.admission.forms import Admission, BudgetNeed, Deferral, Demand, Outcome, QuotaNeed, Waiter
+from tokenpace.limiter.admission.renewal import Renewer
+from tokenpace.limiter.errors import OPEN_PAUSE_S, InvalidRequest, RedisUnavailable
 from tokenpace.limiter.estimators import HoldEstimator, InputEstimator
 from tokenpace.limiter.ledger import Denial, Hold, Ledger, Settlement
 from tokenpace.limiter.pacer import LANES, Answer, Booking, Pacer, quota_of
 from tokenpace.limiter.pacer.booking import lane_rank
 from tokenpace.limiter.pacer.waiting_room import WaitingRoom
 from tokenpace.limiter.pricing import Pricer
-from tokenpace.limiter.renewal import Renewer
-from tokenpace.limiter.scripts import Step
-from tokenpace.limiter.store import Store, retry_while_away
+from tokenpace.limiter.store import Store, aretry_while_away
+from tokenpace.limiter.store.background import spawn
+from tokenpace.limiter.store.scripts import Replies, Step
 
 logger = logging.getLogger(__name__)
 
 # A waiting call asks again at least this often, since another call's end or an operator can bring its turn forward.
 _ASK_EVERY_S = 0.5
-_DEFAULT_CALLER = Caller()
+# How long a cancelled call waits for its hold and slot to be given back. After that it goes on in the background.
+_BACK_OUT_S = 0.25
 
 
 class Gates:
+    """The ledger and the pacer of one endpoint, passed together."""
+
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store, self.settings = store, settings
         self.ledger = Ledger(store, settings)
@@ -38,53 +40,51 @@ class Gates:
         self.inputs = InputEstimator(store, settings)
         self.holds = HoldEstimator(store, settings)
         self.pricer = Pricer(settings)
-        self.renewer = Renewer(self.ledger, settings)
+        self.renewer = Renewer(store, self.ledger, settings)
         self._rooms = {quota_of(settings, model): WaitingRoom() for model in settings.models}
 
-    def admit(self, demand: Demand, caller: Caller = _DEFAULT_CALLER) -> Admission | Denial:
-        """Hold room in the budget, then wait for a slot. A call that is denied, or raises, has taken neither."""
-        return wait_in_thread(lambda wake: self.admitting(demand, caller, wake))
+    async def admit(self, demand: Demand, waiter: Waiter) -> Admission | Denial | Deferral:
+        """Hold room in the budget, then wait for a slot. A call that is not admitted has taken neither.
 
-    def admitting(self, demand: Demand, caller: Caller, wake: Wake) -> Waiting[Admission | Denial]:
-        """`admit`, for a caller that does its own sleeping."""
-        booking = demand.quota and self._booking(demand, demand.quota)
-        has_hold = demand.budget is not None
-        try:
-            hold, answer = yield from self._enter(demand, booking, caller)
-            if isinstance(hold, Denial):
-                self._back_out(Admission(demand.id, None, has_hold=False), caller)
-                return hold
-            if has_hold and caller.renews_hold:
-                self.renewer.add(demand.id)
-            caller.passed_budget()
-            if booking is not None:
-                yield from self._pass_pacer(booking, answer, caller, wake)
-        except BaseException as error:
-            self.renewer.discard(demand.id)
-            # Left alone, the hold and the slot expire.
-            if not (isinstance(error, RedisUnavailable) and caller.gives_up_on_redis("back_out")):
-                self._back_out(Admission(demand.id, None, booking, has_hold=has_hold), caller)
-            raise
-        return Admission(demand.id, hold, booking, time.monotonic() - demand.since, has_hold)
-
-    def finish(
-        self, admission: Admission, outcome: Outcome, caller: Caller = _DEFAULT_CALLER, also: Sequence[Step[Any]] = ()
-    ) -> Settlement:
-        """Settle or release the hold, correct the slot and learn, with the steps in `also`. A repeat has no effect.
-
-        The charge goes first, and nothing after it can undo it or raise.
+        This process renews the hold until the call is finished.
         """
-        # A hold that expires meanwhile is still settled.
-        self.renewer.discard(admission.id)
-        books = [self._ledger_step(admission, outcome)] if admission.has_hold else []
-        steps: list[Step[Any]] = [*books, *self._slot_steps(admission, outcome), *also]
-        steps += self._lessons(admission, outcome)
-        first, *rest = steps
-        replies = retry_while_away(
-            lambda: self.store.chain(first, *(step.optional() for step in rest), can_wait=True),
-            gives_up=lambda: caller.gives_up_on_redis("finish"),
-        )
-        return replies[books[0]] if books else Settlement("repeat")
+        since = self.store.monotonic()
+        booking = demand.quota and self._booking(demand, demand.quota, since)
+        taken = Admission(demand.id, None, booking, has_hold=demand.budget is not None)
+        try:
+            entered = await self._enter(demand, booking, waiter)
+            if isinstance(entered, Denial | Deferral):
+                return entered
+            hold, answer = entered
+            if hold is not None:
+                self.renewer.add(demand.id)
+            waiter.on_stage("held")
+            deferral = await self._pass_pacer(booking, answer, waiter) if booking else None
+        except asyncio.CancelledError:
+            await asyncio.wait([self._back_out(taken, waiter)], timeout=_BACK_OUT_S)
+            raise
+        except Exception as error:
+            self.renewer.discard(demand.id)
+            # An outage would only make the caller wait a second time for its error.
+            if not isinstance(error, RedisUnavailable) or waiter.waits_for_redis():
+                await asyncio.shield(self._back_out(taken, waiter))
+            raise
+        if deferral is not None:
+            await asyncio.shield(self._back_out(taken, waiter))
+            return deferral
+        return taken._replace(hold=hold, waited_s=self.store.monotonic() - since)
+
+    def finish(self, admission: Admission, outcome: Outcome) -> Settlement:
+        """Settle or release the hold, correct the slot and learn, in one script. A repeat has no effect."""
+        steps = self._finish_steps(admission, outcome, ())
+        replies = self.store.chain(*steps)
+        return replies[steps[0]] if admission.has_hold else Settlement("repeat")
+
+    async def afinish(self, admission: Admission, outcome: Outcome, also: Sequence[Step[Any]] = ()) -> Settlement:
+        """As `finish`, with the steps in `also` in the same script."""
+        steps = self._finish_steps(admission, outcome, also)
+        replies = await self.store.achain(*steps, can_wait=True)
+        return replies[steps[0]] if admission.has_hold else Settlement("repeat")
 
     def budget_steps(self, need: BudgetNeed) -> list[Step[Any]]:
         """What comes before the ledger's decision."""
@@ -94,7 +94,7 @@ class Gates:
             steps.append(self.holds.predict_step(need.customer, need.context, floor=need.floor, ceiling=ceiling))
         return steps
 
-    def _booking(self, demand: Demand, need: QuotaNeed) -> Booking:
+    def _booking(self, demand: Demand, need: QuotaNeed, since: float) -> Booking:
         lane_rank(need.lane)
         # The pacer goes by what is likely and corrects afterwards; only the hold is cautious.
         tariff = self.pricer.tariff(model := need.model or need.quota.model, need.tokens, need.terms)
@@ -113,89 +113,137 @@ class Gates:
             input_nano=tariff and tariff.input_nano,
             nano_per_output=tariff and tariff.nano_per_output,
             id=demand.id,
-            since=demand.since,
+            since=since,
         )
 
-    def _enter(
-        self, demand: Demand, booking: Booking | None, caller: Caller
-    ) -> Waiting[tuple[Hold | Denial | None, Answer | None]]:
+    async def _enter(
+        self, demand: Demand, booking: Booking | None, waiter: Waiter
+    ) -> tuple[Hold | None, Answer | Deferral | None] | Denial | Deferral:
         """Get as far as a hold and a turn. If nobody in this process waits, a slot is booked in the same round trip."""
-        need, pause_s = demand.budget, 0.02
+        need, now, pause_s = demand.budget, self.store.monotonic, 0.02
         reserve = need and self.ledger.reserve_step(demand.id, need.model, need.size)
         budget = [*self.budget_steps(need), reserve] if need and reserve else []
         fits = [self.pacer.fits_step(booking.quota, booking.tokens)] if booking else []
-        turn = [self.pacer.turn_step(booking), *caller.turn_steps()] if booking else []
+        turn = [self.pacer.turn_step(booking), *waiter.turn_steps] if booking else []
         kind = self.pacer.kind_step(booking) if booking and booking.kind else None
-        began_at = caller.began_at
-        while True:
-            caller.check_before_asking()
-            first = [*caller.first_steps(), *fits, *filter(None, [kind])]
+        began_at, budget_until = demand.began_at, min(now() + waiter.budget_s, waiter.until)
+        while not (waiter.should_leave and await waiter.should_leave()):
+            first: list[Step[Any]] = [*fits, *filter(None, [kind])]
             if need and need.customer is not None and began_at is not None:
-                first.append(self.ledger.not_erased_step(need.customer, time.monotonic() - began_at))
-            began_at = began_at or demand.since
+                first.append(self.ledger.not_erased_step(need.customer, now() - began_at))
+            began_at = began_at or now()
             is_next = booking is not None and self._rooms[booking.quota].is_open()
             asks = booking is not None and (is_next or booking.lane == LANES[0])
             book = self.pacer.book_step(booking, only_borrows=not is_next) if booking and asks else None
-            pacing = [book, *caller.go_steps()] if book else []
-            replies = self.ledger.decide(*first, *budget, *turn, *pacing)
-            hold, answer = replies.get(reserve), replies.get(book)
-            if booking and (wait := replies.get(kind)):
-                if caller.kind_wait_s(wait) < wait.wait_s:
-                    raise overloaded(booking.quota.model, "refused", wait.wait_s)
-                yield Pause(min(wait.wait_s, _ASK_EVERY_S))
-                kind = None if wait.has_turn else kind
-            elif isinstance(hold, Denial) and hold.blocked and (left_s := caller.budget_wait_s(hold)) > 0:
-                yield Pause(min(pause_s, left_s))
-                pause_s = min(1.5 * pause_s, _ASK_EVERY_S)
-            else:
+            pacing = filter(None, [book, waiter.go_step]) if book else ()
+            replies = await self.ledger.adecide(*first, *budget, *turn, *pacing)
+            hold = replies.get(reserve)
+            if wait := replies.get(kind):
+                if wait.is_hopeless or not wait.has_turn or now() + wait.wait_s > waiter.until:
+                    return Deferral("kind", wait.wait_s, kind=wait)
+                await asyncio.sleep(min(wait.wait_s, _ASK_EVERY_S))
+                kind = None
+            elif not isinstance(hold, Denial):
+                answer = _pacers_answer(replies, book, waiter) if book else None
                 # A call that could not borrow has yet to ask in its turn.
-                return hold, None if answer and answer.verdict == "full" and not is_next else answer
-
-    def _pass_pacer(self, booking: Booking, answer: Answer | None, caller: Caller, wake: Wake) -> Waiting[None]:
-        while answer is None or answer.verdict != "go":
-            if answer is not None and answer.verdict == "booked":
-                if caller.quota_wait_s(answer) < answer.wait_s:
-                    raise self._too_late(booking, answer)
-                yield Pause(answer.wait_s)
-                answer = self._ask_pacer(booking, caller)
+                has_asked = is_next or not (isinstance(answer, Answer) and answer.verdict == "full")
+                return hold, answer if has_asked else None
+            elif not hold.blocked:
+                return hold
+            elif now() >= budget_until:
+                return Deferral("budget", denial=hold)
             else:
-                answer = yield from self._take_turns(booking, answer, caller, wake)
+                await asyncio.sleep(min(pause_s, budget_until - now()))
+                pause_s = min(1.5 * pause_s, _ASK_EVERY_S)
+        return Deferral("left")
 
-    def _take_turns(self, booking: Booking, answer: Answer | None, caller: Caller, wake: Wake) -> Waiting[Answer]:
+    async def _pass_pacer(self, booking: Booking, answer: Answer | Deferral | None, waiter: Waiter) -> Deferral | None:
+        """Wait until the call may start, and give None then."""
+        until = min(self.store.monotonic() + waiter.quota_s, waiter.until)
+        while not isinstance(answer, Deferral):
+            if answer is None or answer.verdict in ("full", "parked"):
+                answer = await self._wait_in_line(booking, answer, waiter, until)
+            elif answer.verdict == "go":
+                return None
+            elif self.store.monotonic() + answer.wait_s > until:
+                return self._no_slot(booking, answer)
+            else:
+                waiter.on_stage("booked")
+                await asyncio.sleep(answer.wait_s)
+                answer = await self._ask_pacer(booking, waiter)
+        return answer
+
+    async def _wait_in_line(
+        self, booking: Booking, refusal: Answer | None, waiter: Waiter, until: float
+    ) -> Answer | Deferral:
         """Ask the pacer, whenever nobody in this process is ahead, until it gives a slot."""
-        room = self._rooms[booking.quota]
+        room, now = self._rooms[booking.quota], self.store.monotonic
         assert booking.turn is not None
-        with room.join(lane_rank(booking.lane), booking.turn["own"], booking.tokens, wake) as place:
+        with room.join(lane_rank(booking.lane), booking.turn["own"], booking.tokens) as place:
             while True:
-                if answer is not None:
-                    room.refused(answer)
-                    if answer.gap:
-                        room.offer_gap(place, answer.gap)
+                waiter.on_stage("waiting")
+                if refusal is not None:
+                    room.refused(refusal)
+                    if now() >= until or (refusal.verdict == "parked" and refusal.wait_s > waiter.pause_s):
+                        return self._no_slot(booking, refusal)
+                    if refusal.gap:
+                        room.offer_gap(place, refusal.gap)
                     # The jitter keeps workers from waking in a fixed order.
-                    pause_s = min(answer.wait_s, _ASK_EVERY_S) + random.uniform(0.002, 0.03)
-                    yield Pause(self._within_patience(pause_s, booking, caller, answer))
+                    pause_s = min(refusal.wait_s, _ASK_EVERY_S) + random.uniform(0.002, 0.03)
+                    await asyncio.sleep(min(pause_s, until - now()))
                 while not room.is_turn(place):
-                    yield Pause(self._within_patience(_ASK_EVERY_S, booking, caller, None), ends_on_wake=True)
+                    if now() >= until:
+                        return self._no_slot(booking, None)
+                    if waiter.should_leave and await waiter.should_leave():
+                        return Deferral("left")
+                    await place.wait(min(_ASK_EVERY_S, until - now()))
                 overtakes, place.overtakes = place.overtakes, False
-                answer = self._ask_pacer(booking, caller, overtakes=overtakes)
+                answer = await self._ask_pacer(booking, waiter, overtakes=overtakes)
+                if isinstance(answer, Deferral):
+                    return answer
                 if answer.verdict in ("go", "booked"):
                     room.granted(answer)
                     return answer
+                refusal = answer
 
-    def _ask_pacer(self, booking: Booking, caller: Caller, *, overtakes: bool = False) -> Answer:
-        caller.check_before_asking()
+    async def _ask_pacer(self, booking: Booking, waiter: Waiter, *, overtakes: bool = False) -> Answer | Deferral:
+        if waiter.should_leave and await waiter.should_leave():
+            return Deferral("left")
         book = self.pacer.book_step(booking, overtakes=overtakes)
-        return self.store.chain(book, *caller.go_steps())[book]
+        return _pacers_answer(await self.store.achain(book, *filter(None, [waiter.go_step])), book, waiter)
 
-    def _back_out(self, taken: Admission, caller: Caller) -> None:
-        """Each step does nothing if there is nothing to give back."""
-        steps: list[Step[Any]] = [self.ledger.release_step(taken.id)] if taken.has_hold else []
-        steps += [*self._slot_steps(taken, Outcome(was_sent=False)), *caller.back_out_steps()]
-        if steps:
+    def _no_slot(self, booking: Booking, answer: Answer | None) -> Deferral:
+        """A call that never reached the front of the line goes by what the one at the front was told."""
+        answer = answer or self._rooms[booking.quota].last_refusal or Answer("full")
+        if answer.verdict != "parked":
+            return Deferral("quota", answer.wait_s)
+        return Deferral("paused", OPEN_PAUSE_S if answer.reason == "operator" else answer.wait_s)
+
+    def _back_out(self, taken: Admission, waiter: Waiter) -> asyncio.Task[None]:
+        """Start giving back the hold and the slot. Each step does nothing if there is nothing to give back."""
+
+        async def give_back() -> None:
+            await self.store.batcher.drain()
             with suppress(RedisUnavailable):
-                retry_while_away(
-                    lambda: self.store.chain(*steps), gives_up=lambda: caller.gives_up_on_redis("back_out")
+                await aretry_while_away(
+                    lambda: self.afinish(taken, Outcome(was_sent=False)), gives_up=lambda: not waiter.waits_for_redis()
                 )
+
+        self.renewer.discard(taken.id)
+        return spawn(give_back(), is_owed=True)
+
+    def _finish_steps(self, admission: Admission, outcome: Outcome, also: Sequence[Step[Any]]) -> list[Step[Any]]:
+        """The charge goes first, and the steps after it are optional, so that none can undo it or raise."""
+        # A hold that expires meanwhile is still settled.
+        self.renewer.discard(admission.id)
+        books = [self._ledger_step(admission, outcome)] if admission.has_hold else []
+        steps: list[Step[Any]] = [
+            *books,
+            *self._slot_steps(admission, outcome),
+            *also,
+            *self._lessons(admission, outcome),
+        ]
+        return [steps[0], *(step.optional() for step in steps[1:])]
 
     def _ledger_step(self, admission: Admission, outcome: Outcome) -> Step[Settlement]:
         if outcome.used is None:
@@ -235,15 +283,6 @@ class Gates:
         except Exception:
             logger.exception("A call is charged but not learned from")
 
-    def _within_patience(self, pause_s: float, booking: Booking, caller: Caller, answer: Answer | None) -> float:
-        caller.check()
-        if (left_s := caller.quota_wait_s(answer)) <= 0:
-            raise self._too_late(booking, answer)
-        return min(pause_s, left_s)
 
-    def _too_late(self, booking: Booking, answer: Answer | None) -> Overloaded:
-        """A call that never had its turn goes by what the one at the front was told."""
-        answer = answer or self._rooms[booking.quota].last_refusal or Answer("full")
-        if answer.verdict != "parked":
-            return overloaded(booking.quota.model, "quota", answer.wait_s)
-        return overloaded(booking.quota.model, "paused", OPEN_PAUSE_S if answer.reason == "operator" else answer.wait_s)
+def _pacers_answer(replies: Replies, book: Step[Answer], waiter: Waiter) -> Answer | Deferral:
+    return Deferral("left") if replies.get(waiter.go_step) is False else replies[book]

@@ -14,8 +14,8 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.estimators.refit import Refitter
 from tokenpace.limiter.ledger import UNLIMITED, Ledger
 from tokenpace.limiter.notices import Notices
-from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store, literal
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 
 _PREDICT = Script(__file__, "predict_hold")
 _ESTIMATE = Script(__file__, "estimate_hold")

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import os
-import time
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenpace.config import Settings
@@ -11,8 +12,8 @@ from tokenpace.limiter.estimators import regression
 from tokenpace.limiter.estimators.features import Features, Structure
 from tokenpace.limiter.estimators.regression import NEUTRAL, Fit, Vector
 from tokenpace.limiter.notices import Notices
-from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 
 _READ = Script(__file__, "read_input")
 _OBSERVE = Script(__file__, "observe_input")
@@ -42,9 +43,9 @@ class InputEstimate(NamedTuple):
 class _Copy:
     """What Redis lately held under one key."""
 
-    def __init__(self, sums: Vector | None) -> None:
+    def __init__(self, sums: Vector | None, now: float) -> None:
         self.sums = sums
-        self.stale_at = time.monotonic() + (_FRESH_S if sums else _FRESH_UNSEEN_S)
+        self.stale_at = now + (_FRESH_S if sums else _FRESH_UNSEEN_S)
         # The last fit, with the prior that it started from.
         self.fitted: tuple[Vector, Fit] | None = None
 
@@ -66,6 +67,29 @@ class InputEstimator:
         self._notices = Notices()
 
     def estimate(self, model: str, features: Features) -> InputEstimate:
+        for step in self._refresh_steps(model, features):
+            self._store.run(step)
+        return self._estimate(model, features)
+
+    async def aestimate(self, model: str, features: Features) -> InputEstimate:
+        for step in self._refresh_steps(model, features):
+            await self._store.arun(step)
+        return self._estimate(model, features)
+
+    def _refresh_steps(self, model: str, features: Features) -> Iterator[Step[None]]:
+        """Steps that read again whatever an estimate for these features needs, and this process has no fresh copy of."""
+        keys = [features.language, features.kind, *features.kind.split("+")]
+        keys += [self._key(each) for each in (features, _without_extras(features)) if not each.is_text_only]
+        for key in filter(None, keys):
+            copy, now = self._copies.get((model, key)), self._store.monotonic()
+            if copy is None or copy.stale_at < now:
+                if copy is not None:
+                    # Other calls use the old copy meanwhile.
+                    copy.stale_at = now + _FRESH_UNSEEN_S
+                args = {"server": self._server, "model": model, "key": key}
+                yield Step(_READ, args, partial(self._keep_read, model, key))
+
+    def _estimate(self, model: str, features: Features) -> InputEstimate:
         sizes = regression.row(features)
         if features.has_extras:
             guess = self._with_extras(model, features, sizes)
@@ -127,7 +151,7 @@ class InputEstimator:
         return regression.blend(first, second) if first and second else None
 
     def _without_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
-        """Requests with a `Structure` have a regression of their own, which starts from the text's."""
+        """Requests with a `Structure` have their own regression. It starts from that of their text."""
         if not any(features.structure):
             return self._text(model, features, sizes)
         text = self._text(model, features, regression.row(features._replace(structure=Structure())))
@@ -138,8 +162,8 @@ class InputEstimator:
         return _Guess(prior, text.error + _UNSIZED_ERROR * regression.dot(structure_prior, features.structure), False)
 
     def _with_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
-        """So have requests with media or unseen content, which starts from that of the rest of the request."""
-        rest = features._replace(media_tokens=0, hidden=False, unsized=False, cache=None)
+        """Requests with media or unseen content have their own regression. It starts from that of their other parts."""
+        rest = _without_extras(features)
         text = self._without_extras(model, rest, regression.row(rest))
         prior = regression.with_extras(text.coefficients)
         open_ended = bool(features.cache or features.unsized or features.hidden)
@@ -164,14 +188,7 @@ class InputEstimator:
         return f"{_extras_key(features._replace(kind=kind))}/{self._backend}{tools}"
 
     def _fit(self, model: str, key: str, prior: Vector, *, open_ended: bool = False) -> Fit | None:
-        copy = self._copies.get((model, key))
-        if copy is None or copy.stale_at < time.monotonic():
-            if copy is not None:
-                # Other threads use the old copy meanwhile.
-                copy.stale_at = time.monotonic() + _FRESH_UNSEEN_S
-            reply = self._store.run(Step(_READ, {"server": self._server, "model": model, "key": key}, dict))
-            copy = self._keep(model, key, reply.get("sums"))
-        if not copy.sums:
+        if (copy := self._copies.get((model, key))) is None or not copy.sums:
             return None
         fitted = copy.fitted
         # Requests in different languages can share a key, as they do a cache, but not a prior.
@@ -179,11 +196,15 @@ class InputEstimator:
             fitted = copy.fitted = prior, regression.fit(copy.sums, prior, open_ended=open_ended)
         return fitted[1]
 
-    def _keep(self, model: str, key: str, sums: Vector | None) -> _Copy:
-        if len(self._copies) >= _MAX_COPIES:
-            self._copies.clear()
-        copy = self._copies[model, key] = _Copy(sums)
-        return copy
+    def _keep(self, model: str, key: str, sums: Vector | None) -> None:
+        self._copies.pop((model, key), None)
+        self._copies[model, key] = _Copy(sums, self._store.monotonic())
+        if len(self._copies) > _MAX_COPIES:
+            # The newer half stays, since it includes what an estimate under way has just read.
+            self._copies = dict(list(self._copies.items())[_MAX_COPIES // 2 :])
+
+    def _keep_read(self, model: str, key: str, reply: LuaTable) -> None:
+        self._keep(model, key, reply.get("sums"))
 
     def _observed(self, model: str, reply: LuaTable) -> None:
         for key, sums in (reply.get("sums") or {}).items():
@@ -193,6 +214,10 @@ class InputEstimator:
                 f"Model {model!r} already has {self._max_languages} languages, so new ones are not learned from. "
                 "Pass language tags such as 'en' as `language`, or raise max_languages under [estimates]."
             )
+
+
+def _without_extras(features: Features) -> Features:
+    return features._replace(media_tokens=0, hidden=False, unsized=False, cache=None)
 
 
 def _extras_key(features: Features) -> str:

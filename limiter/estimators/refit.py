@@ -10,10 +10,10 @@ import uuid
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.forks import reset_after_fork
 from tokenpace.limiter.notices import logger
-from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.forks import reset_after_fork
+from tokenpace.limiter.store.scripts import Script, Step, ignore
 
 _LEASE = Script(__file__, "lease")
 _NEXT_SEGMENT = Script(__file__, "next_segment")

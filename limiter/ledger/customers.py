@@ -16,8 +16,8 @@ from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import starts_at
 from tokenpace.limiter.ledger.policy import account_error, cap_record, lua_policy
 from tokenpace.limiter.ledger.results import Balance, Spend
-from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step, ignore
 
 _ACCOUNT, _BALANCES, _SPEND, _SWEEP, _SET_LIMIT, _SET_CAP, _GRANT = (
     Script(__file__, name) for name in ("account", "balances", "spend", "sweep", "set_limit", "set_cap", "grant")

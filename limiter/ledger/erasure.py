@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.limiter.ledger.policy import lua_policy
-from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store, literal
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 
 _BOOKS, _HOLDS, _ROWS, _EVENTS = (Script(__file__, f"erase_{name}") for name in ("books", "holds", "rows", "events"))
 _REWRITE_S = 300

@@ -11,8 +11,8 @@ from tokenpace.config import TokenpaceError
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import to_date
-from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step, ignore
 
 logger = logging.getLogger(__name__)
 

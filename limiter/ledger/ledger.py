@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -15,8 +15,8 @@ from tokenpace.limiter.ledger.customers import Customers
 from tokenpace.limiter.ledger.events import Events
 from tokenpace.limiter.ledger.results import Denial, Hold, Settlement, Totals, UnknownOutcome
 from tokenpace.limiter.pricing import Tariff
-from tokenpace.limiter.scripts import LuaTable, Replies, Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Replies, Script, Step, ignore
 from tokenpace.limiter.usage import Usage
 
 _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
@@ -136,12 +136,24 @@ class Ledger(Customers):
             except _OverdueHolds:
                 self.expire_overdue()
 
+    async def adecide(self, *steps: Step[Any]) -> Replies:
+        while True:
+            try:
+                return await self._store.achain(*steps)
+            except _OverdueHolds:
+                while (await self._store.arun(self._sweep_step()))["more"]:
+                    pass
+
     def renew(self, hold_ids: Sequence[str], ttl_s: float | None = None) -> None:
         """Give each hold that is still open a full `hold_ttl` from now, or else `ttl_s`."""
+        for step in self.renew_steps(hold_ids, ttl_s):
+            self._store.run(step)
+
+    def renew_steps(self, hold_ids: Sequence[str], ttl_s: float | None = None) -> Iterator[Step[None]]:
+        """Each is for a script of its own, so that none keeps Redis for long."""
         ttl_us = self._ttl_us if ttl_s is None else round(ttl_s * 1e6)
         for start in range(0, len(hold_ids), _RENEW_BATCH):
-            ids = list(hold_ids[start : start + _RENEW_BATCH])
-            self._store.run(Step(_RENEW, {"ids": ids, "ttl_us": ttl_us}, ignore))
+            yield Step(_RENEW, {"ids": list(hold_ids[start : start + _RENEW_BATCH]), "ttl_us": ttl_us}, ignore)
 
     def was_erased(self, customer: str, since: float) -> bool:
         """An erasure is remembered for a day."""

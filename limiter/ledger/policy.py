@@ -11,7 +11,7 @@ from tokenpace.config.policy import Credit, Entitlement, Plan, Policy
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.calendar import offset_table
-from tokenpace.limiter.scripts import Common, LuaTable
+from tokenpace.limiter.store.scripts import Common, LuaTable
 
 
 def lua_policy(policy: Policy) -> Common:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest
 from tokenpace.limiter.ledger.calendar import starts_at
 from tokenpace.limiter.ledger.checks import NANO
-from tokenpace.limiter.scripts import LuaTable
+from tokenpace.limiter.store.scripts import LuaTable
 
 
 @dataclass(frozen=True, slots=True)

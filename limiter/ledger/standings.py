@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger.customers import Customers
 from tokenpace.limiter.ledger.results import Balance, Spend
-from tokenpace.limiter.scripts import LuaTable, Script, Step
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 
 _STANDINGS = Script(__file__, "standings")
 _BATCH = 200

@@ -1,6 +1,5 @@
 """What a caller asks of the pacer, and what it can be told."""
 
-import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -38,7 +37,8 @@ class Booking:
     input_nano: int | None = None
     nano_per_output: float | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    since: float = field(default_factory=time.monotonic)
+    # When it began to wait, by the store's monotonic clock.
+    since: float | None = None
 
 
 class Answer(NamedTuple):
@@ -74,6 +74,7 @@ class Outlook(NamedTuple):
     wait_s: float
     room: float
     rpm: float | None = None
+    rpd: float | None = None
     stopped: str | None = None
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer.quota import check_model, file_limits, quota_of
-from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 
 _CONTROL, _VIEW, _HISTORY, _WINDOWS = (Script(__file__, name) for name in ("control", "view", "history", "windows"))
 
@@ -122,7 +122,10 @@ class PacerControl:
             control._change(model, operator=True, resume=True)
 
     def view(self, model: str, kinds: int = 10) -> PacerView:
-        return self._store.run(Step(_VIEW, {**self._named(model), "kinds": kinds}, _parse_view))
+        return self._store.run(self.view_step(model, kinds))
+
+    def view_step(self, model: str, kinds: int = 0) -> Step[PacerView]:
+        return Step(_VIEW, {**self._named(model), "kinds": kinds}, _parse_view)
 
     def combined(self, model: str, *, by_file: bool = False) -> PacerView:
         """All of a model's endpoints as one quota. `by_file` puts these settings in place of an earlier file's."""

@@ -1,14 +1,13 @@
 """Spaces calls evenly by tokens, across every process that shares the Redis."""
 
-import time
 from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer.booking import Answer, Booking, EarlierRefusal, KindWait, Outlook, Pushback, lane_rank
 from tokenpace.limiter.pacer.quota import QuotaId, file_limits, pacific_midnights_us, quota_of
-from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.usage import Usage
 
 _FITS, _BOOK, _CORRECT, _CANCEL, _REFUSED = (
@@ -79,7 +78,7 @@ class Pacer:
             "file": self._files[booking.quota],
             "id": booking.id,
             "rank": lane_rank(booking.lane),
-            "waited_us": round((time.monotonic() - booking.since) * 1e6),
+            "waited_us": 0 if booking.since is None else round((self._store.monotonic() - booking.since) * 1e6),
             "ttl_ms": round((self._settings.call_timeout + 120) * 1000),
             "midnights_us": self._midnights_us(),
             "tokens": tokens,

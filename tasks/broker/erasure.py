@@ -9,15 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 import redis
-from celery.backends.redis import RedisBackend
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store, literal
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 from tokenpace.tasks.broker.flows import Flow, stock_lists
-from tokenpace.tasks.broker.memory import as_stored
-from tokenpace.tasks.broker.record import result_key
+from tokenpace.tasks.broker.results import CHORD_PARTS, as_stored, result_key
 
 _MESSAGES, _RESULTS = Script(__file__, "erase_messages"), Script(__file__, "erase_results")
 # For this long, asking for an erased task's result gives an error where it would hang. Every call has ended by then.
@@ -115,7 +113,7 @@ class _TaskEraser:
 
     def chord_parts(self) -> None:
         """Until a chord is complete, Celery keeps a second copy of each of its tasks' results."""
-        for keys in self._store.key_pages(f"{RedisBackend.group_keyprefix}*.j"):
+        for keys in self._store.key_pages(CHORD_PARTS):
             for key in keys:
                 with self._store.reachable(), suppress(ValueError, redis.ResponseError):
                     for part in list(self._members(key)):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step, ignore
 from tokenpace.tasks.broker.memory import LARGEST_MESSAGE, REFUSES, drop_read_results, redis_full
-from tokenpace.tasks.broker.record import WAITING_KEPT_S, id_taken, result_key, stream_keys
+from tokenpace.tasks.broker.record import WAITING_KEPT_S, id_taken, stream_keys
+from tokenpace.tasks.broker.results import result_key
 
 _PUT, _CENSUS, _PURGE, _MOVE = (Script(__file__, name) for name in ("put", "census", "purge", "move"))
 _LENGTH, _LOCATE, _RECALL, _AHEAD = (Script(__file__, name) for name in ("length", "locate", "recall", "ahead"))
@@ -19,8 +20,8 @@ _LENGTH, _LOCATE, _RECALL, _AHEAD = (Script(__file__, name) for name in ("length
 _GROUPS_SCAN = 1000
 # The marks of lua/lib/queue.lua.
 _DIED, _LARGE = "\x01", "\x02"
-# A worker full of smaller messages stays small.
-_LARGE_BYTES = 100_000
+# Larger messages have flows of their own, which a worker serves only while it has memory to spare.
+LARGE_BYTES = 100_000
 
 
 class Flow(NamedTuple):
@@ -50,7 +51,7 @@ class Flow(NamedTuple):
         return f"{self.group}\n{self.whose}" + _LARGE * self.is_large + _DIED * self.deaths
 
     def for_size(self, message_bytes: int) -> "Flow":
-        return self._replace(is_large=message_bytes > _LARGE_BYTES)
+        return self._replace(is_large=message_bytes > LARGE_BYTES)
 
     @classmethod
     def parse(cls, name: str) -> "Flow | None":
@@ -76,7 +77,7 @@ def stock_lists(queue: str) -> list[str]:
 
 @dataclass(frozen=True)
 class WorkerReport:
-    """A live worker's threads, and for each model how many tasks are in each stage."""
+    """A live worker's limit on calls, and for each model how many tasks are in each stage."""
 
     name: str
     threads: int
@@ -85,8 +86,8 @@ class WorkerReport:
     waiting: dict[str, int]
     blocked: dict[str, int]
     calling: dict[str, int]
-    # The models in its file. None for a worker that does not say.
-    models: list[str] | None = None
+    # The models in its file.
+    models: list[str]
     # What its calls keep meeting, and whether it has therefore taken itself out.
     fault: str | None = None
     is_out: bool = False
@@ -95,7 +96,7 @@ class WorkerReport:
     is_memory_full: bool = False
 
     def knows(self, model: str) -> bool:
-        return self.models is None or model in self.models
+        return model in self.models
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Flows:
     def census(self, queue: str | None = None) -> Census:
         """Of every queue, unless one is named."""
         reply = self._store.run(Step(_CENSUS, {"stock": stock_lists(queue or self._default_queue)}, dict))
-        serving = Counter(report.get("endpoint", self._endpoint) for report in reply["workers"])
+        serving = Counter(report["endpoint"] for report in reply["workers"])
         queued: Counter[str] = Counter()
         stranded: Counter[str] = Counter()
         for group, count in zip(reply["depth"][::2], reply["depth"][1::2], strict=True):
@@ -163,10 +164,10 @@ class Flows:
             if queue in (None, its_queue):
                 if endpoint in (self._endpoint, ""):
                     queued[model] += int(count)
-                on_queue = {each.get("endpoint") for each in reply["workers"] if its_queue in each.get("queues", ())}
+                on_queue = {each["endpoint"] for each in reply["workers"] if its_queue in each["queues"]}
                 if endpoint not in serving if endpoint else len(on_queue) > 1:
                     stranded[endpoint] += int(count)
-        workers = [_report(each) for each in reply["workers"] if each.get("endpoint", self._endpoint) == self._endpoint]
+        workers = [_report(each) for each in reply["workers"] if each["endpoint"] == self._endpoint]
         del serving[self._endpoint]
         counts = (reply["stock"], reply["delayed"], reply["leased"])
         return Census(dict(queued), *counts, workers, dict(serving), dict(stranded))
@@ -195,8 +196,9 @@ class Flows:
         """How many messages wait for a worker. Here and below, a flow's name covers its marked forms too."""
         return self._store.run(Step(_LENGTH, {"flow": flow}, lambda reply: int(reply["length"])))
 
-    def calls_ahead(self, flow: Flow) -> int:
-        return self._store.run(Step(_AHEAD, {"flow": flow.name}, lambda reply: int(reply["calls"])))
+    def ahead_step(self, flow: Flow) -> Step[int]:
+        """Gives how many calls the quota must serve before the flow's last has gone."""
+        return Step(_AHEAD, {"flow": flow.name}, lambda reply: int(reply["calls"]))
 
     def count(self, flows: Collection[str]) -> int | None:
         """How many messages are queued, with a worker or waiting out a retry. None if Redis cannot tell just now."""

@@ -1,30 +1,38 @@
 """The messages that one worker holds: fetching them, renewing their leases, and letting them go."""
 
+import asyncio
 import itertools
-import threading
+import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
+import redis
+
+from tokenpace.calls.health import ProcessHealth
 from tokenpace.config import Settings
-from tokenpace.gemini.health import ProcessHealth
+from tokenpace.gemini.protocols.blobs import HEAVY_CHARACTERS
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.ledger.policy import policy_digest
 from tokenpace.limiter.pacer import quota_of
-from tokenpace.limiter.scripts import Script, Step, ignore
-from tokenpace.limiter.store import Store, retry_while_away
+from tokenpace.limiter.store import Store, aretry_while_away
+from tokenpace.limiter.store.scripts import Script, Step, ignore
 from tokenpace.tasks.broker.capacity import Capacity, Room
 from tokenpace.tasks.broker.flows import Flow, stock_lists
 from tokenpace.tasks.broker.record import WAITING_KEPT_S
 
+logger = logging.getLogger(__name__)
+
 _FETCH, _ACK, _HAND_BACK, _HEARTBEAT = (Script(__file__, name) for name in ("fetch", "ack", "hand_back", "heartbeat"))
-_WAKE, _RESCORE = Script(__file__, "wake"), Script(__file__, "rescore")
+_RESCORE = Script(__file__, "rescore")
 _REPORT_S = 6
-# With more tasks than this, and threads to spare, the ends of calls are worth gathering into batches.
+# How soon a worker notices what does not wake it: the end of a pause or a delay, and a stock app's message.
+_POLL_S = 0.15
+# With more tasks than this, and room to spare, the ends of calls are worth gathering into batches.
 _BUSY = 48
 # How long the worker's report says why it left a task to others, and how many reasons it gives.
 _UNKNOWN_SHOWN_S, _MOST_UNKNOWN = 25.0, 3
@@ -32,31 +40,33 @@ _UNKNOWN_SHOWN_S, _MOST_UNKNOWN = 25.0, 3
 Stage = Literal["waiting", "calling", "other"]
 
 
-@dataclass
+@dataclass(slots=True)
 class Delivery:
     """One message in this worker. The lease is its proof of ownership in Redis."""
 
     lease: str
     flow: Flow | None
     size: int
+    taken_at: float
+    renewed_at: float
     # It tries out a worker that has taken itself out.
     is_probe: bool = False
     stage: Stage = "other"
-    begun: bool = False
+    called_at: float | None = None
     # Its lease has ended: another worker took it over, or its customer was erased.
     is_lost: bool = False
-    taken_at: float = field(default_factory=time.monotonic)
-    called_at: float | None = None
-    # Of an `infer` task. They are kept from Celery, which would hold two more copies.
-    arguments: tuple[list[Any], dict[str, Any]] | None = None
-    # Celery will give its result to another task.
-    has_next: bool = False
+    # It is being acknowledged or handed back.
+    is_closing: bool = False
+    # A call's arguments until it begins, and what came of it until Celery takes that.
+    arguments: tuple[Sequence[Any], dict[str, Any]] = ((), {})
+    outcome: Any = None
     # Set once Celery has made a request of the message.
     is_cancelled: Callable[[], bool] = lambda: False
     announce_cancelled: Callable[[], object] = lambda: None
     send_event: Callable[[str], object] = lambda _name: None
-    # Runs in the same script as the acknowledgement.
-    on_ack: Step[None] | None = None
+    # These run in the script that acknowledges it: the first stores its result, and the second drops its record.
+    result_step: Step[None] | None = None
+    close_step: Step[None] | None = None
     # What events show in place of the result.
     summary: str = ""
 
@@ -64,111 +74,145 @@ class Delivery:
     def tag(self) -> str:
         return self.lease.partition(" ")[0]
 
+    @property
+    def queue(self) -> str:
+        return self.flow.queue if self.flow else self.lease.partition(" =")[2].partition("\x06")[0]
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it is too large to be decoded on the event loop."""
+        return self.size > HEAVY_CHARACTERS
+
     def rescore_step(self) -> Step[None]:
         assert self.flow is not None
         return Step(_RESCORE, {"flow": self.flow.name, "bytes": self.size}, ignore)
 
 
 class Inbox:
+    """It belongs to the background loop. Only `serve`, `drain` and the two flags are for other threads."""
+
     def __init__(
-        self, store: Store, settings: Settings, health: ProcessHealth, *, threads: int, message_bytes: int
+        self, store: Store, settings: Settings, health: ProcessHealth, *, concurrency: int, message_bytes: int
     ) -> None:
-        self.id = uuid.uuid4().hex[:12]
-        self.closing = threading.Event()
-        self.health = health
+        self.id, self.health = uuid.uuid4().hex[:12], health
+        self.is_closing = False
         # While unread results fill Redis, more answers would have nowhere to go.
         self.is_redis_full = False
-        # An idle worker blocks on these lists: its own, and the fleet's.
-        self.wake_keys = [store.key("queue-bell", self.id), store.key("queue-bell")]
-        self._store, self._threads = store, threads
+        self._store, self._now, self._concurrency = store, store.monotonic, concurrency
         self._endpoint, self._models = settings.gemini.name, list(settings.models)
         # For each model, the quotas that could serve it. The first keeps the order of its customers.
+        views = {label: settings.at(label) for label in (settings.label, *settings.endpoints)}
         self._quotas = {
             name: [
-                quota_of(settings.at(label), model)
+                quota_of(views[label], model)
                 for model in (name, *table.fallback)
                 for label in settings.endpoints_of(model)
             ]
             for name, table in settings.models.items()
         }
         self._policy = self._newest_policy = policy_version(settings)
-        self._lease_us = round(settings.worker.recover_after * 1e6)
-        self._queues: list[str] = []
+        self._lease_s = settings.worker.recover_after
+        self._queues = [settings.prefix]
         # Whether only workers of this endpoint serve those queues. Otherwise a task that names none is left to wait.
         self._is_only_endpoint = False
         self._batches = itertools.count()
-        self._lock = threading.Lock()
         self._deliveries: dict[str, Delivery] = {}
-        self._capacity = Capacity(threads, message_bytes)
+        self._capacity = Capacity(concurrency, message_bytes, self._now)
         # The last fetch left these groups at their limit: each with the count at which to fetch again.
         self._wake_at: dict[str, int] = {}
-        self._was_crowded = False
+        self._was_crowded = self._is_fetching = False
+        # Set when a fetch is worth making, and while the worker has room and nothing to fetch.
+        self._has_work, self._is_idle = asyncio.Event(), asyncio.Event()
         self._unknown_at: dict[str, float] = {}
         store.batcher.is_busy = lambda: len(self._deliveries) > _BUSY and not self._capacity.is_crowded
 
-    def fetch(self, queues: list[str]) -> list[tuple[Delivery, str]]:
-        self._queues = list(queues)
-        with self._lock:
-            room, self._was_crowded = self._room(), self._capacity.is_crowded
-        if room.slots <= 0 or self.closing.is_set() or self.is_redis_full:
+    def serve(self, queues: list[str]) -> None:
+        self._queues = queues
+
+    async def fetch(self) -> list[tuple[Delivery, str]]:
+        """Lease as many messages as there is room for, and give each with its text."""
+        self._has_work.clear()
+        queues, room, self._was_crowded = self._queues, self._room(), self._capacity.is_crowded
+        if room.slots <= 0 or not queues or self.is_closing or self.is_redis_full:
             return []
         args = {
             **room._asdict(),
             "worker": self.id,
             "batch": f"{self.id}-{next(self._batches)}",
-            "lease_us": self._lease_us,
+            "lease_us": round(self._lease_s * 1e6),
             "endpoint": self._endpoint,
             "is_only_endpoint": self._is_only_endpoint,
             "queues": dict.fromkeys(queues, True),
             "models": self._quotas,
             "stock": [name for queue in queues for name in stock_lists(queue)],
         }
-        fetched = [
-            (Delivery(lease, Flow.parse(lease.partition(" ")[2]), len(text), room.is_probe), text)
-            for lease, text in self._store.run(Step(_FETCH, args, dict))["messages"]
-        ]
-        left = Counter(room.group_room)
-        with self._lock:
-            for delivery, _ in fetched:
-                self._deliveries[delivery.tag] = delivery
-                self._capacity.count(delivery.flow, delivery.size, 1)
-                if delivery.flow:
-                    self._enter(delivery, "waiting")
-                    left[delivery.flow.group] = left.get(delivery.flow.group, room.group_limit) - 1
-            self._wake_at = {group: room.group_limit // 2 for group, places in left.items() if places <= 0}
-            self._was_crowded |= self._capacity.is_crowded
-            # Tasks that stopped waiting during the fetch may already have made room for another.
-            wake = any(self._capacity.waiting_in(group) <= mark for group, mark in self._wake_at.items())
-        if wake:
-            self._wake_fetcher()
+        self._is_fetching, now = True, self._now()
+        try:
+            reply = await self._store.arun(Step(_FETCH, args, dict))
+        finally:
+            self._is_fetching = False
+        fetched, left = [], Counter(room.group_room)
+        for lease, text in reply["messages"]:
+            delivery = Delivery(lease, Flow.parse(lease.partition(" ")[2]), len(text), self._now(), now, room.is_probe)
+            fetched.append((delivery, text))
+            self._deliveries[lease] = delivery
+            self._capacity.count(delivery.flow, delivery.size, 1)
+            if delivery.flow:
+                self.move(delivery, "waiting")
+                left[delivery.flow.group] = left.get(delivery.flow.group, room.group_limit) - 1
+        self._wake_at = {group: room.group_limit // 2 for group, places in left.items() if places <= 0}
+        self._was_crowded |= self._capacity.is_crowded
+        # Tasks that stopped waiting during the fetch may already have made room for another.
+        if reply["has_more"] or any(self._capacity.waiting_in(group) <= mark for group, mark in self._wake_at.items()):
+            self._has_work.set()
+        self._is_idle.set()
         return fetched
 
-    def find(self, tag: str | None) -> Delivery | None:
-        return self._deliveries.get(tag or "")
+    async def wait_for_work(self) -> None:
+        """Wait until another fetch is worth making."""
+        await asyncio.sleep(0)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_S):
+                await self._has_work.wait()
+
+    async def listen(self) -> None:
+        """Wake the worker when a task is queued. One that has no room leaves the news to the others."""
+        while not self.is_closing:
+            await self._is_idle.wait()
+            try:
+                with self._store.reachable():
+                    has_rung = await self._store.aredis.brpop([self._store.key("queue-bell")], 1)
+            except (RedisUnavailable, redis.RedisError):
+                await asyncio.sleep(_POLL_S)
+                continue
+            if has_rung:
+                self._is_idle.clear()
+                self._has_work.set()
 
     def move(self, delivery: Delivery, stage: Stage) -> None:
-        with self._lock:
-            wake = self._enter(delivery, stage)
-        if wake:
-            self._wake_fetcher()
+        """Change a task's stage, and fetch again if enough of its group have stopped waiting."""
+        flow, before, delivery.stage = delivery.flow, delivery.stage, stage
+        if stage == "calling":
+            delivery.called_at = self._now()
+        if flow is not None and (change := (stage == "waiting") - (before == "waiting")):
+            self._capacity.count_waiting(flow, delivery.size, change)
+            if change < 0 and self._capacity.waiting_in(flow.group) <= self._wake_at.get(flow.group, -1):
+                del self._wake_at[flow.group]
+                self._has_work.set()
 
     def passed_budget(self, delivery: Delivery) -> None:
-        with self._lock:
-            has_more_room = delivery.flow is not None and self._capacity.passed(delivery.flow)
-        if has_more_room:
-            self._wake_fetcher()
+        if delivery.flow is not None and self._capacity.passed(delivery.flow):
+            self._has_work.set()
 
     def hold_back(self, delivery: Delivery, *, for_budget: bool) -> float:
         """Take the task's flow one at a time for now. Gives how long it should sleep."""
-        with self._lock:
-            return self._capacity.hold_back(delivery.flow, for_budget=for_budget) if delivery.flow else 1.0
+        return self._capacity.hold_back(delivery.flow, for_budget=for_budget) if delivery.flow else 1.0
 
     def leave_to_others(self, delivery: Delivery, why: str, *, whole_flow: bool) -> None:
-        with self._lock:
-            self._unknown_at.pop(why, None)
-            self._unknown_at = dict([*self._unknown_at.items(), (why, time.monotonic())][-_MOST_UNKNOWN:])
-            if whole_flow and delivery.flow:
-                self._capacity.avoid(delivery.flow)
+        self._unknown_at.pop(why, None)
+        self._unknown_at = dict([*self._unknown_at.items(), (why, self._now())][-_MOST_UNKNOWN:])
+        if whole_flow and delivery.flow:
+            self._capacity.avoid(delivery.flow)
 
     def has_older_policy(self, senders: object) -> bool:
         """Whether the sender's file, or another worker's, is newer than this worker's and has other plans."""
@@ -176,14 +220,15 @@ class Inbox:
         versions = [self._newest_policy, *([senders] if isinstance(senders, list) else [])]
         return any(digest != own_digest and written_at > own_written_at for digest, written_at in versions)
 
-    def ack(self, delivery: Delivery) -> None:
-        with self._lock:
-            frees_budget = delivery.flow is not None and self._capacity.is_held_back(delivery.flow)
-            if delivery.flow and delivery.called_at is not None:
-                self._capacity.ended(delivery.flow, time.monotonic() - delivery.called_at)
-        self._close(delivery, _ACK, {"frees_budget": frees_budget}, delivery.on_ack, wake=frees_budget)
+    async def ack(self, delivery: Delivery) -> None:
+        frees_budget = delivery.flow is not None and self._capacity.is_held_back(delivery.flow)
+        if delivery.flow and delivery.called_at is not None and not delivery.is_closing:
+            self._capacity.ended(delivery.flow, self._now() - delivery.called_at)
+        ack: Step[None] = Step(_ACK, {"lease": delivery.lease, "frees_budget": frees_budget}, ignore)
+        steps = [delivery.result_step, ack, delivery.close_step and delivery.close_step.optional()]
+        await self._close(delivery, [step for step in steps if step], wakes=frees_budget)
 
-    def hand_back(
+    async def hand_back(
         self,
         delivery: Delivery,
         *,
@@ -192,53 +237,43 @@ class Inbox:
         flow: Flow | None = None,
         task: str | None = None,
     ) -> None:
-        """`flow` and `task` are for a message that has just been sorted."""
+        """The message waits alone for `delay_s`, or its whole flow for `snooze_s`. One just sorted has `flow` and `task`."""
         args = {
+            "lease": delivery.lease,
             "delay_us": round(delay_s * 1e6) or None,
             "snooze_us": round(snooze_s * 1e6) or None,
             "flow": flow and flow.name,
             "task": task,
             "ttl_s": WAITING_KEPT_S,
         }
-        self._close(delivery, _HAND_BACK, args, None)
+        await self._close(delivery, [Step(_HAND_BACK, args, ignore)], wakes=False)
 
     def drain(self) -> None:
-        """Hand back what no thread has begun, and wait for the rest to end."""
-        for delivery in reversed(list(self._deliveries.values())):
-            if not delivery.begun:
-                self.hand_back(delivery)
-        while self._deliveries:
+        """Take no more tasks, and block until those here have ended or gone back."""
+        self.is_closing = True
+        while self._deliveries or self._is_fetching:
             time.sleep(0.05)
 
-    def forget(self, delivery: Delivery) -> bool:
-        """Stop renewing the lease, and say whether there is now reason to fetch."""
-        with self._lock:
-            if self._deliveries.pop(delivery.tag, None):
-                self._capacity.count(delivery.flow, delivery.size, -1)
-            delivery.arguments = None
-            wake, self._was_crowded = self._enter(delivery, "other") or self._was_crowded, False
-            return wake
-
-    def heartbeat(self, name: str | None, *, recover: bool) -> int:
-        """Renew every lease and report under `name` (None to leave). Returns how many messages were recovered."""
-        queues = self._queues
-        with self._lock:
-            leases, report = [delivery.lease for delivery in self._deliveries.values()], self._report(queues)
+    async def heartbeat(self, name: str | None, *, recover: bool) -> int:
+        """Renew leases and report under `name` (None to leave). Returns how many messages were recovered."""
+        queues, now = self._queues, self._now()
+        # A task that waits must soon hear that it has lost its lease. For the others, only the renewal matters.
+        due = [d for d in self._deliveries.values() if d.stage != "calling" or now - d.renewed_at > self._lease_s / 10]
         args = {
             "worker": self.id,
             "endpoint": self._endpoint,
-            "leases": leases,
-            "lease_us": self._lease_us,
-            "report": {"name": name, **report} if name else None,
+            "leases": [delivery.lease for delivery in due],
+            "lease_us": round(self._lease_s * 1e6),
+            "report": {"name": name, **self._report(queues)} if name else None,
             "report_us": _REPORT_S * 10**6,
             "recover": recover,
         }
-        reply = self._store.run(Step(_HEARTBEAT, args, dict))
-        for lease in reply["lost"]:
-            if delivery := self.find(lease.partition(" ")[0]):
-                delivery.is_lost = True
+        reply = await self._store.arun(Step(_HEARTBEAT, args, dict))
+        lost = set(reply["lost"])
+        for delivery in due:
+            delivery.renewed_at, delivery.is_lost = now, delivery.lease in lost
         self._is_only_endpoint = bool(queues) and set(queues).isdisjoint(reply["shared_queues"])
-        self.health.hear_of_peers(has_healthy_peer=bool(reply.get("has_healthy_peer")))
+        self.health.note_peers(has_healthy_peer=bool(reply.get("has_healthy_peer")))
         self._newest_policy = reply.get("policy", self._policy)
         return int(reply["recovered"])
 
@@ -251,9 +286,9 @@ class Inbox:
         return room._replace(slots=slots, is_probe=True, least_urgent_first=self.health.fails_slowly)
 
     def _report(self, queues: list[str]) -> dict[str, Any]:
-        deliveries, since = self._deliveries.values(), time.monotonic() - _UNKNOWN_SHOWN_S
+        deliveries, since = self._deliveries.values(), self._now() - _UNKNOWN_SHOWN_S
         return {
-            "threads": self._threads,
+            "threads": self._concurrency,
             "busy": len(deliveries),
             "waiting": dict(Counter(d.flow.model for d in deliveries if d.flow and d.stage == "waiting")),
             "calling": dict(Counter(d.flow.model for d in deliveries if d.flow and d.stage == "calling")),
@@ -268,38 +303,25 @@ class Inbox:
             "is_memory_full": self._capacity.is_memory_full,
         }
 
-    def _close(
-        self, delivery: Delivery, script: Script, args: dict[str, Any], also: Step[None] | None, *, wake: bool = False
-    ) -> None:
-        if delivery.tag not in self._deliveries:
+    async def _close(self, delivery: Delivery, steps: list[Step[None]], *, wakes: bool) -> None:
+        if delivery.is_closing:
             return
-        # The lease is forgotten first, so that the fetch which this wakes finds the room. It has most of its time left.
-        woken = self.id if self.forget(delivery) or wake else None
-        steps = [
-            Step(script, {**args, "lease": delivery.lease, "wake": woken}, ignore),
-            *([also.optional()] if also else []),
-        ]
-        # A worker that is stopping need not wait for Redis: the lease lapses, and the message returns by itself.
-        with suppress(RedisUnavailable):
-            retry_while_away(lambda: self._store.chain(*steps, can_wait=True), gives_up=self.closing.is_set)
-
-    def _wake_fetcher(self) -> None:
-        # If this fails, the next fetch is still only a fraction of a second away.
-        with suppress(RedisUnavailable):
-            self._store.run(Step(_WAKE, {"worker": self.id}, ignore))
-
-    def _enter(self, delivery: Delivery, stage: Stage) -> bool:
-        """Change the stage, and say whether that makes room worth a fetch."""
-        flow, before, delivery.stage = delivery.flow, delivery.stage, stage
-        if stage == "calling":
-            delivery.called_at = time.monotonic()
-        if flow is None or not (change := (stage == "waiting") - (before == "waiting")):
-            return False
-        self._capacity.count_waiting(flow, delivery.size, change)
-        if flow.group not in self._wake_at or self._capacity.waiting_in(flow.group) > self._wake_at[flow.group]:
-            return False
-        del self._wake_at[flow.group]
-        return True
+        delivery.is_closing = True
+        try:
+            # A worker that is stopping need not wait for Redis: the lease lapses, and the message returns by itself.
+            with suppress(RedisUnavailable):
+                await aretry_while_away(
+                    lambda: self._store.achain(*steps, can_wait=True), gives_up=lambda: self.is_closing
+                )
+        except Exception:
+            logger.exception("Could not end a task's lease, so it will come back when that lapses")
+        del self._deliveries[delivery.lease]
+        delivery.result_step = None
+        self._capacity.count(delivery.flow, delivery.size, -1)
+        self.move(delivery, "other")
+        if wakes or self._was_crowded:
+            self._was_crowded = False
+            self._has_work.set()
 
 
 def policy_version(settings: Settings) -> list[Any]:

@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from tokenpace.config import Settings, TokenpaceError
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.scripts import Script, Step
 from tokenpace.limiter.store import Store
-from tokenpace.tasks.broker.record import result_key
+from tokenpace.limiter.store.scripts import Script, Step
+from tokenpace.tasks.broker.results import as_stored, result_key
 
 _MEMORY, _DROP_READ = Script(__file__, "memory"), Script(__file__, "drop_read")
 
@@ -93,8 +92,3 @@ def redis_full(used_bytes: int, limit_bytes: int) -> RedisFull:
 
 def result_dropped() -> ResultDropped:
     return ResultDropped("this result was read, and later dropped to save Redis's memory; see result_memory_mb")
-
-
-def as_stored(error: TokenpaceError) -> dict[str, Any]:
-    """As Celery keeps an error in a result."""
-    return {"exc_type": type(error).__name__, "exc_module": type(error).__module__, "exc_message": error.args}

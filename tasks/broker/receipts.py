@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.forks import reset_after_fork
-from tokenpace.limiter.scripts import Script, Step, ignore
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.forks import reset_after_fork
+from tokenpace.limiter.store.scripts import Script, Step, ignore
 from tokenpace.tasks.broker.memory import drop_read_results
-from tokenpace.tasks.broker.record import result_key
+from tokenpace.tasks.broker.results import result_key
 
 _MARK_READ = Script(__file__, "mark_read")
 _EVERY_S, _BATCH = 0.2, 500

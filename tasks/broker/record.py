@@ -2,22 +2,25 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from celery.backends.redis import RedisBackend
-
-from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.scripts import LuaTable, Script, Step, ignore
+from tokenpace.config import TokenpaceError
+from tokenpace.limiter.errors import InvalidRequest, Overloaded
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step, ignore
+from tokenpace.tasks.broker.results import result_key
 
 _CLAIM, _SENDING, _CONCLUDE, _CLOSE = (Script(__file__, name) for name in ("claim", "sending", "conclude", "close"))
 
-# How long Redis remembers what it can do without of a task that waits. The task itself waits without end.
+# How long Redis keeps the notes on a queued task, such as its count of tries. The task itself never expires.
 WAITING_KEPT_S = 30 * 86400
 
 
-class Claim(NamedTuple):
-    stop: bool
+class Found(NamedTuple):
+    """What a claim finds in the record. `lua/claim.lua` explains the fields."""
+
+    stop: bool = False
+    tries: str = "{}"
     busy: bool = False
     finished: bool = False
     taken: bool = False
@@ -26,75 +29,34 @@ class Claim(NamedTuple):
     sent: int | None = None
 
 
-class ClaimRefused(Exception):
-    """Another delivery of the task has been at work."""
-
-    def __init__(self, claim: Claim) -> None:
-        super().__init__()
-        self.claim = claim
-
-
-class ClaimLost(Exception):
-    """This delivery no longer has the task: its lease lapsed, or Redis lost the record."""
-
-
-class HopsFound(Exception):
-    """Earlier deliveries paid for the start of the answer, so the try must be made anew from `TaskRecord.hops`."""
-
-
 @dataclass
 class TaskRecord:
     task: str
     owner: str
     publication: str
     fingerprint: str
-    # As of the last claim.
-    tries: dict[str, Any] | None = None
-    # The paid start of a long answer. It is stored with `tries`.
-    hops: dict[str, Any] | None = None
     # Its customer was erased during the last try.
     is_erased: bool = False
 
-    def claim_step(self, hold: str) -> Step[None]:
-        """Raises `ClaimRefused` or `HopsFound`."""
+    def claim_step(self, hold: str) -> Step[Found]:
+        args = {**self._names, "hold": hold, "result_key": result_key(self.task)}
+        return Step(_CLAIM, args, lambda reply: Found(**reply))
 
-        def parse(reply: LuaTable) -> None:
-            self.tries = json.loads(reply.pop("tries", "{}"))
-            known, self.hops = self.hops, self.tries.pop("hops", None)
-            if self.hops != known:
-                raise HopsFound
-            if reply.get("stop"):
-                raise ClaimRefused(Claim(**reply))
+    def sending_step(self, tokens: int) -> Step[bool]:
+        """Says whether this delivery still has the task. Its lease may have lapsed, or Redis may have lost the record."""
+        return Step(_SENDING, {"task": self.task, "owner": self.owner, "tokens": tokens}, lambda reply: not reply)
 
-        return Step(_CLAIM, {**self._names, "hold": hold, "result_key": result_key(self.task)}, parse)
-
-    def read_tries(self, store: Store) -> None:
-        with store.reachable():
-            kept = json.loads(store.redis.hget(store.key("call", self.task), "tries") or "{}")
-        self.tries = {name: value for name, value in kept.items() if name != "hops"}
-
-    def sending_step(self, tokens: int) -> Step[None]:
-        """Raises `ClaimLost`."""
-
-        def parse(reply: LuaTable) -> None:
-            if reply.get("stop"):
-                raise ClaimLost
-
-        return Step(_SENDING, {"task": self.task, "owner": self.owner, "tokens": tokens}, parse)
-
-    def conclude_step(self, hold: str, **kept: dict[str, Any]) -> Step[None]:
-        """`kept` is `tries` or `outcome`, for whichever delivery comes next."""
-        if self.hops and "tries" in kept:
-            kept["tries"] = kept["tries"] | {"hops": self.hops}
-        args = {"task": self.task, "hold": hold, "ttl_s": WAITING_KEPT_S}
+    def conclude_step(self, hold: str, *, tries: str | None = None, outcome: str | None = None) -> Step[None]:
+        """End a try. The call's state or its outcome, as JSON, is kept for whichever delivery comes next."""
 
         def parse(reply: LuaTable) -> None:
             self.is_erased = "erased" in reply
 
-        return Step(_CONCLUDE, args | {name: json.dumps(value) for name, value in kept.items()}, parse)
+        args = {"task": self.task, "hold": hold, "ttl_s": WAITING_KEPT_S, "tries": tries, "outcome": outcome}
+        return Step(_CONCLUDE, args, parse)
 
     def close_step(self, spent_key: str | None = None) -> Step[None]:
-        """`spent_key` holds what the result now has."""
+        """Drop the record, and with it `spent_key`, whose contents are now in the result."""
         return Step(_CLOSE, {**self._names, "spent_key": spent_key}, ignore)
 
     @property
@@ -107,8 +69,10 @@ class TaskRecord:
         }
 
 
-def result_key(task: str) -> str:
-    return f"{RedisBackend.task_keyprefix}{task}"
+def failure_outcome(error: TokenpaceError) -> str:
+    """A failure as a task's record keeps it."""
+    kind = {"overloaded": True} if isinstance(error, Overloaded) else {"invalid": isinstance(error, InvalidRequest)}
+    return json.dumps(kind | {"message": str(error), "fields": error.fields})
 
 
 def id_taken(task: str) -> InvalidRequest:
@@ -120,7 +84,7 @@ def id_taken(task: str) -> InvalidRequest:
 
 
 def stream_keys(store: Store, task: str) -> list[str]:
-    """See streaming.py and vectors.py."""
+    """The keys of a task's streamed text and vectors. See streaming.py and vectors.py."""
     return [store.key(kind, task) for kind in ("stream", "stream-reader", "vectors")]
 
 

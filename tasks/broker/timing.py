@@ -1,13 +1,12 @@
 """A task's countdown and expiry, judged by the fleet's clock and not by its sender's or its worker's."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from numbers import Real
 from typing import Any
 
-from celery.utils.time import maybe_iso8601, maybe_make_aware
-
-from tokenpace.limiter.clock import FleetClock
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.clock import FleetClock
 from tokenpace.tasks.broker import headers
 
 
@@ -27,4 +26,10 @@ def seconds_until(name: str, sent: Mapping[str, Any], clock: FleetClock) -> floa
         return None
     if name in (steady := sent.get(headers.TIMES) or {}):
         return float(steady[name] - clock.steady())
-    return float(maybe_make_aware(maybe_iso8601(sent[name])).timestamp() - clock.date())
+    return epoch_seconds(sent[name]) - clock.date()
+
+
+def epoch_seconds(moment: str | datetime) -> float:
+    """Celery reads a time with no zone as UTC."""
+    moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

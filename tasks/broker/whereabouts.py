@@ -5,14 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from celery import states
-
 from tokenpace.config import Settings
-from tokenpace.limiter.scripts import LuaTable, Script, Step
 from tokenpace.limiter.store import Store
-from tokenpace.tasks.broker.backend import stored_error
+from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 from tokenpace.tasks.broker.flows import Flow, stock_lists
-from tokenpace.tasks.broker.record import result_key
+from tokenpace.tasks.broker.results import result_key, stored_error
 
 _RECORDS, _FIND, _FLOW_NAMES = (Script(__file__, name) for name in ("task_records", "find_message", "flow_names"))
 # As in lua/find_message.lua.
@@ -91,9 +88,9 @@ class TaskFinder:
         if text is None:
             return None
         meta = json.loads(text)
-        if meta["status"] == states.FAILURE:
+        if meta["status"] == "FAILURE":
             return TaskPlace("failed", error=stored_error(meta))
-        if meta["status"] == states.REVOKED:
+        if meta["status"] == "REVOKED":
             return TaskPlace("revoked")
         result = meta["result"]
         # The user's own tasks keep their results in the same Redis.

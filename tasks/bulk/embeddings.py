@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.gemini.decision import lost_cost, lost_in
+from tokenpace.calls.charges import lost_cost, lost_in
 from tokenpace.limiter.pricing import context_window
 from tokenpace.tasks.bulk.verdicts import Line
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from tokenpace import tasks
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.server_check import check_server
+from tokenpace.limiter.store.server_check import check_server
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.job import Job, file_errors
 from tokenpace.tasks.bulk.journal import Journal

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from tokenpace.calls.options import configured_name
 from tokenpace.config import Settings
 from tokenpace.config.models import is_embedding_model
 from tokenpace.gemini.batch import snake_keys
-from tokenpace.gemini.options import configured_name
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments, default_model
 from tokenpace.tasks.bulk.job import BulkError, Job

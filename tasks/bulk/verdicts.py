@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from tokenpace.gemini.schemas import first_violation
+from tokenpace.gemini.protocols.schemas import first_violation
 from tokenpace.tasks.bulk.job import BulkError
 
 Line = dict[str, Any]

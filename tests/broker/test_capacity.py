@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
+from tests.inboxes import HandInbox
 from tokenpace.limiter.pacer import Booking, quota_of
 from tokenpace.tasks import App
-from tokenpace.workers.memory import message_bytes
+from tokenpace.workers.limits import message_bytes
 
 PLANS = {"one": {"default": True, "entitlements": {"chat": {}}}, "three": {"share": 3, "entitlements": {"chat": {}}}}
 
@@ -32,8 +33,8 @@ def start_calls(app, inbox):
     return started
 
 
-def test_threads_are_kept_for_urgent_lanes_and_for_another_customer(app):
-    inbox = app.make_inbox(threads=100)
+def test_slots_are_kept_for_urgent_lanes_and_for_another_customer(app):
+    inbox = HandInbox(app, 100)
     queue(app, 120, customer="archive", lane="bulk")
     assert len(start_calls(app, inbox)) == 80
     queue(app, 1, customer="newcomer", lane="bulk")
@@ -44,8 +45,8 @@ def test_threads_are_kept_for_urgent_lanes_and_for_another_customer(app):
     assert len(start_calls(app, inbox)) == 3
 
 
-def test_a_crowd_of_customers_leaves_threads_for_one_more(app):
-    inbox = app.make_inbox(threads=40)
+def test_a_crowd_of_customers_leaves_slots_for_one_more(app):
+    inbox = HandInbox(app, 40)
     for number in range(80):
         queue(app, 1, customer=f"small{number}")
     assert len(start_calls(app, inbox)) == 34
@@ -54,7 +55,7 @@ def test_a_crowd_of_customers_leaves_threads_for_one_more(app):
 
 
 def test_large_requests_are_taken_by_bytes_and_leave_room_for_others(app):
-    inbox = app.make_inbox(threads=100, message_bytes=40_000_000)
+    inbox = HandInbox(app, 100, message_bytes=40_000_000)
     queue(app, 40, "x" * 1_000_000, customer="photos")
     started = start_calls(app, inbox)
     assert 25_000_000 < sum(delivery.size for delivery in started) <= 40_000_000
@@ -69,11 +70,11 @@ def test_large_requests_are_taken_by_bytes_and_leave_room_for_others(app):
     ("groups", "limit_file"), [("0::/pod/one", "pod/memory.max"), ("4:memory:/", "memory/memory.limit_in_bytes")]
 )
 def test_a_containers_limit_lowers_the_memory_for_requests(tmp_path, groups, limit_file):
-    unlimited = message_bytes(800, tmp_path)
+    unlimited = message_bytes(800, root=tmp_path)
     for name, text in {"proc/self/cgroup": groups, f"sys/fs/cgroup/{limit_file}": str(10**9)}.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    assert (unlimited, message_bytes(800, tmp_path)) == (266_666_666, 150_000_000)
+    assert (unlimited, message_bytes(800, root=tmp_path)) == (266_666_666, 150_000_000)
 
 
 def serve_tokens(app, inboxes, total):
@@ -103,7 +104,7 @@ def test_tokens_follow_shares_whatever_the_sizes_and_the_number_of_runs(app, cus
         for run in range(runs):
             headers = {"tokenpace_share": f"run{run}"}
             queue(app, 100 // customers // runs, "x" * 16_000, headers, customer=f"large{number}")
-    served = serve_tokens(app, [app.make_inbox(threads=60) for _ in range(workers)], 450_000)
+    served = serve_tokens(app, [HandInbox(app, 60) for _ in range(workers)], 450_000)
     assert served["small"] / served["large"] == pytest.approx(share, rel=0.1)
 
 
@@ -111,21 +112,20 @@ def test_a_customer_with_a_flow_for_each_of_many_members_gets_one_share(app):
     for number in range(600):
         queue(app, 1, "x" * 4000, customer="crowd", member=f"m{number}")
     queue(app, 250, "x" * 4000, customer="single")
-    served = serve_tokens(app, [app.make_inbox(threads=60)], 400_000)
-    # New flows go first, so one fetch's worth of them have a head start.
-    assert 0 <= served["crowd"] - served["single"] <= 40_000
+    served = serve_tokens(app, [HandInbox(app, 60)], 400_000)
+    assert served["crowd"] / served["single"] == pytest.approx(1, rel=0.1)
 
 
 def test_being_idle_earns_no_credit(app):
-    inboxes = [app.make_inbox(threads=6)]
+    inboxes = [HandInbox(app, 6)]
     queue(app, 200, customer="busy")
     serve_tokens(app, inboxes, 100_000)
     queue(app, 100, customer="idle")
-    assert serve_tokens(app, [app.make_inbox(threads=6)], 80_000)["idle"] == pytest.approx(40_000, rel=0.1)
+    assert serve_tokens(app, [HandInbox(app, 6)], 80_000)["idle"] == pytest.approx(40_000, rel=0.1)
 
 
 def test_one_customers_runs_take_turns_message_by_message(app):
     for run in "ab":
         queue(app, 20, headers={"tokenpace_share": run}, customer="ada")
-    taken = "".join(delivery.flow.whose[-1] for delivery, _ in app.make_inbox(threads=60).fetch([app.settings.prefix]))
+    taken = "".join(delivery.flow.whose[-1] for delivery, _ in HandInbox(app, 60).fetch([app.settings.prefix]))
     assert taken == "ab" * 10

@@ -11,6 +11,7 @@ from celery import Celery, chain, chord
 
 from bench.servers import wait_for
 from tests.fleets import ROOMY, answers, sent, stage_count, wait_until_idle
+from tests.inboxes import HandInbox
 from tokenpace.config import load_settings, parse_settings
 from tokenpace.standin import StandIn, answer_for
 from tokenpace.tasks import App, InvalidRequest
@@ -57,7 +58,7 @@ def test_a_move_takes_every_batch_and_the_tasks_that_wait_out_a_delay(make_setti
     with App(there) as sender, App(make_settings(prefix=there.prefix)) as app:
         for _ in range(1100):
             sender.infer.apply_async(["hi"], ignore_result=True)
-        inbox = sender.make_inbox(threads=1)
+        inbox = HandInbox(sender, 1)
         [(delivery, _)] = inbox.fetch([there.prefix])
         inbox.hand_back(delivery, delay_s=0.3)
         assert app.flows.move_here(there.gemini.name) == 1100

@@ -13,7 +13,7 @@ import pytest
 from bench.servers import wait_for
 from tests.bulk.conftest import PRICES
 from tokenpace.cli.run.view import print_forecast, print_summary
-from tokenpace.gemini.batch_jobs import BatchJobs
+from tokenpace.gemini.sdk.batch_jobs import BatchJobs
 from tokenpace.standin import Batching, prompt_hash
 from tokenpace.tasks import App, bulk
 from tokenpace.tasks.broker.memory import RedisMemory, redis_full

@@ -11,6 +11,7 @@ import pytest
 from bench.fleet import Fleet
 from bench.servers import RedisServer, wait_for
 from tests.bulk.conftest import MODELS, leftovers
+from tests.inboxes import HandInbox, dying_inbox
 from tokenpace.standin import answer_for
 from tokenpace.tasks import App, bulk
 from tokenpace.tasks.bulk import BulkError, runner
@@ -109,8 +110,7 @@ def test_a_replaced_line_goes_after_a_crash_and_a_damaged_one_is_named(fleet, fi
 def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings, files, monkeypatch, taken_again):
     monkeypatch.setattr("tokenpace.tasks.bulk.sending.loop._AUDIT_S", 0)
     app, stop, in_flight = App(make_settings()), threading.Event(), []
-    dead, live = app.make_inbox(threads=100), app.make_inbox(threads=100)
-    dead._lease_us = 0
+    dead, live = dying_inbox(app, 100), HandInbox(app, 100)
     queues, held = [app.settings.prefix], []
     files.write(files.prompts(5))
 
@@ -133,7 +133,7 @@ def test_a_dead_workers_rows_stay_in_flight_and_can_be_taken_back(make_settings,
 
 def test_rows_that_come_back_to_a_queue_with_no_worker_are_sent_again(fleet, files):
     prompts, held = files.write(files.prompts(3)), []
-    leaving, deadline = fleet.app.make_inbox(100), threading.Event()
+    leaving, deadline = HandInbox(fleet.app, 100), threading.Event()
 
     def crash(_):
         held.extend(leaving.fetch(["own"]))

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tokenpace.gemini.answer import answer_of
-from tokenpace.gemini.reply import Reply
-from tokenpace.gemini.request import AnswerFormat
+from tokenpace.gemini.protocols.answer import answer_of
+from tokenpace.gemini.protocols.reply import Reply
+from tokenpace.gemini.protocols.request import AnswerFormat
 from tokenpace.tasks import bulk
 from tokenpace.tasks.bulk.fields import json_line
 from tokenpace.tasks.bulk.verdicts import answer_fields
@@ -20,7 +20,7 @@ PAID = {"usage": {"input": 1}, "cost_usd": 0.5, "model": "m"}
 
 def result(parts, schema=None):
     reply = Reply(parts={0: parts}, finish_reason="STOP")
-    return answer_of(reply, "developer", AnswerFormat(is_json=bool(schema), schema=schema)) | PAID
+    return answer_of(reply, AnswerFormat(is_json=bool(schema), schema=schema)) | PAID
 
 
 @pytest.mark.parametrize("by_old_worker", [False, True])

@@ -22,7 +22,7 @@ VIEW = PacerView(
 def diagnose(queued=6000, waiting=0, blocked=0, calling=0, other=0, threads=500, load=1.0, refused=(), **view):
     delayed, unserved_s = view.pop("delayed", 0), view.pop("unserved_s", 0)
     stages = ({"m": waiting}, {"m": blocked}, {"m": calling, "other": other})
-    workers = [WorkerReport("w", threads, waiting + blocked + calling + other, *stages)] if threads else []
+    workers = [WorkerReport("w", threads, waiting + blocked + calling + other, *stages, ["m"])] if threads else []
     calls = round(100 * load)
     history = [HistoryPoint(at, 1000 * calls, calls, 0, calls / 1000, 0) for at in range(0, 3600, 10)]
     view = replace(VIEW, at=3599.9, **view)

@@ -9,8 +9,9 @@ import pytest
 from celery import Celery
 from google.genai.errors import ClientError
 
+from tests.inboxes import HandInbox
 from tokenpace.gemini import Client
-from tokenpace.gemini.redact import redact
+from tokenpace.gemini.protocols.redact import redact
 from tokenpace.limiter.errors import InvalidRequest, Overloaded
 from tokenpace.limiter.failures import FailedCall
 from tokenpace.standin import StandIn
@@ -80,7 +81,7 @@ def test_a_stock_apps_task_is_found_before_it_is_sorted(app):
 
 
 def test_a_task_is_followed_into_a_worker_and_a_delay(app):
-    task, monitor, inbox = send(app, "ada"), Monitor(app.settings), app.make_inbox(10)
+    task, monitor, inbox = send(app, "ada"), Monitor(app.settings), HandInbox(app, 10)
     [(delivery, _)] = inbox.fetch([app.settings.prefix])
     assert (monitor.task(task).state, monitor.task(task).customer) == ("waiting", "ada")
     inbox.hand_back(delivery, delay_s=3 * 3600)

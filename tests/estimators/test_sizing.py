@@ -7,9 +7,10 @@ from google.genai import types
 from PIL import Image
 from pypdf import PdfWriter
 
+from tokenpace.calls.bounds import largest_input, shown_input
 from tokenpace.config.endpoint import Endpoint
-from tokenpace.gemini.sdk import to_wire
-from tokenpace.gemini.sizing import largest_input, request_features, shown_input
+from tokenpace.gemini.protocols.sizing import request_features
+from tokenpace.gemini.sdk.convert import to_wire
 from tokenpace.limiter.estimators import InputEstimate
 
 NEW, OLD = "gemini-3.5-flash-lite", "gemini-2.5-flash-lite"
@@ -139,7 +140,7 @@ def test_each_file_of_unknown_size_has_an_allowance_within_the_context_window(mo
     request, estimate = to_wire(Endpoint(), model, ["Compare", *remote], config), InputEstimate(100, 150, False)
     found = request_features(request, None)
     expected = 1_048_576 if allowances is None else shown_input(found, estimate) + allowances * 200_000
-    assert largest_input(request, found, estimate) == expected
+    assert largest_input(request.model, found, estimate) == expected
 
 
 def test_a_signature_is_open_until_the_user_speaks_again():

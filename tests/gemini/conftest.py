@@ -1,11 +1,18 @@
 import json
 import threading
+import time
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.fleets import POLICY, ROOMY
+from tokenpace.calls.http import Exchange, Timeouts
+from tokenpace.calls.journal import Sink
+from tokenpace.gemini.protocols.generate import Generate
+from tokenpace.gemini.sdk.account import make_runtime
+from tokenpace.limiter import Limiter
+from tokenpace.limiter.store import background
 from tokenpace.tasks import App
 
 
@@ -43,6 +50,22 @@ def answer(*parts, reason="STOP", **counts):
 
 def events(*chunks):
     return "".join(f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
+
+
+def sender(settings, credentials=None):
+    """Gives `send(request, count=False)`, which makes one exchange with no gate before it."""
+    limiter = Limiter(settings)
+    route = make_runtime(settings, limiter.gates_at, credentials).router(next(iter(settings.models))).own[0]
+
+    def send(request, *, count=False):
+        protocol = Generate(None, is_streamed=False, is_heavy=True)
+        request = protocol.count_request(route, request) if count else request
+        exchange = Exchange(protocol.reader(route, request), time.monotonic)
+        timeouts = Timeouts(settings.call_timeout)
+        background.run(exchange.run(route.client.account, protocol.encode(route, request), timeouts, Sink()))
+        return exchange
+
+    return send
 
 
 def refusal(code, message="No."):

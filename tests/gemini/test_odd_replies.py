@@ -5,9 +5,10 @@ import json
 import pytest
 
 from tests.gemini.conftest import answer, events, refusal
-from tokenpace.gemini.reply import Reply
+from tokenpace.calls.call import Failed
+from tokenpace.calls.journal import Journal
+from tokenpace.gemini.protocols.reply import Reply
 from tokenpace.tasks import InvalidRequest, ProviderError
-from tokenpace.tasks.callers import DirectCaller
 
 
 def said(text, reason="STOP", **fields):
@@ -118,11 +119,12 @@ def test_a_hop_with_no_candidate_does_not_end_the_answer(local, provider):
 
 
 def test_a_hop_that_is_given_up_at_the_gates_loses_no_earlier_one(local, provider, monkeypatch):
-    def give_up_after_one(_):
-        if provider.seen:
-            raise ProviderError("refused for long", kind="refused", status=429, attempts=0)
+    def give_up_after_one(*_):
+        return (
+            Failed(ProviderError("refused for long", kind="refused", status=429, attempts=0)) if provider.seen else None
+        )
 
-    monkeypatch.setattr(DirectCaller, "check_before_asking", give_up_after_one)
+    monkeypatch.setattr(Journal, "interruption", give_up_after_one)
     provider.replies = [(200, said("a", "CONTINUATION", continuationToken="b25l"))]
     result = local().infer("hi")
     assert (result["text"], result["cut_short"]) == ("a", "refused for long")

@@ -6,7 +6,6 @@ import uuid
 import pytest
 
 from tests.gemini.conftest import answer, events, refusal
-from tokenpace.gemini.provider import Gemini
 from tokenpace.tasks import ProviderError
 from tokenpace.tasks.bulk.verdicts import answer_fields
 
@@ -141,13 +140,3 @@ def test_a_damaged_stream(fleet, provider):
     store.redis.sadd(store.key("stream", task_id), "damaged")
     fleet.control.resume("m")
     assert (job.get(timeout=60)["text"], fleet.limiter.value(task_id), len(provider.seen)) == ("ok", 905, 1)
-
-
-def test_an_interrupted_call_is_charged_and_its_hold_ends(fleet, provider, monkeypatch):
-    def interrupted(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Gemini, "generate", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        fleet.infer("hi", customer="interrupted", input_tokens=70)
-    assert (fleet.limiter.value("interrupted"), fleet.limiter.held("interrupted")) == (70, 0)

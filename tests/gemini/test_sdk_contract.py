@@ -1,11 +1,11 @@
-"""What gemini/sdk.py relies on: its three steps together send what the SDK's public method sends."""
+"""A request that is converted, addressed and sent in steps is the one that the SDK's own method sends."""
 
 import pytest
 from google import genai
 from google.oauth2.credentials import Credentials
 
-from tokenpace.gemini.provider import Gemini
-from tokenpace.gemini.sdk import to_wire
+from tests.gemini.conftest import sender
+from tokenpace.gemini.sdk.convert import to_wire
 
 PLACES = [{}, {"backend": "vertex"}, {"backend": "vertex", "project": "p", "location": "us"}]
 TURNS = [
@@ -32,7 +32,7 @@ def test_the_same_request_leaves(provider, make_settings, place, contents, confi
     options = {name: place.get(name) for name in ("project", "location")} | {"credentials": credentials}
     with genai.Client(enterprise=bool(place), http_options=address, **options) as sdk:
         sdk.models.generate_content(model="m", contents=contents, config=config)
-    assert Gemini(settings, credentials).generate(to_wire(settings.gemini, "m", contents, config)).failure is None
+    assert sender(settings, credentials)(to_wire(settings.gemini, "m", contents, config)).failure is None
     theirs, ours = provider.seen
     assert ours == theirs
     for name in ("x-own", "x-goog-api-key", "authorization"):

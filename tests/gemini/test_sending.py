@@ -11,12 +11,12 @@ import pytest
 from google.auth.transport import mtls
 
 from tests.estimators.test_sizing import features, mp4, pdf, wav
-from tests.gemini.conftest import answer
+from tests.gemini.conftest import answer, sender
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.batch import from_rest
-from tokenpace.gemini.provider import Gemini
-from tokenpace.gemini.sdk import to_wire
-from tokenpace.gemini.sizing import request_features
+from tokenpace.gemini.protocols.sizing import request_features
+from tokenpace.gemini.sdk import account
+from tokenpace.gemini.sdk.convert import to_wire
 from tokenpace.standin import StandIn
 from tokenpace.tasks import InvalidRequest
 
@@ -81,12 +81,12 @@ def test_a_slow_refresh_of_credentials_ends_at_the_deadline(make_settings, provi
             self.token = "fresh"
 
     settings = make_settings(gemini=PROJECT | {"base_url": provider.url}, call_timeout="200ms")
-    gemini, request = Gemini(settings, credentials := Stuck()), to_wire(settings.gemini, "m", "hi", None)
-    failures = [gemini.generate(request).failure for _ in range(2)]
+    send, request = sender(settings, credentials := Stuck()), to_wire(settings.gemini, "m", "hi", None)
+    failures = [send(request).failure for _ in range(2)]
     assert {(failure.kind, failure.cost) for failure in failures} == {("credentials", "unsent")}
     assert provider.seen == []
     credentials.may_end.set()
-    assert any(gemini.generate(request).failure is None for _ in range(20))
+    assert any(send(request).failure is None for _ in range(20))
     assert (credentials.refreshes, provider.headers[0]["authorization"]) == (1, "Bearer fresh")
 
 
@@ -108,12 +108,13 @@ def test_vertex_is_shown_the_client_certificate(make_settings, provider, tmp_pat
         context.load_cert_chain(path)
         context.load_verify_locations(path)
     monkeypatch.setattr(mtls, "get_default_ssl_context", lambda: ours)
+    monkeypatch.setattr(account, "_certificate_tls", account._certificate_tls.__wrapped__)
     with type(provider)(("127.0.0.1", 0), provider.RequestHandlerClass) as server:
         server.seen, server.headers, server.replies = [], [], provider.replies
         server.socket = theirs.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.handle_request, daemon=True).start()
         settings = make_settings(gemini={"backend": "vertex", "base_url": f"https://127.0.0.1:{server.server_port}"})
-        reply = Gemini(settings).generate(to_wire(settings.gemini, "m", "hi", None))
+        reply = sender(settings)(to_wire(settings.gemini, "m", "hi", None))
     assert (reply.failure, len(server.seen)) == (None, 1)
 
 
@@ -123,15 +124,17 @@ def test_inline_media_is_copied_at_most_once(make_settings):
         tracemalloc.start()
         try:
             request_features(request := to_wire(settings.gemini, "m", contents, {"temperature": 0}), None)
-            assert gemini.generate(request).prompt_tokens == gemini.count(request) > 500
+            assert (
+                send(request).reader.reply.prompt_tokens == send(request, count=True).reader.reply.prompt_tokens > 500
+            )
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
     with StandIn.launch() as standin:
-        gemini = Gemini(settings := make_settings(gemini={"base_url": standin.url}))
+        send = sender(settings := make_settings(gemini={"base_url": standin.url}))
         # The first request builds the SDK's types.
-        gemini.generate(to_wire(settings.gemini, "m", ["warm"], {"temperature": 0}))
+        send(to_wire(settings.gemini, "m", ["warm"], {"temperature": 0}))
         files = {
             "image/jpeg": bytes(range(256)) * 24_000,
             "image/webp": bytes(range(256)) * 24_000,

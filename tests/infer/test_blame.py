@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -9,8 +10,9 @@ import tomli_w
 
 from bench.servers import wait_for
 from tests.fleets import POLICY, ROOMY, answers, billed, limited, sent, wait_until_idle
+from tests.inboxes import HandInbox, dying_inbox
+from tokenpace.calls.health import Health, ProcessHealth
 from tokenpace.config import parse_settings
-from tokenpace.gemini.health import Health, ProcessHealth
 from tokenpace.tasks import App, ProviderError
 from tokenpace.workers.dashboard import figures
 from tokenpace.workers.dashboard.monitor import Monitor
@@ -99,14 +101,14 @@ def test_a_broken_worker_takes_itself_out_and_costs_no_attempt_or_charge(fleet, 
 
 @pytest.mark.parametrize(("fails_slowly", "text"), [(True, "can wait"), (False, "urgent")])
 def test_a_worker_that_is_out_takes_one_task_as_a_probe(fleet, fails_slowly, text):
-    queue, inbox = f"probed-{fails_slowly}", fleet.app.make_inbox(threads=500)
+    queue, inbox = f"probed-{fails_slowly}", HandInbox(fleet.app, 500)
     jobs = {
         each: fleet.infer.apply_async([each], {"lane": lane}, queue=queue)
         for each, lane in [("can wait", "bulk"), ("urgent", "interactive")]
     }
-    health = Health()
-    health.fault, health.fails_slowly, inbox.health = "no network", fails_slowly, ProcessHealth([health])
-    inbox.health.hear_of_peers(has_healthy_peer=True)
+    health = Health(time.monotonic)
+    health.fault, health.fails_slowly, inbox.inbox.health = "no network", fails_slowly, ProcessHealth([health])
+    inbox.inbox.health.note_peers(has_healthy_peer=True)
     [(probe, message)] = inbox.fetch([queue])
     assert probe.is_probe and jobs[text].id in message and not inbox.fetch([queue])
     inbox.hand_back(probe)
@@ -132,8 +134,7 @@ def test_only_the_task_that_kills_its_workers_fails(fleet):
     jobs = [fleet.infer.apply_async([f"task {n}"], queue=queue) for n in range(30)]
     killer, held_at_deaths = jobs[17].id, []
     while len(held_at_deaths) < 4:
-        inbox = sender.make_inbox(threads=500)
-        inbox._lease_us = 0
+        inbox = dying_inbox(sender, 500)
         held = inbox.fetch([queue])
         if any(killer in text for _, text in held):
             held_at_deaths.append(len(held))

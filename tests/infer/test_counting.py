@@ -4,8 +4,8 @@ import pytest
 from google.oauth2.credentials import Credentials
 
 from tests.fleets import sent
-from tokenpace.gemini.provider import Gemini
-from tokenpace.gemini.sdk import to_wire
+from tests.gemini.conftest import sender
+from tokenpace.gemini.sdk.convert import to_wire
 
 ENGLISH = "The tide ran out far off the old bay, and the boats lay on the sand. " * 5
 TOOL = {"function_declarations": [{"name": "weather", "description": "Tells the weather in a city today"}]}
@@ -89,7 +89,7 @@ def test_a_failed_count_does_not_condemn_a_call_that_only_seems_too_large(fleet)
 
 def test_vertex_with_a_project_uses_its_credentials(fleet, make_settings):
     place = {"backend": "vertex", "project": "p", "location": "global", "base_url": fleet.standin.url}
-    gemini = Gemini(settings := make_settings(gemini=place), credentials=Credentials(token="dummy"))
+    send = sender(settings := make_settings(gemini=place), credentials=Credentials(token="dummy"))
     request = to_wire(settings.gemini, "m", ENGLISH, None)
-    assert gemini.generate(request).prompt_tokens == gemini.count(request)
+    assert send(request).reader.reply.prompt_tokens == send(request, count=True).reader.reply.prompt_tokens
     assert [call.backend for call in sent(fleet)] == ["vertex"]

@@ -4,8 +4,13 @@ import pytest
 
 from bench.servers import wait_for
 from tests.fleets import POLICY, ROOMY, billed, limited, sent, wait_until_idle
+from tests.inboxes import HandInbox
+from tokenpace.calls.call import Failed
+from tokenpace.limiter.store import background
 from tokenpace.standin import vector_for
-from tokenpace.tasks import App, BudgetExceeded, InvalidRequest, embedding
+from tokenpace.tasks import App, BudgetExceeded, InvalidRequest
+from tokenpace.tasks import vectors as vector_module
+from tokenpace.tasks.celery.request import DELIVERY
 
 MODEL = "gemini-embedding-2"
 MODELS = {"m": ROOMY, MODEL: {"tpm": 10**9}}
@@ -100,23 +105,22 @@ def test_a_result_too_large_to_store_whole_is_put_together_by_get(fleet):
 
 def test_the_next_task_of_a_chain_gets_large_vectors_whole_or_the_call_fails(fleet, monkeypatch):
     """This process plays the worker, so that a few numbers can count as many."""
-    monkeypatch.setattr(embedding, "_MOST_IN_RESULT", 5)
-    monkeypatch.setattr(embedding, "_MOST_PASSED_ON", 10)
+    monkeypatch.setattr(vector_module, "_MOST_IN_RESULT", 5)
+    monkeypatch.setattr(vector_module, "_MOST_PASSED_ON", 10)
     with App(fleet.app.settings) as worker:
-        inbox = worker.make_inbox(10)
+        inbox = HandInbox(worker, 10)
 
         def run(count, **canvas):
             arguments = [texts(count)], {"config": {"output_dimensionality": 3}}
             job = fleet.app.embed.apply_async(*arguments, queue="by-hand")
             [(delivery, _)] = inbox.fetch(["by-hand"])
-            worker.inbox = inbox
-            worker.embed.push_request(id=job.id, properties={"delivery_tag": delivery.tag}, **canvas)
-            try:
-                return worker.embed.run(*arguments[0], **arguments[1])["embeddings"]
-            finally:
-                worker.embed.pop_request()
-                inbox.ack(delivery)
-                job.forget()
+            worker.inbox, delivery.arguments = inbox.inbox, arguments
+            background.run(worker.embed.call({"id": job.id, "properties": {DELIVERY: delivery}}, canvas))
+            inbox.ack(delivery)
+            job.forget()
+            if isinstance(delivery.outcome, Failed):
+                raise delivery.outcome.error
+            return delivery.outcome.result["embeddings"]
 
         assert run(2) is None
         for kind in ("chain", "callbacks", "chord"):

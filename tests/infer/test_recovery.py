@@ -96,7 +96,7 @@ def test_a_warm_shutdown_finishes_calls_and_hands_back_the_rest_first(open_fleet
 def test_an_answer_settled_by_a_worker_that_then_died_is_delivered_without_a_second_call(open_fleet, customer):
     with open_fleet(0, **QUICK) as fleet:
         (fleet.folder / "dies.py").write_text(
-            "import os\nfrom tokenpace.tasks.broker.backend import Backend\n"
+            "import os\nfrom tokenpace.tasks.celery.backend import Backend\n"
             "Backend.store_result = lambda *args, **kwargs: os._exit(1)\n"
         )
         [doomed] = fleet.add_workers(1, "--include", "dies")

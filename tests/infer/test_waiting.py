@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from bench.servers import wait_for
 from tests.client.test_fastapi import post, serving
 from tests.fleets import ROOMY, answers, sent, wait_until_idle
+from tokenpace.limiter.store import background
 from tokenpace.standin import answer_for
 from tokenpace.tasks import App, InvalidRequest, Overloaded
 
@@ -103,6 +104,6 @@ def test_a_streaming_response_stops_paying_when_its_reader_leaves(fleet, custome
         connection = post(port)
         connection.getresponse().close()
         connection.close()
-        wait_for(lambda: fleet.app.readers.states([jobs[1].id]) == ["left"])
+        wait_for(lambda: background.run(fleet.app.readers.states([jobs[1].id])) == ["left"])
         fleet.control.resume("m")
         assert (answers(jobs[1:])[0].kind, len(sent(fleet))) == ("reader_left", 1)

@@ -146,8 +146,8 @@ def test_a_consumer_misses_nothing_when_redis_lost_an_event_that_it_had_read(lim
 
 
 def test_every_write_is_safe_when_its_reply_is_lost(limiter, monkeypatch):
-    send = limiter.store.kept.execute
-    monkeypatch.setattr(limiter.store.kept, "execute", lambda *a, **k: [send(*a, **k), send(*a, **k)][1])
+    send = limiter.store.connections.execute
+    monkeypatch.setattr(limiter.store.connections, "execute", lambda *a, **k: [send(*a, **k), send(*a, **k)][1])
     assert limiter.grant("ada", "chat", 50)
     assert limiter.allow("ada", "chat", 600)
     hold = limiter.reserve("ada", "chat", 450)

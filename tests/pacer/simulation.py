@@ -6,8 +6,9 @@ import random
 import statistics
 from collections import Counter, deque
 
-from tokenpace.gemini.decision import Circumstances, Tries, decide
-from tokenpace.gemini.refusals import Failure
+from tokenpace.calls.call import State
+from tokenpace.calls.failure import Failure
+from tokenpace.calls.retries import Circumstances, decide
 from tokenpace.limiter.pacer import Booking, Pacer, PacerControl, Pushback, QuotaId
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
@@ -49,7 +50,7 @@ class Simulation:
         heapq.heappush(self._events, (self.clock.now + seconds, next(self._order), action, args))
 
     def _take(self, calls):
-        *sizes, true, tries = self._retries.popleft() if self._retries else (*next(calls), Tries())
+        *sizes, true, tries = self._retries.popleft() if self._retries else (*next(calls), State())
         self._tries[(booking := Booking(QUOTA, *sizes)).id] = tries
         self._ask(calls, booking, true, self.clock.now)
 
@@ -93,4 +94,4 @@ class Simulation:
         known = Circumstances(5, now=view.at, last_answer_began_at=view.last_answer_began_at, is_slowed=view.factor < 1)
         decision = decide(failure, self._tries[booking.id], known)
         self.store.run(self.pacer.refused_step(booking, decision.failure.pushback))
-        self._after(decision.retry_in_s, self._retries.append, (booking.tokens, booking.cautious, true, decision.tries))
+        self._after(decision.retry_in_s, self._retries.append, (booking.tokens, booking.cautious, true, decision.state))

@@ -1,4 +1,3 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -15,7 +14,7 @@ def served_order(joins):
     waiting = {}
     for name, *place in joins:
         stack = ExitStack()
-        waiting[name] = stack, stack.enter_context(room.join(*place, lambda: None))
+        waiting[name] = stack, stack.enter_context(room.join(*place))
     while waiting:
         [name] = [name for name, (_, place) in waiting.items() if room.is_turn(place)]
         order.append(name)
@@ -31,19 +30,18 @@ def test_lanes_go_in_order_and_calls_by_their_virtual_time():
 def test_a_crowd_asks_redis_about_twice_a_call(make_settings):
     settings = make_settings(models={"m": {"tpm": 600_000}})
     limiter = Limiter(settings)
-    store, asked, lock = limiter.store, [], threading.Lock()
-    chain = store.chain
+    store, asked = limiter.store, []
+    chain = store.achain
 
     def counted(*steps, **options):
-        with lock:
-            asked.append(steps)
+        asked.append(steps)
         return chain(*steps, **options)
 
-    store.chain = counted
+    store.achain = counted
     with ThreadPoolExecutor(300) as pool:
         slots = list(pool.map(lambda _: limiter.pace("m", 100), range(300)))
     assert len({slot.id for slot in slots}) == 300
-    assert len(asked) <= 4 * 300
+    assert 300 <= len(asked) <= 4 * 300
 
 
 def test_a_caller_can_give_up(make_settings):

@@ -7,8 +7,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tokenpace.limiter import Limiter, scripts, store
-from tokenpace.limiter.store import Store
+from tests.inboxes import HandInbox
+from tokenpace.limiter import Limiter
+from tokenpace.limiter.store import Store, scripts, store
 from tokenpace.tasks import App
 from tokenpace.tasks.broker.timing import seconds_until, stamp_times
 
@@ -46,7 +47,7 @@ def test_the_steady_clock_ignores_steps_either_way_in_every_process(make_setting
 
 def test_a_newcomer_leaves_a_step_forward_to_the_workers(make_settings, step_redis, monkeypatch):
     with App(make_settings()) as app:
-        inbox = app.make_inbox(1)
+        inbox = HandInbox(app, 1)
         inbox.heartbeat("worker", recover=False)
         step_redis(3600)
         monkeypatch.setattr(store.time, "sleep", lambda _: inbox.heartbeat("worker", recover=False))
@@ -63,7 +64,7 @@ def test_time_passes_while_no_process_runs(make_settings, step_redis):
 def test_a_step_forward_takes_no_task_or_hold_from_a_live_worker(make_settings, step_redis):
     with App(make_settings()) as app:
         app.infer.delay("Hello")
-        holder, other = app.make_inbox(10), app.make_inbox(10)
+        holder, other = HandInbox(app, 10), HandInbox(app, 10)
         assert len(holder.fetch([app.settings.prefix])) == 1
         app.limiter.reserve("ada", None, 10)
         step_redis(3600)

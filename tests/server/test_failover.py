@@ -8,9 +8,9 @@ from bench.servers import RedisServer, ReplicatedRedis, free_port, wait_for
 from tests.fleets import answers, sent
 from tokenpace.config import ConfigError
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.redis_connections import connection_options
-from tokenpace.limiter.server_check import ACL_RULES, check_server
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.connections import connection_options
+from tokenpace.limiter.store.server_check import ACL_RULES, check_server
 from tokenpace.standin import answer_for
 
 

@@ -9,15 +9,17 @@ from celery.app.task import Context
 from celery.exceptions import TimeoutError as StillWaiting
 from celery.result import GroupResult, ResultSet
 
-from bench.servers import RedisServer
+from bench.servers import RedisServer, wait_for
+from tests.inboxes import HandInbox
 from tokenpace.limiter import Limiter
 from tokenpace.tasks import App, InvalidRequest, RedisFull, ResultDropped
-from tokenpace.tasks.broker import headers, results
+from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.memory import redis_memory
-from tokenpace.tasks.broker.record import result_key
+from tokenpace.tasks.broker.results import result_key
+from tokenpace.tasks.celery import backend
 from tokenpace.workers.dashboard.monitor import Monitor
-from tokenpace.workers.upkeep import Upkeep
+from tokenpace.workers.upkeep import Chores
 
 TEXT = "x" * 50_000
 
@@ -34,7 +36,6 @@ def app(small, make_settings):
     with App(make_settings(redis_url=small.url, result_memory_mb=1)) as app:
         yield app
         app.backend.receipts.send()
-        app.backend.result_consumer.subscribed_to.clear()
 
 
 def answer(app, task, text=TEXT, customer="ada"):
@@ -78,8 +79,10 @@ def test_answers_do_not_pile_up_in_the_senders_connection(app, small):
     for job in jobs:
         app.backend.store_result(job.id, {"text": TEXT}, "SUCCESS")
         assert job.get(timeout=30)["text"] == TEXT
-    # A subscription is forgotten once Redis's word that it has ended is read.
-    assert len(app.backend.result_consumer._pubsub.channels) <= 2 and unread_bytes() == 0
+    with pytest.raises(StillWaiting):
+        app.infer.delay("Never answered").get(timeout=0.1)
+    wait_for(lambda: small.client.pubsub_channels() == [])
+    assert unread_bytes() == 0
 
 
 @pytest.mark.parametrize("ends_in_a_group", [False, True])
@@ -157,13 +160,14 @@ def test_tasks_are_refused_while_there_is_room_for_the_rest(app):
 
 
 def test_workers_wait_while_unread_results_fill_redis(app, small, caplog, monkeypatch):
-    monkeypatch.setattr(results, "_LOOK_EVERY_S", 0.0)
+    monkeypatch.setattr(backend, "_HELD_UP_EVERY_S", 0.0)
+    monkeypatch.setattr(backend, "_INTERVAL_S", 0.01)
     queued = app.infer.delay("Hello")
-    inbox, tasks = app.make_inbox(10), []
-    upkeep = Upkeep(app.limiter, inbox, name="worker", waits=app.waits)
+    inbox, tasks = HandInbox(app, 10), []
+    chores = Chores(app.limiter, inbox.inbox)
     while small.client.info("memory")["used_memory"] < 11e6:
         tasks.append(answer(app, f"t{len(tasks)}").id)
-    upkeep._beat()
+    chores.mind_memory()
     memory = redis_memory(app.limiter.store)
     assert memory.is_refusing and memory.results_bytes == pytest.approx(len(tasks) * len(TEXT), rel=0.1)
     assert (inbox.fetch([app.settings.prefix]), kept(app, tasks)) == ([], tasks)
@@ -175,7 +179,7 @@ def test_workers_wait_while_unread_results_fill_redis(app, small, caplog, monkey
     for task in tasks:
         app.infer.AsyncResult(task).get()
     app.backend.receipts.send()
-    upkeep._beat()
+    chores.mind_memory()
     assert len(inbox.fetch([app.settings.prefix])) == 1
 
 

@@ -15,8 +15,8 @@ from tokenpace.config import Settings
 from tokenpace.config.models import is_embedding_model
 from tokenpace.limiter.failures import KEPT, Failures
 from tokenpace.limiter.store import Store
+from tokenpace.tasks.arguments import ARGUMENTS, EMBED_NAME, TASK_NAME
 from tokenpace.tasks.broker.whereabouts import TaskFinder, TaskPlace
-from tokenpace.tasks.task import ARGUMENTS, EMBED_NAME, TASK_NAME
 from tokenpace.workers.dashboard.wording import clipped, outcome, visible
 
 _FINAL = [states.SUCCESS, states.FAILURE, states.REVOKED]

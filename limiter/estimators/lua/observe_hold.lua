@@ -5,7 +5,7 @@
 -- Reply:     skipped ('basis' or 'segments') with entitlement and field; unattended if nobody runs the regression
 -- Needs: settled
 -- Uses: windows, fit
-open_windows(A.server, true)
+open_windows(A.server)
 local OWN_WINDOW, REGRESS_AFTER_CALLS, LIVE_DECAY = 100, 30, 1 - 1 / 512
 local settled = SHARED.settled
 if settled.is_repeat or settled.is_erased then return {} end

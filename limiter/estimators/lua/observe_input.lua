@@ -13,7 +13,7 @@ local CALLS_AT = 6
 local row, reply, was_skipped = A.row, {}, false
 local tokens = row[#row]
 if SHARED.settled and SHARED.settled.is_repeat or tokens <= 0 then return reply end
-local prefix = input_prefix(A.server, true)
+local prefix = input_prefix(A.server)
 
 local function add_row(block)
   local at = #row

@@ -26,7 +26,7 @@ local COLD_OUTPUT = 1024
 -- For this many windows, a call that waits for room lets others fill the gap that it cannot use.
 local OVERTAKEN_WINDOWS = 2
 
-local state = pacer_load(A.quota, true)
+local state = pacer_load(A.quota)
 pacer_offer(state, A.file)
 local stopped, until_us = pacer_stopped(state)
 

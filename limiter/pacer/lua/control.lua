@@ -4,7 +4,7 @@
 --            and any of: override {tpm, rpm, rpd, spend}, reset, reset_spend, pause (a reason), resume
 -- Reply:     {follows_file}: whether the fleet's quota is the one in the caller's file
 -- Uses: pacer_meter
-local state = pacer_load(A.quota, true)
+local state = pacer_load(A.quota)
 if not A.operator or not state.file then pacer_offer(state, A.file) end
 if A.reset then state.override, state.override_us = {}, WALL_US end
 if A.reset_spend then state.override.spend = nil end

@@ -3,7 +3,7 @@
 -- Arguments: quota, file (the caller's quota), tokens
 -- Reply:     {in_force} (the token quota), and with stop and tpm if the call is larger
 -- Uses: pacer_state
-local state = pacer_load(A.quota, true)
+local state = pacer_load(A.quota)
 pacer_offer(state, A.file)
 local tpm = pacer_limit(state, 'tpm')
 if A.tokens > tpm then return {stop = true, tpm = tpm, in_force = tpm} end

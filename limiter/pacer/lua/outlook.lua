@@ -1,7 +1,7 @@
 -- Could a call start now on this quota, and if not, why and for how long? Books nothing.
 -- Keys:      see lib/
 -- Arguments: quota, file (used until a process has paced this model)
--- Reply:     tpm and rpm (in force), factor (their share after a cut), window_s, wait_s (until the next free time),
+-- Reply:     tpm, rpm and rpd (in force), factor (the share after a cut), window_s, wait_s (until the next free time),
 --            room (the tokens that the guard would admit), and stopped (why, if the quota sends nothing for now)
 -- Uses: pacer_meter
 local state = pacer_load(A.quota)
@@ -21,6 +21,6 @@ for _, name in ipairs(is_known and METERS or {}) do
 end
 if is_known then pacer_save(state) end
 return {
-  tpm = tpm, rpm = pacer_limit(state, 'rpm'), factor = factor, window_s = state.file.window_us / 1e6,
-  wait_s = (until_us - NOW_US) / 1e6, room = room, stopped = stopped,
+  tpm = tpm, rpm = pacer_limit(state, 'rpm'), rpd = pacer_limit(state, 'rpd'), factor = factor,
+  window_s = state.file.window_us / 1e6, wait_s = (until_us - NOW_US) / 1e6, room = room, stopped = stopped,
 }

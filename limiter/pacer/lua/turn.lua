@@ -7,7 +7,7 @@
 -- Uses: apart, turns
 local account = SHARED.account
 local share = account and account.plan and account.policy.shares[account.plan] or 1
-local key = turns_key(prefix_for('endpoint', A.quota[2], true), A.rank, A.quota[1])
+local key = turns_key(prefix_for(A.quota[2]), A.rank, A.quota[1])
 local at, own = turns_next(key, A.customer)
 local length = math.max(A.tokens, 1) / share
 -- Now and then, drop the customers whom the lane has passed.

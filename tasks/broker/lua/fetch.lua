@@ -5,7 +5,7 @@
 -- Arguments: worker, batch (unique), lease_us, queues {name: true}, models {name: the quotas that could serve it},
 --            stock (Celery's own lists), endpoint, is_only_endpoint (so it also takes tasks that name none),
 --            and the fields of Room in capacity.py
--- Reply:     {messages = [[lease, message], ...]}
+-- Reply:     {messages = [[lease, message], ...], has_more (another fetch is worth making at once)}
 -- Uses: queue, apart, turns, order
 local MAX_BYTES = 8e6
 local FRESH_US = 2e6
@@ -43,7 +43,7 @@ local function open_lane(rank, group, quota)
   local sets = redis.call('EXISTS', base, base .. CLASSES.large, base .. CLASSES.suspect, base .. CLASSES.alone)
   if sets == 0 then return end
   local lane = {rank = rank, group = group, base = base, heads = {}, has = {}}
-  lane.turns = turns_key(prefix_for('endpoint', quota[2]), rank, quota[1])
+  lane.turns = turns_key(prefix_for(quota[2]), rank, quota[1])
   lane.room = A.group_room[rank .. group] or A.group_limit
   lane.times, lane.now = {}, tonumber(redis.call('ZSCORE', lane.turns, '')) or 0
   place_new_flows(lane)
@@ -95,7 +95,7 @@ local function serve_next(lane)
   return best
 end
 
--- The threads that are kept back go to flows whose calls end quickly, and to one that has only just arrived.
+-- The slots that are kept back go to flows whose calls end quickly, and to one that has only just arrived.
 local function serve_from_spare(lane)
   local slots = A.spare_slots[lane.rank + 1]
   for flow, room in pairs(A.quick_flows) do
@@ -149,7 +149,7 @@ end
 
 local function any_sends(quotas)
   for _, quota in ipairs(quotas) do
-    local parked_until = redis.call('ZSCORE', prefix_for('endpoint', quota[2]) .. 'pacer-parked', quota[1])
+    local parked_until = redis.call('ZSCORE', prefix_for(quota[2]) .. 'pacer-parked', quota[1])
     if tonumber(parked_until or 0) <= NOW_US then return true end
   end
 end
@@ -191,5 +191,4 @@ for _, lane in ipairs(lanes) do
   if lane.is_served then redis.call('ZADD', P .. 'queue-groups', 'XX', NOW_US, lane.group) end
 end
 
-if #messages > 0 and (#messages >= A.slots / 2 or bytes >= MAX_BYTES) then queue_wake(A.worker) end
-return {messages = messages}
+return {messages = messages, has_more = #messages > 0 and (#messages >= A.slots / 2 or bytes >= MAX_BYTES)}

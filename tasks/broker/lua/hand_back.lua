@@ -1,6 +1,6 @@
 -- Return a leased message to the broker. Takes effect once.
 -- Keys:      see lib/queue.lua; call:<task> (see claim.lua)
--- Arguments: lease, wake, and at most one of: delay_us (this message waits), snooze_us (its whole flow waits),
+-- Arguments: lease, and at most one of: delay_us (this message waits), snooze_us (its whole flow waits),
 --            flow (it belongs at the back of that one) with task and ttl_s
 -- Reply:     {}
 -- Uses: queue
@@ -15,4 +15,3 @@ if A.task and redis.call('EXISTS', P .. 'call:' .. A.task) == 0 then
   redis.call('HSET', P .. 'call:' .. A.task, 'sorted', 1)
   redis.call('EXPIRE', P .. 'call:' .. A.task, A.ttl_s)
 end
-if A.wake then queue_wake(A.wake) end

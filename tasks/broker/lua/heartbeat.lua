@@ -35,11 +35,11 @@ for i = 1, #workers, 2 do
   local other = entry.report
   if entry.until_us < NOW_US then
     redis.call('HDEL', P .. 'workers', workers[i])
-  elseif (other.endpoint or A.endpoint) ~= A.endpoint then
+  elseif other.endpoint ~= A.endpoint then
     for _, queue in ipairs(other.queues) do table.insert(reply.shared_queues, queue) end
   elseif workers[i] ~= A.worker then
     reply.has_healthy_peer = reply.has_healthy_peer or not other.fault
-    if other.policy and other.policy[2] > (reply.policy and reply.policy[2] or 0) then reply.policy = other.policy end
+    if other.policy[2] > (reply.policy and reply.policy[2] or 0) then reply.policy = other.policy end
   end
 end
 return reply

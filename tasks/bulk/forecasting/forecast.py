@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from tokenpace import tasks
-from tokenpace.gemini.embed_limits import request_count
+from tokenpace.gemini.protocols.embed_limits import request_count
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.pacer.control import PacerView
 from tokenpace.tasks.application import App

@@ -3,7 +3,7 @@
 import json
 
 from tokenpace.config import Settings
-from tokenpace.gemini.request import Json, listed, read
+from tokenpace.gemini.protocols.request import Json, listed, read
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pricing import context_window
 from tokenpace.tasks.bulk.embeddings import longest_input

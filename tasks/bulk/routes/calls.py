@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tokenpace.tasks.broker.backend import stored_error
-from tokenpace.tasks.broker.results import Meta
+from tokenpace.tasks.broker.results import Meta, stored_error
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.routes.book import JobBook
 from tokenpace.tasks.bulk.routes.savings import PAID_TWICE, Savings

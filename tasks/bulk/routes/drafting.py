@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO
 
-from tokenpace.gemini.attempt import Site
-from tokenpace.gemini.batch_jobs import BatchJobs
+from tokenpace.calls.health import Health
+from tokenpace.calls.routing.routes import EndpointClient, Route
 from tokenpace.gemini.batch_lines import LineForm, fits_a_job, hold_line, request_line
-from tokenpace.gemini.counting import CountLater
-from tokenpace.gemini.provider import Gemini
+from tokenpace.gemini.sdk.account import GeminiAccount
+from tokenpace.gemini.sdk.batch_jobs import BatchJobs
 from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.journal import Journal
@@ -51,17 +51,19 @@ class Workshop:
     strays: set[str] = field(default_factory=set)
 
     @cached_property
-    def site(self) -> Site:
-        """The first endpoint, which gets all jobs. Raises `ConfigError` if this process has no key for it."""
-        return Site(self.app.limiter.gates, Gemini(self.app.settings))
+    def route(self) -> Route:
+        """The model at the first endpoint, which gets all jobs. Raises `ConfigError` if this process has no key for it."""
+        gates = self.app.limiter.gates
+        return Route(
+            EndpointClient(gates, GeminiAccount(gates.settings), Health(gates.store.monotonic)), self.source.model
+        )
 
     def provider(self, job: JobEntry) -> BatchJobs:
         return BatchJobs(self.app.settings.gemini, job.api_version)
 
     def release(self, hold_ids: list[str]) -> None:
         limiter = self.app.limiter
-        for start in range(0, len(hold_ids), CHUNK_ROWS):
-            limiter.store.chain(*map(limiter.ledger.release_step, hold_ids[start : start + CHUNK_ROWS]))
+        limiter.store.run_each([limiter.ledger.release_step(hold_id) for hold_id in hold_ids])
 
     def take_out(self, job: JobEntry, rows: list[JobRow], *, in_doubt: bool = False, lost_usd: float = 0.0) -> None:
         """For rows whose holds have ended. Those without an answer are free to go again."""
@@ -131,10 +133,10 @@ class Drafter:
                 raise InvalidRequest("the row needs a call of its own")
             if (reserve := shop.ceiling.admit_to_job(row) if shop.ceiling else Reserve()) is None:
                 raise _NoMoney
-            hold, tokens = hold_line(shop.site, job.hold_id(place), request, shop.source.common)
+            hold, tokens = hold_line(shop.route, job.hold_id(place), request, shop.source.common)
         except BudgetExceeded:
             raise _NoMoney from None
-        except (InvalidRequest, CountLater):
+        except InvalidRequest:
             # A worker will answer it, or say what is wrong with it.
             shop.worklist.mark(row.key, add=NO_BATCH)
             return None

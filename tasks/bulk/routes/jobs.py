@@ -122,7 +122,7 @@ class BatchRoute:
             self._close(f"There will be no batch jobs: {why}.")
         if self.is_open or self._lives:
             try:
-                _ = self._shop.site
+                _ = self._shop.route
             except ConfigError as error:
                 if self._lives:
                     raise BulkError(f"an earlier run's batch jobs cannot be collected: {error}") from None

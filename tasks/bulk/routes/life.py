@@ -16,8 +16,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import IO, Any, Literal, TypeVar, cast
 
-from tokenpace.gemini.batch_jobs import BatchJobs, JobCallFailed, JobStatus
 from tokenpace.gemini.batch_lines import LineForm, response_line, settle_line, settle_lost_line
+from tokenpace.gemini.sdk.batch_jobs import BatchJobs, JobCallFailed, JobStatus
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks.bulk.routes.book import JobEntry, JobRow
 from tokenpace.tasks.bulk.routes.calls import NO_BATCH, mark_rows

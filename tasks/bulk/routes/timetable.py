@@ -6,11 +6,11 @@ from bisect import bisect_right
 from collections import deque
 from dataclasses import replace
 
-from tokenpace.gemini.sizing import request_features
-from tokenpace.limiter.clock import ticks_us
+from tokenpace.gemini.protocols.sizing import request_features
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.estimators import Features
 from tokenpace.limiter.pacer import PacerControl, PacerView
+from tokenpace.limiter.store.clock import ticks_us
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.forecasting.forecast import durations_s, limits_of
 from tokenpace.tasks.bulk.routes.margins import CAUTION, Margins

@@ -7,10 +7,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from tokenpace.gemini.decision import lost_cost, lost_in
+from tokenpace.calls.charges import lost_cost, lost_in
 from tokenpace.tasks.broker import Flow
-from tokenpace.tasks.broker.backend import stored_error
-from tokenpace.tasks.broker.results import Meta
+from tokenpace.tasks.broker.results import Meta, stored_error
 from tokenpace.tasks.bulk.embeddings import vector_fields
 from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.output import Output

@@ -6,7 +6,7 @@ A task is one request, so it has been paid for either wholly or not at all.
 import itertools
 from collections.abc import Iterator
 
-from tokenpace.gemini.embed_limits import MOST_INPUTS, high_guess, request_end
+from tokenpace.gemini.protocols.embed_limits import MOST_INPUTS, high_guess, request_end
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.tasks.bulk.embeddings import as_input, longest_input
 from tokenpace.tasks.bulk.journal import SEAT_MARK, Journal, Note

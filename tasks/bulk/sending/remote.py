@@ -4,12 +4,11 @@ from collections.abc import Collection
 
 from tokenpace.limiter.pacer import PacerControl, PacerView
 from tokenpace.tasks.application import App
-from tokenpace.tasks.arguments import InferArguments
+from tokenpace.tasks.arguments import EMBED_NAME, TASK_NAME, InferArguments
 from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.memory import BULK_WAITS, redis_full, redis_memory
 from tokenpace.tasks.broker.results import Meta
 from tokenpace.tasks.bulk.rows import Row
-from tokenpace.tasks.task import EMBED_NAME, TASK_NAME
 
 _KEYWORDS = ("model", "customer", "member", "tags", "entitlement", "lane", "fallback")
 

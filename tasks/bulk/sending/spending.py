@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from tokenpace.calls.bounds import COLD_OUTPUT, largest_input, shown_input
 from tokenpace.config import Settings
 from tokenpace.gemini.batch import as_batch_line
-from tokenpace.gemini.request import WireRequest
-from tokenpace.gemini.sizing import COLD_OUTPUT, largest_call, largest_input, request_features, shown_input
+from tokenpace.gemini.protocols.request import WireRequest
+from tokenpace.gemini.protocols.sizing import largest_call, request_features
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pricing import STANDARD, Terms
@@ -42,7 +43,7 @@ class RowSize(NamedTuple):
 def wire_request(settings: Settings, model: str, row: Row) -> WireRequest:
     """Raises `InvalidRequest`."""
     # The SDK is slow to load, and a run with no maximum cost has no use for it.
-    from tokenpace.gemini.sdk import embedding_to_wire, to_wire
+    from tokenpace.gemini.sdk.convert import embedding_to_wire, to_wire
 
     if row.embeds:
         return embedding_to_wire(settings.gemini, model, [as_input(row.contents)], row.config)
@@ -59,11 +60,13 @@ def size_row(limiter: Limiter, model: str, row: Row, *, in_job: bool = False) ->
     request = as_batch_line(request) if in_job else request
     features = request_features(request, None)
     estimate = limiter.inputs.estimate(model, features)
-    largest_usd, most_input = 0.0, largest_input(request, features, estimate)
+    largest_usd, most_input = 0.0, largest_input(model, features, estimate)
     # Any of the model's routes may answer, and the dearest bounds the cost.
     for name in (model, *limiter.settings.models[model].fallback):
         for label in limiter.settings.endpoints_of(name):
-            largest, tariff = largest_call(limiter.pricer_at(label), replace(request, model=name), most_input, features)
+            largest, tariff = largest_call(
+                limiter.gates_at(label).pricer, replace(request, model=name), most_input, features
+            )
             largest_usd = max(largest_usd, tariff.cost_nano(largest) / 1e9 if tariff else 0.0)
     return RowSize(
         estimate.tokens,

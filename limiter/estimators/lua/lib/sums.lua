@@ -4,8 +4,8 @@
 --                            wild (how many lately) and restarted
 -- Each server has its own of these and of the other input keys (see apart.lua).
 -- Uses: apart
-local function input_prefix(server, is_writing)
-  return prefix_for('server', server, is_writing) .. 'input:'
+local function input_prefix(server)
+  return prefix_for(server) .. 'input:'
 end
 
 local function sums_key(prefix, model, key)

@@ -15,8 +15,8 @@ local OWN_AFTER_CALLS = 5
 local HOLDS
 
 -- Every operation begins with this.
-local function open_windows(server, is_writing)
-  HOLDS = prefix_for('server', server, is_writing) .. 'hold-estimate:'
+local function open_windows(server)
+  HOLDS = prefix_for(server) .. 'hold-estimate:'
 end
 
 -- The scope, segment and basis of a call, under the ledger's account. The basis may be nil.

@@ -10,8 +10,8 @@ local FILE_ABANDONED_US = 60e6
 -- By key, so that a script decodes each state once.
 local pacer_states = {}
 
-local function pacer_load(quota, is_writing)
-  local model, prefix = quota[1], prefix_for('endpoint', quota[2], is_writing)
+local function pacer_load(quota)
+  local model, prefix = quota[1], prefix_for(quota[2])
   local key = prefix .. 'pacer:' .. model
   if not pacer_states[key] then
     local packed = redis.call('GET', key)

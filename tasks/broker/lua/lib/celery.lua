@@ -1,5 +1,5 @@
 -- Reading Celery's JSON without decoding it, since a message or a result can be megabytes long.
--- tests/broker/test_contracts.py checks that Celery still writes it so.
+-- tests/celery/test_contracts.py checks that Celery still writes it so.
 
 local FINAL_STATES = {SUCCESS = true, FAILURE = true, REVOKED = true}
 

@@ -14,15 +14,15 @@
 --       queue-depth                        hash: group -> messages
 --       queue-out:<lease>                  the message behind a lease, which is "<delivery tag> <flow>"
 --       queue-leases, queue-delayed        sorted sets of leases, by the time at which each goes back to its flow
---       queue-bell[:<worker>]              idle workers block on these lists, so a push wakes any worker, or one
+--       queue-bell                         idle workers block on this list, so a push wakes one of them
 
 local DIED, LARGE, MOST_DEATHS = '\1', '\2', 4
 local ASLEEP, NEW = 1e15, -2 ^ 52
 -- Suspects have been in two workers that died, and go a few at a time. After three, each has a worker to itself.
 local CLASSES = {ordinary = '', large = '\nlarge', suspect = '\nsuspect', alone = '\nalone'}
 
-local function queue_wake(worker)
-  local key = P .. (worker and 'queue-bell:' .. worker or 'queue-bell')
+local function queue_wake()
+  local key = P .. 'queue-bell'
   if redis.call('LLEN', key) == 0 then
     redis.call('LPUSH', key, 1)
     redis.call('PEXPIRE', key, 5000)

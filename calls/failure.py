@@ -1,0 +1,49 @@
+"""Why a request got no answer, in terms that do not depend on the provider."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from tokenpace.limiter.errors import InvalidRequest, ProviderError
+from tokenpace.limiter.pacer import Pushback
+
+_PROBE_S = 2.0
+
+
+class ErrorReply(NamedTuple):
+    """The provider's own error. Its body may quote the request, so it must be redacted before it is shown."""
+
+    status: int
+    headers: Mapping[str, str]
+    body: Any
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+    # "wait": try again, with no attempt used. "retry": use an attempt. "fail" and "invalid": raise.
+    then: Literal["wait", "retry", "fail", "invalid"]
+    # "unsent": neither quota nor money was used. "free": perhaps quota. "unknown": perhaps both.
+    cost: Literal["unsent", "free", "unknown"]
+    status: int | None = None
+    pushback: Pushback | None = None
+    reply: ErrorReply | None = None
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether another try could go better."""
+        return self.then in ("wait", "retry")
+
+    def error(self, attempts: int, **more: Any) -> InvalidRequest | ProviderError:
+        """The error of a call that fails for good."""
+        error = InvalidRequest if self.then == "invalid" else ProviderError
+        return error(self.message, kind=self.kind, status=self.status, attempts=attempts, **more)
+
+
+def pause(kind: str, message: str, status: int | None = None, gap_s: float = _PROBE_S) -> Failure:
+    """A fault that every call would meet. The model is paused until a probe succeeds."""
+    return Failure(kind, message, "wait", "unsent", status, Pushback("probe", kind, message, status, gap_s))
+
+
+def unknown(kind: str, message: str, status: int | None = None) -> Failure:
+    """A request that left and got no answer, so the provider may have billed it."""
+    return Failure(kind, message, "retry", "unknown", status, Pushback("overload", kind, message, status, counted=True))

@@ -1,0 +1,165 @@
+"""What the engine needs of a wire format. An implementation does no I/O, so it can be tested on recordings alone."""
+
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tokenpace.calls.failure import Failure
+from tokenpace.config import TokenpaceError
+from tokenpace.limiter.estimators import Features
+from tokenpace.limiter.pricing import Terms
+from tokenpace.limiter.usage import Usage
+
+if TYPE_CHECKING:
+    from tokenpace.calls.routing.routes import Route
+
+Json = dict[str, Any]
+
+
+class CallKind(NamedTuple):
+    """What sets a call apart from ordinary ones, in ways that the provider can refuse while it serves the rest."""
+
+    # Such as "google_search, flex". None for an ordinary call.
+    name: str | None = None
+    has_tools: bool = False
+    has_own_key: bool = False
+
+
+class Measure(NamedTuple):
+    """What the ledger and the pacer need to know of one request."""
+
+    model: str
+    features: Features
+    terms: Terms
+    # The request's own limit on its output, if it has one, and the most that it can yield in any case.
+    output_max: int | None
+    output_largest: int
+    kind: CallKind = CallKind()
+    is_embedding: bool = False
+    # A tool that runs at the provider can add input that nobody can count beforehand.
+    adds_own_input: bool = False
+    # Why the provider cannot count the input beforehand, if it cannot.
+    uncountable: str | None = None
+    # The size of the input, if an earlier reply has shown it, and whether that is the provider's own figure.
+    known_input: tuple[int, bool] | None = None
+    # How many requests the provider's quota counts for it.
+    requests: int = 1
+    # The part of the call's input that it carries, as a numerator and a denominator.
+    part: tuple[int, int] = (1, 1)
+
+
+class HttpRequest(NamedTuple):
+    """A POST to one of a model's methods. The endpoint's account adds the address and the credentials."""
+
+    model: str
+    method: str
+    api_version: str | None
+    headers: Mapping[str, str]
+    # The body can be read more than once, as a redirect needs.
+    body: Iterable[bytes]
+    length: int
+
+
+class Chunk(NamedTuple):
+    """One event of a stream: the text that it adds to the answer, and the event as it came."""
+
+    text: str
+    raw: str | None
+
+
+class ReportedUsage(NamedTuple):
+    """What a reply says that its request used."""
+
+    # What the quota counts, and how much of that input is not billed.
+    counted: Usage
+    unbilled_input: int
+    is_estimate: bool
+    terms: Terms
+    media: Mapping[str, int]
+    # The provider's count of the request alone, if it gave one.
+    prompt_tokens: int | None
+
+
+class Reader(typing.Protocol):
+    """Reads the reply to one request. A reply has been paid for, so nothing in it may make a reader raise."""
+
+    headers: Mapping[str, str]
+    # The stream has reported an error, so the rest of it need not be read.
+    has_failed: bool
+
+    @property
+    def has_output(self) -> bool: ...
+
+    @property
+    def has_counts(self) -> bool: ...
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether `end` and `Protocol.advance` may take so long that they belong in a thread."""
+
+    def start(self, status: int, headers: Mapping[str, str]) -> None: ...
+
+    def feed(self, data: bytes) -> list[Chunk]:
+        """Take in part of the body. Empty data marks its end."""
+
+    def end(self, cut: Failure | None) -> Failure | None:
+        """Say why there is no answer, if there is none. `cut` is why the body did not reach its end."""
+
+    def usage(self, estimated_input: int) -> ReportedUsage: ...
+
+    def signatures(self) -> list[str]:
+        """Digests of whatever in the answer is valid only at the account that gave it."""
+
+
+class Advance(NamedTuple):
+    """A call after one more answered request. It has a `result`, or else the `progress` from which it goes on."""
+
+    result: Json | None = None
+    progress: Json | None = None
+    # Output that is too large for the call's state, such as vectors. The sink keeps it.
+    output: Any = None
+
+
+class Protocol(typing.Protocol):
+    """One call in one wire format. A `request` is whatever `next_request` gave, and only the protocol looks inside."""
+
+    # Whether its requests may take so long to build, measure and encode that this belongs in a thread.
+    is_heavy: bool
+    # Whether it cuts its input into requests that fit the quota, and so needs the route's `outlook`.
+    slices_input: bool
+    is_streamed: bool
+
+    def completed(self, route: "Route", progress: Json | None) -> Json | None:
+        """The result, if there is nothing left to request."""
+
+    def next_request(self, route: "Route", progress: Json | None) -> Any:
+        """Raises `InvalidRequest` if the route cannot take the call."""
+
+    def on_flex(self, route: "Route", request: Any) -> Any | None:
+        """The same request on the half-price tier, or None if the route has none for it."""
+
+    def count_request(self, route: "Route", request: Any) -> Any:
+        """A request whose reply has this one's size as its `prompt_tokens`."""
+
+    def measure(self, route: "Route", request: Any, progress: Json | None, language: str | None) -> Measure: ...
+
+    def encode(self, route: "Route", request: Any) -> HttpRequest: ...
+
+    def reader(self, route: "Route", request: Any) -> Reader: ...
+
+    def advance(self, route: "Route", request: Any, reader: Any, progress: Json | None, charges: Json) -> Advance:
+        """Add an answered request, and the result's fields on what it cost, to the call."""
+
+    def give_up(
+        self, route: "Route", request: Any, progress: Json | None, error: TokenpaceError
+    ) -> Json | TokenpaceError:
+        """What the caller gets when this request fails for good: a result made of what was paid for, or an error."""
+
+    def valid_routes(self, request: Any, routes: Sequence["Route"]) -> Sequence["Route"]:
+        """The routes on which the files and caches that the request names exist."""
+
+    def names_resources(self, request: Any) -> bool:
+        """Whether something other than its model could be what the provider does not find."""
+
+    def signatures(self, request: Any) -> list[str]:
+        """As `Reader.signatures`, for what the request hands back."""

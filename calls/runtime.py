@@ -1,0 +1,39 @@
+"""What the calls in one process share: the clock, the gates, and the routes to each model."""
+
+from collections.abc import Callable, Mapping
+
+from tokenpace.calls.health import Health, ProcessHealth
+from tokenpace.calls.http import Account
+from tokenpace.calls.routing.routes import EndpointClient, Route, Router
+from tokenpace.config import Settings
+from tokenpace.limiter.admission import Gates
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.failures import Failures
+from tokenpace.limiter.pacer.quota import check_model
+
+
+class Runtime:
+    """It holds no thread or socket of its own, so it needs no closing."""
+
+    def __init__(self, settings: Settings, gates_at: Callable[[str], Gates], accounts: Mapping[str, Account]) -> None:
+        """`accounts` has the endpoints that this process may call, by their labels."""
+        self.settings, self.gates = settings, gates_at(settings.label)
+        self.store, self.now = self.gates.store, self.gates.store.monotonic
+        self.failures = Failures(self.store)
+        clients = {label: EndpointClient(gates_at(label), accounts[label], Health(self.now)) for label in accounts}
+        self.health = ProcessHealth([client.health for client in clients.values()])
+        routes = {
+            model: [Route(clients[label], model) for label in settings.endpoints_of(model) if label in clients]
+            for model in settings.models
+        }
+        self._routers = {
+            model: Router(routes[model], [route for other in table.fallback for route in routes[other]])
+            for model, table in settings.models.items()
+            if routes[model]
+        }
+
+    def router(self, model: str) -> Router:
+        if (router := self._routers.get(model)) is None:
+            name, backend = check_model(self.settings, model), self.settings.gemini.backend
+            raise InvalidRequest(f"model {name!r} is at no endpoint with the client's backend, {backend}; use infer")
+        return router

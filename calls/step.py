@@ -1,0 +1,292 @@
+"""The life of a call. `step` makes one try at one request: size, admit, send, finish. `run` repeats it."""
+
+import asyncio
+import logging
+import math
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from tokenpace.calls import charges
+from tokenpace.calls.admission import Admitted, Admitter
+from tokenpace.calls.call import Again, Call, Done, Failed, Result, State
+from tokenpace.calls.failure import Failure, unknown
+from tokenpace.calls.http import Exchange, Timeouts
+from tokenpace.calls.journal import Claim, Journal, Orphan, Sink
+from tokenpace.calls.protocol import Advance
+from tokenpace.calls.retries import Circumstances, RetryDecision, decide, next_after
+from tokenpace.calls.routing.policy import Routing
+from tokenpace.calls.runtime import Runtime
+from tokenpace.limiter.admission import Admission, CountedInput, Gates, Outcome
+from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable, overloaded
+from tokenpace.limiter.pacer import EarlierRefusal, PacerView
+from tokenpace.limiter.store import aretry_while_away
+from tokenpace.limiter.store.background import offload, see_through, spawn
+from tokenpace.limiter.store.scripts import Step
+from tokenpace.limiter.usage import Usage
+
+logger = logging.getLogger(__name__)
+
+_RECORD_TRIES = 4
+# A call that waits in place asks again this often, and is kept from its error for this long by noting its failure.
+_ASK_AGAIN_S, _NOTE_S = 1.0, 0.25
+
+
+async def run(call: Call, journal: Journal, sink: Sink, runtime: Runtime) -> Result:
+    """Take steps until the call ends, or until it has a wait that its journal leaves to a queue."""
+    try:
+        result = await _steps(call, journal, sink, runtime)
+    except asyncio.CancelledError:
+        await sink.abandon()
+        raise
+    if isinstance(result, Failed):
+        await sink.abandon()
+        if not journal.requeues:
+            await asyncio.wait([spawn(_note_failure(call, result, runtime))], timeout=_NOTE_S)
+    return result
+
+
+async def _steps(call: Call, journal: Journal, sink: Sink, runtime: Runtime) -> Result:
+    state, failure = State(), None
+    while isinstance(result := await step(call, state, journal, sink, runtime), Again):
+        state, failure = result.state, result.failure or failure
+        if result.reason == "next":
+            continue
+        if journal.requeues:
+            return result
+        # With no other process to take the call, even one that is not at fault must not try again at once.
+        delay_s = min(result.delay_s or _ASK_AGAIN_S, result.within_s)
+        left_s = call.must_start_by(state) - runtime.now()
+        await asyncio.sleep(min(delay_s, left_s))
+        if left_s <= delay_s:
+            reason = "refused" if result.reason == "kind" else result.reason
+            return Failed(overloaded(call.model, reason, result.retry_after_s), failure)
+    return result._replace(failure=result.failure or failure) if isinstance(result, Failed) else result
+
+
+async def step(call: Call, state: State, journal: Journal, sink: Sink, runtime: Runtime) -> Result:
+    """Make one try. It raises `RedisUnavailable` only if nothing was sent, and leaves no hold open however it ends."""
+    claim = await journal.claim(hold_id := secrets.token_hex(16), state)
+    if claim.orphan is not None:
+        return await _take_over(call, claim, claim.orphan, journal, sink, runtime)
+    if claim.result is not None:
+        return claim.result
+    admitted: Admitted | Result | None = None
+    try:
+        state = claim.state._replace(progress=await sink.resume(claim.state.progress))
+        admitter = Admitter(call, state, journal, sink, runtime, call.must_start_by(claim.state))
+        admitted = await admitter.admit(hold_id)
+    finally:
+        if not isinstance(admitted, Admitted):
+            await journal.release(hold_id)
+    return (
+        await _Try(call, state, journal, sink, runtime, admitted).run() if isinstance(admitted, Admitted) else admitted
+    )
+
+
+class _Try:
+    """One admitted request: sending it, and recording what came of it."""
+
+    def __init__(
+        self, call: Call, state: State, journal: Journal, sink: Sink, runtime: Runtime, admitted: Admitted
+    ) -> None:
+        self._call, self._state, self._journal, self._sink, self._runtime = call, state, journal, sink, runtime
+        self._admission, self._routing, self._sizer, self._size, self._admitted_at = admitted
+        self._route, self._request, self._measure, self._is_flex = self._routing.choice
+        self._exchange = Exchange(call.protocol.reader(self._route, self._request), runtime.now)
+        # Only an ordinary call's first try can show that this process is at fault.
+        is_ordinary = state == State(progress=state.progress) and self._measure.kind.name is None
+        self._number = self._route.client.health.number() if is_ordinary else None
+
+    async def run(self) -> Result:
+        gates, hold_id = self._route.gates, self._admission.id
+        try:
+            await self._send()
+            if (failure := self._exchange.failure) is None:
+                outcome, result, steps = await self._answered()
+            else:
+                outcome, result, steps = await self._failed(failure)
+        except (Exception, asyncio.CancelledError):
+            await _record(gates, self._admission, self._unjudged_charge(), [], waits=False)
+            raise
+        steps = [*self._journal.save_steps(hold_id, result), *steps]
+        await _record(gates, self._admission, outcome, steps, waits=self._journal.waits_for_redis)
+        return result
+
+    async def _send(self) -> None:
+        call, route = self._call, self._route
+        self._journal.report("calling", self._size.tokens)
+        timeouts = Timeouts(route.settings.call_timeout, call.timeout_s or math.inf, self._routing.sending())
+        request = await offload(lambda: call.protocol.encode(route, self._request), when=call.protocol.is_heavy)
+        await self._exchange.run(route.client.account, request, timeouts, self._sink)
+
+    async def _answered(self) -> tuple[Outcome, Result, list[Step[Any]]]:
+        call, state, measure, size, reader = self._call, self._state, self._measure, self._size, self._exchange.reader
+        self._route.client.health.answered(self._exchange.began_at)
+        reported = reader.usage(size.tokens)
+        teaches_input = not size.counted and measure.known_input is None
+        outcome = charges.reported_charge(self._route.gates.pricer, measure.model, reported, call.task_id)._replace(
+            late_s=self._late_s,
+            earlier_refusal=state.first_refusal and EarlierRefusal(*state.first_refusal),
+            context=None if reported.is_estimate else charges.hold_context(measure, size, call.options),
+            counted_input=CountedInput(measure.model, measure.features, reported.prompt_tokens, size.estimated)
+            if reported.prompt_tokens and teaches_input
+            else None,
+        )
+        assert self._admission.hold is not None
+        fields = charges.charge_fields(outcome, reported, size.estimated, self._admission.hold.amount) | {
+            "waited_s": round(self._admission.waited_s, 3),
+            "attempts": state.attempts + state.losses + 1,
+            **charges.lost_cost(state.lost_nano),
+        }
+        advance: Advance = await offload(
+            lambda: call.protocol.advance(self._route, self._request, reader, state.progress, fields),
+            when=reader.is_heavy,
+        )
+        result = Again(State(progress=advance.progress), "next") if advance.result is None else Done(advance.result)
+        return outcome, result, [*self._sink.save_steps(result, advance), *self._routing.answered(reader)]
+
+    async def _failed(self, failure: Failure) -> tuple[Outcome, Result, list[Step[Any]]]:
+        call, state, route = self._call, self._state, self._route
+        if failure.status == 429 and state.waits:
+            failure = await self._sizer.too_large(self._size) or failure
+        try:
+            needs_view = failure.pushback is not None or failure.cost == "unknown"
+            view = await _view(self._routing, waits=self._journal.waits_for_redis) if needs_view else None
+        except RedisUnavailable:
+            # No other try could be admitted, so this failure is the last word.
+            return self._unjudged_charge(), Failed(failure.error(state.attempts + 1), failure), []
+        decision = decide(failure, state, self._circumstances(failure, view))
+        level = logging.INFO if decision.failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
+        logger.log(level, "Task %s on %s: %s: %s", call.task_id, route.model, *decision.failure[:2])
+        outcome = self._failed_charge(decision, view)
+        decision, steps = self._routing.failed(failure, decision)
+        result = await _next(call, decision.having_cost(state, outcome.cost_nano), self._routing, self._runtime)
+        return outcome, result, [*self._sink.save_steps(result, None), *steps]
+
+    def _circumstances(self, failure: Failure, view: PacerView | None) -> Circumstances:
+        reader, settings, kind = self._exchange.reader, self._route.settings, self._measure.kind
+        known = Circumstances(
+            settings.max_attempts,
+            # A call on the flex tier has another tier to turn to, so it never fails for being refused.
+            math.inf if self._is_flex else settings.give_up_after,
+            kind,
+            quota=self._route.quota,
+            has_output=reader.has_output,
+            has_counts=reader.has_counts,
+            is_streamed=self._call.protocol.is_streamed,
+            reader_left=self._sink.reader_left,
+        )
+        if view is None or failure.pushback is None:
+            return known
+        known = known.beside(view)
+        # A caller who limits the tries wants each of them counted, whatever is to blame.
+        is_limited = self._call.retry_limit.tries < math.inf
+        if is_limited or known.reader_left or (kind.has_own_key and failure.kind != "unreachable"):
+            return known
+        health = self._route.client.health
+        return known._replace(is_process_to_blame=health.is_to_blame(failure, self._number, known.answered_within_s))
+
+    def _failed_charge(self, decision: RetryDecision, view: PacerView | None) -> Outcome:
+        if decision.charge == "arrived":
+            return self._reported_charge()
+        outcome = Outcome(was_sent=decision.failure.cost != "unsent")
+        if decision.charge == "estimate":
+            outcome = self._estimated_charge(_likely_output(self._state, view))
+        return outcome._replace(pushback=decision.failure.pushback, late_s=self._late_s)
+
+    def _unjudged_charge(self) -> Outcome:
+        """The charge for a try that is stopped before it is judged. One that had left costs its input at least."""
+        exchange, failure = self._exchange, self._exchange.failure
+        if exchange.reader.has_output or exchange.reader.has_counts:
+            return self._reported_charge()
+        if failure is not None and failure.cost != "unknown":
+            return Outcome(was_sent=failure.cost != "unsent")
+        return Outcome(was_sent=False) if exchange.sent_at is None else self._estimated_charge(0)
+
+    def _reported_charge(self) -> Outcome:
+        reported, pricer = self._exchange.reader.usage(self._size.tokens), self._route.gates.pricer
+        outcome = charges.reported_charge(pricer, self._measure.model, reported, self._call.task_id)
+        return outcome._replace(late_s=self._late_s)
+
+    def _estimated_charge(self, output_tokens: float) -> Outcome:
+        pricer = self._route.gates.pricer
+        return charges.estimated_charge(pricer, self._measure, self._size.tokens, output_tokens, self._call.task_id)
+
+    @property
+    def _late_s(self) -> float:
+        """How long after its slot the request left."""
+        return (self._exchange.sent_at or self._exchange.began_at) - self._admitted_at
+
+
+async def _take_over(
+    call: Call, claim: Claim, orphan: Orphan, journal: Journal, sink: Sink, runtime: Runtime
+) -> Result:
+    """End the try of a worker that died. If its request had left, it is charged as unknown."""
+    state, sent, steps = claim.state, orphan.sent_tokens, list[Step[Any]]()
+    result: Result = claim.result or Again(state, "next")
+    outcome = Outcome(None if sent is None else Usage(sent), is_estimate=True, task_id=call.task_id)
+    # A request that can no longer be built is charged its input alone, and fails in its next step.
+    with suppress(InvalidRequest):
+        if sent is not None and claim.result is None:
+            resumed = state._replace(progress=await sink.resume(state.progress))
+            routing = Routing(call, resumed, runtime, math.inf)
+            route, _, measure, _ = await routing.choose()
+            routing.leave_queue()
+            output = _likely_output(state, await _view(routing, waits=True))
+            outcome = charges.estimated_charge(route.gates.pricer, measure, sent, output, call.task_id)
+            failure = unknown("worker_lost", "the worker died during the call")
+            # A reader who has part of an answer would get a different one from another try.
+            retry_in_s = None if await sink.has_text() else 0.0
+            decision = RetryDecision(failure, "estimate", state._replace(losses=state.losses + 1), retry_in_s)
+            decision = decision.having_cost(state, outcome.cost_nano)
+            is_final = retry_in_s is None
+            result = await _next(call, decision, routing, runtime) if is_final else Again(decision.state, "next")
+            steps += sink.save_steps(result, None)
+    steps += journal.save_steps(orphan.hold_id, result)
+    await _record(runtime.gates, Admission(orphan.hold_id, None), outcome, steps, waits=True)
+    return result
+
+
+async def _next(call: Call, decision: RetryDecision, routing: Routing, runtime: Runtime) -> Result:
+    result = next_after(decision, call, runtime.now())
+    return await routing.give_up(result) if isinstance(result, Failed) else result
+
+
+async def _view(routing: Routing, *, waits: bool) -> PacerView:
+    """What the other calls of the chosen route's quota have lately met."""
+    return await aretry_while_away(routing.choice.route.view, gives_up=lambda: not waits)
+
+
+def _likely_output(state: State, view: PacerView | None) -> float:
+    """Only a request's first try is taken to have generated anything, so that a run of timeouts costs little."""
+    return 0 if state.attempts or state.losses or view is None else view.mean_output or 0
+
+
+async def _record(
+    gates: Gates, admission: Admission, outcome: Outcome, steps: Sequence[Step[Any]], *, waits: bool
+) -> None:
+    """Finish the try in Redis, even if the call is cancelled meanwhile. Without `waits`, an outage delays nobody."""
+
+    async def record(waits: bool) -> None:
+        for tries_left in reversed(range(_RECORD_TRIES)):
+            try:
+                await aretry_while_away(lambda: gates.afinish(admission, outcome, steps), gives_up=lambda: not waits)
+            except RedisUnavailable:
+                spawn(record(waits=True), is_owed=True)
+            except Exception:
+                # Another error, such as a damaged key, must not cost the caller a paid answer.
+                if tries_left:
+                    await asyncio.sleep(0.25)
+                    continue
+                logger.exception("Task %s: could not record %s for %s", outcome.task_id, outcome.used, admission.hold)
+            return
+
+    await see_through(record(waits))
+
+
+async def _note_failure(call: Call, failed: Failed, runtime: Runtime) -> None:
+    note = runtime.failures.note_step(failed.error, call.model, call.options.customer, began_at=call.began_at)
+    with suppress(RedisUnavailable):
+        await runtime.store.arun(note)

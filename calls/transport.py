@@ -1,0 +1,142 @@
+"""HTTP clients for an SDK, which hand each request that spends money to the engine in place of sending it."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import httpx2
+
+from tokenpace.calls.call import Call, Done, Failed, Result
+from tokenpace.calls.journal import Journal, Sink
+from tokenpace.calls.protocol import Chunk, Reader
+from tokenpace.calls.runtime import Runtime
+from tokenpace.calls.step import run
+from tokenpace.calls.streams import closed_with_stream
+from tokenpace.limiter.store.background import Job, Mailbox
+
+# These describe the body as it travelled, and it is handed on decoded.
+_FRAMING_HEADERS = {"content-encoding", "content-length", "transfer-encoding"}
+
+
+class GatedRequest(NamedTuple):
+    """A call whose result has the reply's `body` and `headers`."""
+
+    call: Call
+    runtime: Runtime
+    # Gives the exception that the SDK's user is to see.
+    error: Callable[[Failed], Exception]
+
+
+# Gives the call that a request stands for, or None if it is free to pass. It raises to refuse the request.
+Gate = Callable[[httpx2.Request], GatedRequest | None]
+
+
+class GatedClient(httpx2.Client):
+    def __init__(self, gate: Gate, **options: Any) -> None:
+        super().__init__(**options)
+        self._gate = gate
+
+    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if (gated := self._gate(request)) is None:
+            return super().send(request, **options)
+        if not gated.call.protocol.is_streamed:
+            return _whole_response(request, gated, _start(gated, Sink()).result())
+        stream = _RelayedStream(gated)
+        stream.wait()
+        return closed_with_stream(stream.response(request))
+
+
+class AsyncGatedClient(httpx2.AsyncClient):
+    def __init__(self, gate: Gate, **options: Any) -> None:
+        super().__init__(**options)
+        self._gate = gate
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if (gated := self._gate(request)) is None:
+            return await super().send(request, **options)
+        if not gated.call.protocol.is_streamed:
+            return _whole_response(request, gated, await _start(gated, Sink()).aresult())
+        stream = _RelayedStream(gated)
+        await stream.await_more()
+        return closed_with_stream(stream.response(request))
+
+
+def _start(gated: GatedRequest, sink: Sink) -> Job[Result]:
+    return Job(run(gated.call, Journal(waits_for_redis=False), sink, gated.runtime))
+
+
+def _done(gated: GatedRequest, result: Result) -> Done:
+    if isinstance(result, Failed):
+        raise gated.error(result)
+    assert isinstance(result, Done)
+    return result
+
+
+def _whole_response(request: httpx2.Request, gated: GatedRequest, result: Result) -> httpx2.Response:
+    reply = _done(gated, result).result
+    return httpx2.Response(200, headers=_handed_on(reply["headers"]), text=reply["body"], request=request)
+
+
+def _handed_on(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    kept = [(name, value) for name, value in headers.items() if name.lower() not in _FRAMING_HEADERS]
+    return [(name.encode(), value.encode(errors="surrogateescape")) for name, value in kept]
+
+
+class _RelayedStream(Sink, httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """A stream's events on their way from the background loop to the SDK. Closing it stops the call."""
+
+    def __init__(self, gated: GatedRequest) -> None:
+        self._gated, self._events = gated, Mailbox[bytes]()
+        self._headers: Mapping[str, str] = {}
+        self._job = _start(gated, self)
+        self._job.future.add_done_callback(lambda _: self._events.close())
+
+    async def write(self, chunks: Sequence[Chunk], reader: Reader) -> None:
+        self._headers = reader.headers
+        for raw in filter(None, (chunk.raw for chunk in chunks)):
+            self._events.put("".join(f"data: {line}\n" for line in raw.split("\n")).encode() + b"\n")
+
+    def response(self, request: httpx2.Request) -> httpx2.Response:
+        """Raises the error of a call that failed before its first event."""
+        if not self._events.items:
+            self._check_end()
+        return httpx2.Response(200, headers=_handed_on(self._headers), stream=self, request=request)
+
+    def wait(self) -> None:
+        """Wait for an event, or for the end of the call."""
+        self._job.check_process()
+        try:
+            self._events.wait()
+        except BaseException:
+            self.close()
+            raise
+
+    async def await_more(self) -> None:
+        self._job.check_process()
+        try:
+            await self._events.await_more()
+        except BaseException:
+            await self.aclose()
+            raise
+
+    def __iter__(self) -> Iterator[bytes]:
+        self.wait()
+        while self._events.items:
+            yield self._events.items.popleft()
+            self.wait()
+        self._check_end()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        await self.await_more()
+        while self._events.items:
+            yield self._events.items.popleft()
+            await self.await_more()
+        self._check_end()
+
+    def close(self) -> None:
+        self._job.stop()
+
+    async def aclose(self) -> None:
+        await self._job.astop()
+
+    def _check_end(self) -> None:
+        _done(self._gated, self._job.future.result())

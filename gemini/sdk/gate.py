@@ -1,0 +1,151 @@
+"""What the gated client does with each of the SDK's requests: make a call of it, let it pass, or refuse it."""
+
+import functools
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx2
+from google.genai import types
+
+from tokenpace.calls.call import Call, Failed, RetryLimit
+from tokenpace.calls.runtime import Runtime
+from tokenpace.calls.scopes import Keywords, options_in_scope
+from tokenpace.calls.transport import GatedRequest
+from tokenpace.config import Settings, TokenpaceError
+from tokenpace.config.models import is_embedding_model
+from tokenpace.gemini.protocols.relay import Relay
+from tokenpace.gemini.protocols.request import GENERATE, read
+from tokenpace.gemini.sdk.account import Credentials, api_keys, make_runtime, mtls_url, tls_for
+from tokenpace.gemini.sdk.convert import checked_http_options
+from tokenpace.gemini.sdk.errors import sdk_error
+from tokenpace.limiter import Limiter
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.pacer.quota import check_model
+from tokenpace.limiter.pricing import bare_name
+
+_STREAM = "streamGenerateContent"
+_GATED = {GENERATE, _STREAM, "embedContent", "batchEmbedContents"}
+# These run no model. Any other POST may, so one that a later SDK adds is refused until it is known.
+_FREE_POST = re.compile(
+    r"(:(countTokens|computeTokens|cancel|fetchPredictOperation)"
+    r"|/(files|files:register|cachedContents|fileSearchStores|cancel))/?$"
+)
+# The caller's own HTTP options for the method of the SDK that is running. A request does not show them all.
+_OWN_OPTIONS: ContextVar[types.HttpOptions | None] = ContextVar("tokenpace_http_options", default=None)
+
+
+class _FinalError(TokenpaceError):
+    """Carries a call's error past the SDK's own retries, which would repeat what the engine has already tried."""
+
+    error: Exception
+
+
+@dataclass(frozen=True)
+class _SameSettings:
+    """Settings that are equal whenever they say the same, however they were loaded."""
+
+    identity: tuple[str, str]
+    settings: Settings = field(compare=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _limiter(same: _SameSettings) -> Limiter:
+    """Clients with the same settings share their place in the line for each quota."""
+    return Limiter(same.settings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _runtime(same: _SameSettings, api_key: str | None, credentials: Credentials | None) -> Runtime:
+    # The SDK has written the request, and will read the reply, for the first endpoint's backend.
+    return make_runtime(same.settings, _limiter(same).gates_at, credentials, api_key, same.settings.gemini.backend)
+
+
+os.register_at_fork(after_in_child=_runtime.cache_clear)
+
+
+class Gate:
+    def __init__(
+        self,
+        settings: Settings,
+        api_key: str | None,
+        credentials: Credentials | None,
+        defaults: Keywords,
+        own: types.HttpOptions,
+    ) -> None:
+        """`defaults` are for the keywords of `scope`, and `own` are the client's HTTP options."""
+        self._settings, self._defaults, self._own = settings, defaults, own
+        self._secrets = api_keys(settings.gemini, api_key)
+        self._account = (_SameSettings((settings.redis_address, repr(settings)), settings), api_key, credentials)
+        # It is made now, so that the first call does not hold up an event loop.
+        _runtime(*self._account)
+
+    def __call__(self, request: httpx2.Request) -> GatedRequest | None:
+        """See `calls.transport.Gate`."""
+        resource, _, verb = request.url.path.rpartition(":")
+        if request.method == "POST" and (verb in _GATED or (verb == "predict" and is_embedding_model(resource))):
+            return self._gated(request.content, resource, verb)
+        if request.method == "POST" and not _FREE_POST.search(request.url.path):
+            raise unmetered(f"POST {request.url.path[-120:]}")
+        if tls_for(self._settings.gemini)[1]:
+            # The SDK takes an HTTP client that it did not make to have no certificate.
+            request.url = httpx2.URL(mtls_url(str(request.url)))
+            request.headers["host"] = request.url.netloc.decode()
+        return None
+
+    def options_for(self, config: Any) -> types.HttpOptions:
+        """The client's HTTP options, as a method's config changes them."""
+        given = read(config, "httpOptions") if isinstance(config, dict) else getattr(config, "http_options", None)
+        if not given:
+            return self._own
+        options = checked_http_options(types.HttpOptions.model_validate(given))
+        changes = {name: value for name, value in options if value is not None}
+        return self._own.model_copy(update=changes | {"headers": (self._own.headers or {}) | (options.headers or {})})
+
+    def _gated(self, body: bytes, resource: str, verb: str) -> GatedRequest:
+        runtime, options, own = _runtime(*self._account), options_in_scope(self._defaults), _OWN_OPTIONS.get()
+        is_in_method, own = own is not None, own or self._own
+        names = (name for name in self._settings.models if resource.endswith(f"/{bare_name(name)}"))
+        retries = own.retry_options or types.HttpRetryOptions()
+        call = Call.starting_now(
+            runtime.now(),
+            check_model(self._settings, next(names, bare_name(resource))),
+            Relay(body, GENERATE if verb == _STREAM else verb, own, is_streamed=verb == _STREAM),
+            options,
+            timeout_s=own.timeout / 1000 if own.timeout else None,
+            retry_limit=RetryLimit(
+                math.inf if retries.attempts is None else retries.attempts, retries.http_status_codes or None
+            ),
+        )
+
+        def error(failed: Failed) -> Exception:
+            shown = sdk_error(failed, lambda: [json.loads(body), own.headers], self._secrets)
+            return _FinalError(str(failed.error), error=shown) if is_in_method else shown
+
+        return GatedRequest(call, runtime, error)
+
+
+@contextmanager
+def in_method(options: types.HttpOptions) -> Iterator[None]:
+    """The context for one of the SDK's gated methods, or for one read of its stream."""
+    token = _OWN_OPTIONS.set(options)
+    try:
+        yield
+    except _FinalError as final:
+        raise final.error from None
+    finally:
+        _OWN_OPTIONS.reset(token)
+
+
+def unmetered(what: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{what} may spend money that tokenpace cannot meter, so it was not sent; "
+        "use google.genai.Client for it, inside limiter.call(...) if a customer is to pay",
+        kind="unmetered",
+    )

@@ -1,0 +1,407 @@
+"""The background event loop: one thread in each process, on which every call waits for Redis and the provider.
+
+Threads and other event loops hand it a coroutine and wait for the result. The code of a call is therefore written once,
+needs no locks, and goes on to record its charge after its caller has given up.
+"""
+
+import _thread
+import asyncio
+import atexit
+import contextlib
+import ctypes
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+from tokenpace.config import TokenpaceError
+from tokenpace.limiter.store.forks import reset_after_fork, reset_all
+
+logger = logging.getLogger(__name__)
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+# How long a caller that gives up waits for its call to be charged and its hold to be freed.
+_CLEAN_UP_S = 2.0
+# How long a process that is ending waits for Redis to take the charges that it still owes.
+_EXIT_WAIT_S = 600.0
+_MOST_OFFLOADED = 4
+
+
+class _Background:
+    """The loop, and everything that holds a socket on it."""
+
+    def __init__(self) -> None:
+        self.loop = _new_loop()
+        self.thread_id: int | None = None
+        # A loop keeps only weak references to its tasks. Each maps to whether the process's exit waits for it.
+        self.tasks: dict[asyncio.Task[Any], bool] = {}
+        self.jobs: set[Job[Any]] = set()
+        self.shared: dict[Hashable, Any] = {}
+        self.stopped: Future[None] = Future()
+        _start_thread(self._run)
+
+    def _run(self) -> None:
+        self.thread_id = threading.get_native_id()
+        self.loop.run_forever()
+        self.stopped.set_result(None)
+
+
+_lock = threading.RLock()
+_background: _Background | None = None
+_is_exiting = False
+
+
+def _current() -> _Background:
+    global _background
+    if _background is None:
+        with _lock:
+            _background = _background or _Background()
+    return _background
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """uvloop is faster, and needs far less memory for a TLS connection.
+
+    It cannot run gevent's patched sockets, and it crashes if it is still running when the interpreter ends.
+    """
+    if _gevent_monkey() or _is_exiting:
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def _gevent_monkey() -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey if monkey and monkey.is_module_patched("threading") else None
+
+
+def _start_thread(function: Callable[[], object]) -> None:
+    """Start a real daemon thread. In a greenlet, the loop would seem to be running in all the other greenlets too."""
+    monkey = _gevent_monkey()
+    start = monkey.get_original("_thread", "start_new_thread") if monkey else _thread.start_new_thread
+    start(function, ())
+
+
+class Job(Generic[T]):
+    """A coroutine that another thread has started on the background loop.
+
+    `future` is done only once the coroutine has ended, so it also shows when a cancelled one has cleaned up.
+    """
+
+    def __init__(
+        self,
+        coroutine: Coroutine[Any, Any, T],
+        undo: Callable[[T], Awaitable[object]] | None = None,
+        *,
+        is_owed: bool = False,
+    ) -> None:
+        """`undo` gets the result if the job is cancelled too late to stop it. One that `is_owed` cannot be stopped."""
+        self.future: Future[T] = Future()
+        self.future.set_running_or_notify_cancel()
+        self._background, self._undo = _current(), undo
+        self._task: asyncio.Task[T] | None = None
+        self._can_cancel = not is_owed
+        self._background.loop.call_soon_threadsafe(self._start, coroutine)
+
+    def result(self) -> T:
+        """Block until the job ends. An interruption, such as Ctrl-C or a time limit, cancels it and is raised."""
+        try:
+            wait_for_future(self.future)
+        except BaseException:
+            self.stop()
+            raise
+        return self.future.result()
+
+    async def aresult(self) -> T:
+        """As `result`, for a coroutine on another loop."""
+        try:
+            await await_future(self.future)
+        except asyncio.CancelledError:
+            await self.astop()
+            raise
+        return self.future.result()
+
+    def stop(self) -> None:
+        """Cancel the job, and wait briefly for it to clean up. The garbage collector may call this in any thread."""
+        if self.cancel() and threading.get_native_id() != self._background.thread_id:
+            wait_for_future(self.future, _CLEAN_UP_S)
+
+    async def astop(self) -> None:
+        if self.cancel():
+            await await_future(self.future, _CLEAN_UP_S)
+
+    def cancel(self) -> bool:
+        """Ask the job to stop, and say whether it will. A forked child must leave its parent's jobs alone."""
+        if self._background is not _background:
+            return False
+        self._background.loop.call_soon_threadsafe(self._cancel)
+        return True
+
+    def check_process(self) -> None:
+        if self._background is not _background:
+            raise TokenpaceError("this stream was opened before a fork, and only the parent process can read it")
+
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._background.jobs.add(self)
+        self._task = self._background.loop.create_task(coroutine)
+        self._task.add_done_callback(self._end)
+
+    def _cancel(self) -> None:
+        if self._task is None or not self._can_cancel:
+            return
+        self._can_cancel = False
+        if not self._task.cancel() and self._undo and not self._task.cancelled() and not self._task.exception():
+            spawn(self._undone(self._undo, self._task.result()), is_owed=True)
+
+    async def _undone(self, undo: Callable[[T], Awaitable[object]], result: T) -> None:
+        await undo(result)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        self._background.jobs.discard(self)
+        if task.cancelled():
+            self.future.set_exception(TokenpaceError("the call was stopped"))
+        elif (error := task.exception()) is not None:
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(task.result())
+
+
+def run(coroutine: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[object]] | None = None) -> T:
+    """Run a coroutine on the background loop, and block until it ends."""
+    return Job(coroutine, undo).result()
+
+
+async def arun(coroutine: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[object]] | None = None) -> T:
+    """As `run`, for a coroutine on another loop. It takes no thread while it waits."""
+    return await Job(coroutine, undo).aresult()
+
+
+def wait_for_future(future: Future[Any], timeout_s: float = math.inf) -> None:
+    """Block until the future is done or the time is up. Under gevent, the other greenlets go on running."""
+    if _gevent_monkey():
+        gevent = sys.modules["gevent"]
+        done, hub_loop = gevent.event.Event(), gevent.get_hub().loop
+        future.add_done_callback(lambda _: hub_loop.run_callback_threadsafe(done.set))
+        # Without a timer, gevent would take a wait that only another thread can end for a deadlock.
+        done.wait(min(timeout_s, 10**9))
+        return
+    lock = threading.Lock()
+    lock.acquire()
+    future.add_done_callback(lambda _: lock.release())
+    lock.acquire(timeout=-1 if timeout_s == math.inf else max(timeout_s, 0))
+
+
+async def await_future(future: Future[Any], timeout_s: float = math.inf) -> None:
+    """As `wait_for_future`, on any event loop. Cancelling the wait leaves the future alone."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        # The waiting loop may have closed meanwhile.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(done.set)
+
+    future.add_done_callback(wake)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None if timeout_s == math.inf else timeout_s):
+            await done.wait()
+
+
+def spawn(coroutine: Coroutine[Any, Any, T], *, is_owed: bool = False) -> asyncio.Task[T]:
+    """Start a task from the background loop itself. The process's exit waits for one that `is_owed`."""
+    background = _current()
+    task = background.loop.create_task(coroutine)
+    background.tasks[task] = is_owed
+    task.add_done_callback(background.tasks.pop)
+    return task
+
+
+async def see_through(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await work that must not be left half done. A cancellation takes effect once the work has ended."""
+    task = spawn(coroutine, is_owed=True)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
+
+
+def call_soon(function: Callable[..., object], *args: object) -> None:
+    """Have the background loop call a function. Any thread may do this."""
+    if not sys.is_finalizing():
+        _current().loop.call_soon_threadsafe(function, *args)
+
+
+def shared(key: Hashable, make: Callable[[], T]) -> T:
+    """The process's one object under this key, such as a pool of connections. A forked child makes its own."""
+    objects = _current().shared
+    if key not in objects:
+        objects.setdefault(key, make())
+    found: T = objects[key]
+    return found
+
+
+async def offload(function: Callable[[], T], *, when: bool = True) -> T:
+    """Run CPU-heavy work in a thread, a few at a time, so that it holds up no other call. Light work runs in place."""
+    if not when:
+        return function()
+    async with shared("offload", lambda: asyncio.Semaphore(_MOST_OFFLOADED)):
+        return await in_thread(function)
+
+
+def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Run blocking work in a thread of its own, which cannot delay the process's exit if it hangs."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except Exception as error:  # noqa: BLE001 - whoever awaits the future gets it
+                future.set_exception(error)
+
+    _start_thread(work)
+    return asyncio.wrap_future(future)
+
+
+async def in_redis_thread(function: Callable[[], T], undo: Callable[[T], object] = lambda _: None) -> T:
+    """Run a blocking Redis operation for a coroutine on any loop. If that is cancelled, `undo` gets the result."""
+    # The loop's own pool is the program's, and an outage of Redis would fill it.
+    pool = shared("redis threads", lambda: ThreadPoolExecutor(6, "tokenpace-aio"))
+    future = pool.submit(function)
+    try:
+        return await asyncio.shield(asyncio.wrap_future(future))
+    except asyncio.CancelledError:
+        pool.submit(lambda: undo(future.result()))
+        raise
+
+
+class Mailbox(Generic[T]):
+    """Items on their way from the background loop to one reader, which may be a thread or a coroutine on any loop."""
+
+    def __init__(self) -> None:
+        self.items: deque[T] = deque()
+        self.is_closed = False
+        self._change: Future[None] | None = None
+
+    def put(self, item: T) -> None:
+        self.items.append(item)
+        self._wake()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._wake()
+
+    def wait(self, timeout_s: float = math.inf) -> None:
+        """Block until there is an item, the mailbox is closed, or the time is up."""
+        while (change := self._next_change()) is not None:
+            wait_for_future(change, timeout_s)
+            if not change.done():
+                return
+
+    async def await_more(self, timeout_s: float = math.inf) -> None:
+        while (change := self._next_change()) is not None:
+            await await_future(change, timeout_s)
+            if not change.done():
+                return
+
+    def _next_change(self) -> Future[None] | None:
+        """The future is in place before the second look, so an item that comes in between cannot be missed."""
+        if self.items or self.is_closed:
+            return None
+        self._change = change = Future[None]()
+        return None if self.items or self.is_closed else change
+
+    def _wake(self) -> None:
+        if (change := self._change) is not None and not change.done():
+            change.set_result(None)
+
+
+class Periodic(Generic[K, T]):
+    """A table of items, with a coroutine that is run on them at intervals for as long as there are any.
+
+    Any thread may add and remove items.
+    """
+
+    def __init__(self, every_s: float, tick: Callable[[dict[K, T]], Awaitable[object]]) -> None:
+        self._every_s, self._tick = every_s, tick
+        self._reset()
+        reset_after_fork(self._reset)
+
+    def _reset(self) -> None:
+        self._items: dict[K, T] = {}
+        self._is_running = False
+
+    def add(self, key: K, item: T) -> None:
+        self._items[key] = item
+        if not self._is_running:
+            call_soon(self._start)
+
+    def discard(self, key: K) -> bool:
+        """Remove an item, and say whether it was there."""
+        return self._items.pop(key, self) is not self
+
+    def _start(self) -> None:
+        if self._items and not self._is_running:
+            self._is_running = True
+            spawn(self._run())
+
+    async def _run(self) -> None:
+        await asyncio.sleep(self._every_s)
+        try:
+            if self._items:
+                await self._tick(self._items.copy())
+        finally:
+            self._is_running = False
+            self._start()
+
+
+async def _wind_up(background: _Background) -> None:
+    """Stop the calls whose callers are gone, wait until all that they cost is recorded, and stop the loop."""
+    for job in list(background.jobs):
+        job.cancel()
+    began_at, has_warned = time.monotonic(), False
+    try:
+        while (background.jobs or any(background.tasks.values())) and time.monotonic() < began_at + _EXIT_WAIT_S:
+            if not has_warned and (has_warned := time.monotonic() - began_at > _CLEAN_UP_S):
+                logger.warning("Waiting for Redis to record the last charges before exiting")
+            await asyncio.sleep(0.01)
+        for resource in list(background.shared.values()):
+            if close := getattr(resource, "aclose", None):
+                await close()
+    finally:
+        background.loop.stop()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """An exit handler of the program's own may still make calls afterwards, and gets a new loop."""
+    global _is_exiting
+    _is_exiting = True
+    if (background := _background) is not None:
+        call_soon(lambda: spawn(_wind_up(background)))
+        wait_for_future(background.stopped)
+        _start_afresh()
+        reset_all()
+
+
+def _start_afresh() -> None:
+    """Leave the loop behind, and keep it from ever being finalised.
+
+    In a forked child, that would close connections and settle calls that the parent is still using.
+    """
+    global _background, _lock
+    if _background is not None:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_background))
+    _background, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,47 @@
+"""A Celery app that is put together from this package's transport and backend."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from celery import Celery
+from celery.loaders.base import BaseLoader
+from kombu import Connection
+
+from tokenpace.tasks.celery.backend import Backend
+from tokenpace.tasks.celery.transport import OwnConnection, Transport
+
+
+class _Loader(BaseLoader):  # type: ignore[misc]
+    def read_configuration(self, env: str = "") -> dict[str, Any]:
+        """CELERY_CONFIG_MODULE belongs to the user's own Celery app."""
+        return {}
+
+
+class OwnRedisApp(Celery):  # type: ignore[misc]
+    """Uses tokenpace's Redis whatever CELERY_BROKER_URL says, and keeps its password out of Celery's settings."""
+
+    backend_cls = f"{Backend.__module__}:Backend"
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, set_as_current=False, loader=_Loader, fixups=[])
+        self._idle_producers: deque[Any] = deque()
+
+    def connection(self, *_args: Any, **_options: Any) -> Connection:
+        return OwnConnection(transport=f"{Transport.__module__}:Transport", transport_options={"app": self})
+
+    connection_for_read = connection_for_write = broker_connection = connection
+
+    @contextmanager
+    def producer_or_acquire(self, producer: Any = None) -> Iterator[Any]:
+        """A producer holds no socket, so there need be no limit on them. Celery's pool of them can hang after a fork."""
+        if producer is not None:
+            yield producer
+            return
+        try:
+            producer = self._idle_producers.pop()
+        except IndexError:
+            producer = self.amqp.Producer(self.connection())
+        yield producer
+        self._idle_producers.append(producer)
