@@ -222,7 +222,7 @@ def daemon_cost(server, calls):
     stop.set()
     thread.join()
     elapsed_s = time.monotonic() - started
-    keys = server.client.scan_iter(f"{limiter.store.prefix}hold-estimate:*", count=10_000)
+    keys = server.client.scan_iter(f"{limiter.store.prefix}at:*\thold-estimate:*", count=10_000)
     sizes = {key: server.client.memory_usage(key) for key in keys}
     full = sum(size for key, size in sizes.items() if key.endswith(tuple(f"\tc{n}" for n in range(20)))) / 20
     return (

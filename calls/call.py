@@ -125,7 +125,7 @@ class Again(NamedTuple):
     failure: Failure | None = None
 
 
-class Dropped(NamedTuple):
+class Dropped:
     """Nobody wants a result: the task was revoked, has expired, was erased, or has its result already."""
 
 

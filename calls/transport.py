@@ -1,5 +1,6 @@
 """HTTP clients for an SDK, which hand each request that spends money to the engine in place of sending it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,13 +47,24 @@ class GatedClient(httpx2.Client):
 
 
 class AsyncGatedClient(httpx2.AsyncClient):
+    """It may be used from one event loop after another, so each loop has its own connections for what passes."""
+
     def __init__(self, gate: Gate, **options: Any) -> None:
         super().__init__(**options)
-        self._gate = gate
+        self._gate, self._options = gate, options
+        self._passing: dict[asyncio.AbstractEventLoop, httpx2.AsyncClient] = {}
+
+    async def aclose(self) -> None:
+        if passing := self._passing.pop(asyncio.get_running_loop(), None):
+            await passing.aclose()
+        await super().aclose()
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         if (gated := self._gate(request)) is None:
-            return await super().send(request, **options)
+            if (loop := asyncio.get_running_loop()) not in self._passing:
+                live = {other: client for other, client in self._passing.items() if not other.is_closed()}
+                self._passing = live | {loop: httpx2.AsyncClient(**self._options)}
+            return await self._passing[loop].send(request, **options)
         if not gated.call.protocol.is_streamed:
             return _whole_response(request, gated, await _start(gated, Sink()).aresult())
         stream = _RelayedStream(gated)

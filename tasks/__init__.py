@@ -1,6 +1,6 @@
 """`infer.delay(...)` and `embed.delay(...)`: Gemini calls through the ledger and the pacer."""
 
-from tokenpace.gemini.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
+from tokenpace.tasks.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.tasks.application import App
 from tokenpace.tasks.broker.memory import RedisFull, ResultDropped

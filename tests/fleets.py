@@ -15,6 +15,11 @@ POLICY = {
 }
 
 
+def learned_key(limiter, name):
+    """The key of something that is learned from the first endpoint's server."""
+    return f"{limiter.store.prefix}at:{limiter.settings.gemini.server}\t{name}"
+
+
 def sent(fleet, marker="", **fields):
     """The generate calls that reached the stand-in."""
     return [

@@ -45,7 +45,7 @@ def test_private_names_of_other_objects_are_used_in_one_file_for_each_library():
             elif isinstance(node, ast.ImportFrom) and not (node.module or "").startswith("tokenpace"):
                 for name in (*node.module.split("."), *(alias.name for alias in node.names)):
                     reads[name].add(str(path))
-    own = {"_replace", "_asdict", "_fields", "_exit"} | {
+    own = {"_replace", "_asdict", "_fields", "_make", "_exit"} | {
         node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else node.name
         for path, tree in trees.items()
         for node in ast.walk(tree)

@@ -149,8 +149,10 @@ def schema_of_type(kind: Any, backend: Any) -> Json | None:
     return schema
 
 
-def image_as_part(image: Any) -> types.Part:
-    return types.Part(image)
+def image_as_part(image: Any) -> Json:
+    """A PIL image, in the format that the SDK chooses for it."""
+    blob = read(_sdks_body(Endpoint(), [image])["contents"][0]["parts"][0], "inlineData")
+    return {"inline_data": {"data": blob["data"], "mime_type": read(blob, "mimeType")}}
 
 
 def as_tool(tool: Any) -> Any:
@@ -161,9 +163,9 @@ def as_tool(tool: Any) -> Any:
     return types.Tool(function_declarations=[declared])
 
 
-def _sdks_body(endpoint: Endpoint, **settings: Any) -> Json:
+def _sdks_body(endpoint: Endpoint, contents: Any = "x", **settings: Any) -> Json:
     config = types.GenerateContentConfig(automatic_function_calling=_NO_FUNCTION_CALLING, **settings)
-    return captured(endpoint, lambda sdk: sdk.models.generate_content(model="m", contents="x", config=config)).body
+    return captured(endpoint, lambda sdk: sdk.models.generate_content(model="m", contents=contents, config=config)).body
 
 
 def _typed(contents: Any) -> Any:

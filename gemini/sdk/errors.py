@@ -28,8 +28,9 @@ class _NotStarted(Overloaded, httpx2.PoolTimeout):
     response: Any
 
     def __init__(self, message: str, fields: dict[str, Any], /) -> None:
-        httpx2.PoolTimeout.__init__(self, message)
-        Overloaded.__init__(self, message, fields)
+        super().__init__(message, fields)
+        # As in the library's own errors, unset. The request holds the prompt and the key.
+        self.request = None  # type: ignore[assignment]
         self.code, self.status, self.message = self.http_code, self.http_status, message
         self.details = {"error": {"code": self.code, "status": self.status, "message": message}}
         self.response = httpx2.Response(self.code, headers={"retry-after": str(self.retry_after)}, json=self.details)
@@ -47,8 +48,8 @@ class _Unanswered(ProviderError, httpx2.TransportError):
     """A request that got no whole reply."""
 
     def __init__(self, message: str, fields: dict[str, Any], /) -> None:
-        httpx2.TransportError.__init__(self, message)
-        ProviderError.__init__(self, message, fields)
+        super().__init__(message, fields)
+        self.request = None  # type: ignore[assignment]
 
 
 class ReplyTimeout(_Unanswered, httpx2.ReadTimeout):

@@ -40,7 +40,8 @@ _UNKNOWN_SHOWN_S, _MOST_UNKNOWN = 25.0, 3
 Stage = Literal["waiting", "calling", "other"]
 
 
-@dataclass(slots=True)
+# Celery logs a message's properties, of which this is one, so its fields must not be shown.
+@dataclass(slots=True, repr=False)
 class Delivery:
     """One message in this worker. The lease is its proof of ownership in Redis."""
 

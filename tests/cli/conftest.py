@@ -18,6 +18,11 @@ TOKENPACE = str(Path(sys.executable).with_name("tokenpace"))
 needs_proc = pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="finds processes through /proc")
 
 
+def heed_hangups():
+    """Under `nohup` the tests ignore a closed terminal, and what they start would inherit that."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 class Machine:
     """A user's folder, state folder and temporary folder. Its path is short enough for a socket."""
 
@@ -41,7 +46,7 @@ class Machine:
         """In a session of its own, like a shell's job. Its output goes to `process.log`."""
         log = self.root / f"{len(self._started)}.log"
         with log.open("wb") as file:
-            options = {"stdout": file, "stderr": file, "start_new_session": True} | options
+            options = {"stdout": file, "stderr": file, "start_new_session": True, "preexec_fn": heed_hangups} | options
             process = subprocess.Popen(command, cwd=self.folder, env=self.env | (env or {}), **options)
         process.log = log
         self._started.append(process)

@@ -246,7 +246,7 @@ def test_waiting_callers_take_no_threads(fleet, client):
     fleet.control.pause("m")
     with scope(max_wait=0.3):
         kinds, more_threads = asyncio.run(crowd())
-    assert kinds == {Overloaded} and more_threads < 20
+    assert all(issubclass(kind, Overloaded) for kind in kinds) and more_threads < 20
 
 
 @pytest.mark.filterwarnings("ignore")

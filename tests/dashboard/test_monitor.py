@@ -38,8 +38,8 @@ def test_a_full_quota_charts_on_the_quota_line_whatever_its_window(make_settings
     store = Limiter(settings).store
     now = int(store.now()) // 10
     for step in range(now - 100, now + 10):
-        store.redis.hset(store.key("pacer-history", f"{step // 60}:m"), f"{step}:tokens", 10_000)
-    store.redis.hset(store.key("pacer-history", f"{(now - 90) // 60}:m"), f"{now - 90}:refused", 3)
+        store.redis.hset(f"{store.prefix}at:developer\tpacer-history:{step // 60}:m", f"{step}:tokens", 10_000)
+    store.redis.hset(f"{store.prefix}at:developer\tpacer-history:{(now - 90) // 60}:m", f"{now - 90}:refused", 3)
     [model] = monitor.snapshot().models
     drawn = chart.draw(model)
     assert model.usage.tokens_per_minute == model.quota_per_minute == 60_000
@@ -81,7 +81,7 @@ def test_the_quota_used_is_the_fuller_of_tokens_and_requests(make_settings):
     store = Limiter(settings).store
     now = int(store.now()) // 10
     for step in range(now - 10, now + 10):
-        store.redis.hset(store.key("pacer-history", f"{step // 60}:m"), f"{step}:calls", 9)
+        store.redis.hset(f"{store.prefix}at:developer\tpacer-history:{step // 60}:m", f"{step}:calls", 9)
     assert figures.traffic(Monitor(settings).snapshot().models[0])[0][:2] == ("Quota used", "90%")
 
 

@@ -119,7 +119,7 @@ def test_calls_with_no_worker_count_when_they_fail(make_settings):
         with pytest.raises(ProviderError):
             app.infer(SECRET, customer="ada")
         standin.fault("bad_request_quoting")
-        with pytest.raises(ClientError, match=SECRET):
+        with pytest.raises(ClientError, match="hidden"):
             client.models.generate_content(model="m", contents=SECRET)
         standin.fault("not_found")
         with pytest.raises(ClientError):

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.estimators.calls import estimate, settle
+from tests.fleets import learned_key
 from tokenpace.limiter.errors import InvalidRequest
 
 INPUTS = (200, 900, 400, 1200, 600)
@@ -142,7 +143,7 @@ def test_segments_are_capped_and_an_idle_one_makes_way(make_limiter, clock, capl
     for request in range(20):
         settle(limiter, 100, 200, model=f"request {request}" * 20)
     assert limiter.value("ada", "chat") == 4000
-    assert len(limiter.store.redis.keys(limiter.store.key("hold-estimate", "line:*"))) == 6
+    assert len(limiter.store.redis.keys(learned_key(limiter, "hold-estimate:line:*"))) == 6
     assert "raise max_segments" in caplog.text
     clock.advance(2 * 86400)
     settle(limiter, 100, 200)
@@ -156,8 +157,8 @@ def test_windows_are_bounded_follow_a_change_and_expire(make_limiter):
     assert estimate(limiter, 100).value == estimate(limiter, 100, "new").value == 200
     redis = limiter.store.redis
     for kind in ("calls", "line", "segments"):
-        assert min(map(redis.ttl, redis.keys(limiter.store.key("hold-estimate", f"{kind}:*")))) > 0
-    lengths = [redis.llen(key) for key in redis.keys(limiter.store.key("hold-estimate", "calls:*"))]
+        assert min(map(redis.ttl, redis.keys(learned_key(limiter, f"hold-estimate:{kind}:*")))) > 0
+    lengths = [redis.llen(key) for key in redis.keys(learned_key(limiter, "hold-estimate:calls:*"))]
     assert len(lengths) == 2
     assert max(lengths) <= 36
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.estimators import replay_text
+from tests.fleets import learned_key
 from tokenpace.limiter.estimators import InputEstimator, Structure, measure
 
 NEWS = Path(__file__).parents[3] / "shared" / "data" / "text" / "news.jsonl"
@@ -197,7 +198,7 @@ def test_languages_and_caches_are_capped(make_limiter, caplog):
         teach(limiter, measure([ENGLISH], language=language), 11)
         teach(limiter, measure([ENGLISH], cache=language), 5000)
     assert limiter.inputs.health("m")["languages"] == ["aa:latin", "bb:latin", "latin"]
-    assert len(limiter.store.redis.keys(limiter.store.key("input", "sums:*"))) == 5
+    assert len(limiter.store.redis.keys(learned_key(limiter, "input:sums:*"))) == 5
     assert caplog.text.count("raise max_languages") == 1
 
 

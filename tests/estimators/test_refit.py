@@ -8,6 +8,7 @@ import pytest
 
 from bench.servers import wait_for
 from tests.estimators.calls import estimate, settle_fan
+from tests.fleets import learned_key
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.estimators import Refitter
 
@@ -34,7 +35,7 @@ def run_program(limiter, then):
 
 
 def lease_key(limiter):
-    return limiter.store.key("hold-estimate", "lease")
+    return learned_key(limiter, "hold-estimate:lease")
 
 
 def test_the_regression_finds_the_quantiles_slope_and_a_new_process_starts_warm(limiter):

@@ -107,7 +107,7 @@ def test_the_client_needs_nothing_of_another_backends_endpoint_and_sends_it_noth
 def test_a_project_that_names_a_key_uses_it(local, provider, monkeypatch):
     place = {"backend": "vertex", "project": "p", "location": "us", "api_key_env": "SECOND_KEY"}
     with pytest.raises(ConfigError, match="set SECOND_KEY"):
-        _ = local(gemini=place).services
+        _ = local(gemini=place).runtime
     monkeypatch.setenv("SECOND_KEY", "other-key")
     local(gemini=place).infer("hi")
     assert provider.headers[0]["x-goog-api-key"] == "other-key"

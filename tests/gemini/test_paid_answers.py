@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 
+from tests.fleets import learned_key
 from tests.gemini.conftest import answer, events, refusal
 from tokenpace.tasks import ProviderError
 from tokenpace.tasks.bulk.verdicts import answer_fields
@@ -126,11 +127,11 @@ def test_a_whole_reply_with_no_finish_reason(fleet, provider):
 @pytest.mark.parametrize("key", ["hold-estimate:calls:chat\tinput\tm", "input:live:m"])
 def test_a_damaged_estimator(fleet, provider, key):
     store = fleet.limiter.store
-    store.redis.delete(store.key(key))
-    store.redis.sadd(store.key(key), "damaged")
+    store.redis.delete(learned_key(fleet.limiter, key))
+    store.redis.sadd(learned_key(fleet.limiter, key), "damaged")
     assert paid_once(fleet, provider)["text"] == "ok"
     assert "Went on without the step" in fleet.logs()
-    store.redis.delete(store.key(key))
+    store.redis.delete(learned_key(fleet.limiter, key))
 
 
 def test_a_damaged_stream(fleet, provider):

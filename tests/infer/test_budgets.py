@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from bench.servers import wait_for
 from tests.fleets import POLICY, ROOMY, answers, billed, limited, sent
 from tokenpace.tasks import BudgetExceeded, InvalidRequest
 from tokenpace.workers.dashboard import figures
@@ -96,15 +95,21 @@ def test_a_denied_call_uses_no_quota(fleet, customer):
 
 
 @pytest.mark.parametrize("gate", ["limit", "cap"])
-def test_answers_that_turn_long_stay_within_the_bound_and_status_says_what_would_help(fleet, customer, gate):
+def test_answers_that_turn_long_stay_within_the_bound_and_status_says_what_would_help(
+    fleet, customer, gate, monkeypatch
+):
     fleet.limiter.ensure_customer(customer, plan="small" if gate == "limit" else "big")
     fleet.limiter.set_cap(customer, 0.2 if gate == "cap" else None)
     options = {"customer": customer, "model": "shifting"}
     answers([fleet.infer.delay("[[output=5]]", **options) for _ in range(30)])
+    # They all come to the ledger together, however slowly they were queued, and the notice outlasts the test.
+    monkeypatch.setattr("tokenpace.workers.dashboard.monitor._OVERSHOOT_SPAN_S", 3600)
+    fleet.control.pause("shifting")
     jobs = [fleet.infer.delay("[[output=9000 latency=0.5]]", **options) for _ in range(60)]
-    monitor = Monitor(fleet.settings)
-    wait_for(lambda: "max_output_tokens" in " ".join(figures.notices(monitor.snapshot())))
+    fleet.control.resume("shifting")
     assert {type(result) for result in answers(jobs)} == {dict, BudgetExceeded}
+    assert customer in (snapshot := Monitor(fleet.settings).snapshot()).bounded_customers
+    assert "max_output_tokens" in " ".join(figures.notices(snapshot))
     used = fleet.limiter.value(customer) / 100_000 if gate == "limit" else fleet.limiter.spend(customer).used_usd / 0.2
     assert 0.9 < used <= 1.1
     assert max(call.output_tokens for call in sent(fleet)) == 4000

@@ -154,7 +154,10 @@ def test_an_answer_waits_for_a_full_redis_to_take_it(open_fleet, server, custome
         job = fleet.infer.delay("[[latency=1]]", customer=customer)
         wait_for(lambda: sent(fleet))
         server.client.config_set("maxmemory", 1)
-        wait_for(lambda: "errorstat_EXECABORT" in server.client.info("errorstats"), what="a refused result")
+        wait_for(
+            lambda: "errorstat_OOM" in server.client.info("errorstats") and sent(fleet)[0].ended_at, what="the answer"
+        )
+        assert not job.ready()
         server.client.config_set("maxmemory", 0)
         assert job.get(timeout=60)["usage"]["total"] == fleet.limiter.value(customer) == billed(sent(fleet))
 
@@ -232,7 +235,7 @@ def test_more_than_a_hundred_calls_are_in_flight_at_once(open_fleet):
 
 @pytest.mark.parametrize(
     ("options", "env", "message"),
-    [(["--pool", "solo"], {}, "threads pool"), ([], {"GEMINI_API_KEY": ""}, "no API key")],
+    [(["--pool", "solo"], {}, "pool of their own"), ([], {"GEMINI_API_KEY": ""}, "no API key")],
 )
 def test_a_worker_that_cannot_work_says_why(open_fleet, options, env, message):
     with open_fleet(0) as fleet, pytest.raises(RuntimeError, match=message):

@@ -92,8 +92,10 @@ def test_a_fault_that_needs_time_or_a_person_pauses_and_fails_nothing(fleet, mod
     jobs = [fleet.infer.delay("first", model=model, customer=customer)]
     wait_for(lambda: fleet.control.view(model).paused_for == reason)
     jobs += [fleet.infer.delay("more", model=model, customer=customer) for _ in range(30)]
-    # Only trial calls leave, at gaps that double. A slow machine sees a few more of them.
-    assert len(sent(fleet, model=model)) < 12
+    # Only probes leave, at gaps that double. A slow machine spreads them out further, and cannot bring them closer.
+    times = [call.arrived_at for call in sent(fleet, model=model)]
+    assert sum(at < times[0] + 5 for at in times) < 5
+    assert all(later - earlier > 0.4 for earlier, later in itertools.pairwise(times))
     fleet.standin.clear_faults()
     if fault != "bad_key":
         fleet.control.resume(model)

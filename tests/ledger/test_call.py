@@ -108,13 +108,17 @@ def test_many_async_calls_share_a_small_budget(limiter):
 
 @pytest.mark.parametrize("form", ["reserve", "with"])
 def test_the_loop_runs_while_redis_is_slow_and_a_cancelled_call_holds_nothing(limiter, monkeypatch, form):
-    chain, granted, answer = limiter.store.chain, threading.Event(), threading.Event()
+    store, granted, answer = limiter.store, threading.Event(), threading.Event()
+    execute, async_execute = store.connections.execute, store.async_connections.execute
+    limiter.check("ada", "chat", 5)
 
-    def slow(*steps, **options):
-        replies = chain(*steps, **options)
+    def late(reply):
         granted.set()
         assert answer.wait(30)
-        return replies
+        return reply
+
+    async def async_late(*command):
+        return await asyncio.to_thread(late, await async_execute(*command))
 
     async def main():
         call = limiter.call("ada", "chat", 5)
@@ -125,7 +129,8 @@ def test_the_loop_runs_while_redis_is_slow_and_a_cancelled_call_holds_nothing(li
         with pytest.raises(asyncio.CancelledError):
             await task
 
-    monkeypatch.setattr(limiter.store, "chain", slow)
+    monkeypatch.setattr(store.connections, "execute", lambda *command: late(execute(*command)))
+    monkeypatch.setattr(store.async_connections, "execute", async_late)
     asyncio.run(main())
     assert limiter.store.redis.zcard(limiter.store.key("holds")) == 1
     answer.set()

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from tests.fleets import learned_key
 from tests.ledger.conftest import MODELS
 from tokenpace.config import parse_settings
 from tokenpace.limiter import InvalidRequest, Limiter, Usage
@@ -98,7 +99,7 @@ class Unprintable:
 @pytest.mark.parametrize("fault", ["window", "context"])
 def test_an_error_in_learning_does_not_fail_the_charge(limiter, fault):
     if fault == "window":
-        limiter.store.redis.set(limiter.store.key("hold-estimate:calls", "chat\tinput\tm"), "damaged")
+        limiter.store.redis.set(learned_key(limiter, "hold-estimate:calls:chat\tinput\tm"), "damaged")
     with limiter.call("ada", "chat", 50, context={"model": "m", "input": 5}) as block:
         block.hold.context["odd"] = Unprintable() if fault == "context" else 1
         assert limiter.settle(block.hold, 40).state == "open"

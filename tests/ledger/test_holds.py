@@ -173,16 +173,16 @@ def test_finished_calls_leave_only_marks_that_expire(limiter):
 def test_the_renewer_keeps_a_hold_through_an_outage(make_limiter, clock, monkeypatch):
     limiter = make_limiter(hold_ttl="200ms")
     kept, _dropped = limiter.reserve("ada", "chat", 100), limiter.reserve("ada", "chat", 10)
-    renew, tries = limiter.ledger.renew, []
+    arun, tries = limiter.store.arun, []
 
-    def flaky(ids):
+    async def flaky(step):
         if len(tries) < 2:
             tries.append("failed")
             raise redis.ConnectionError
-        renew(ids)
+        await arun(step)
         tries.append("renewed")
 
-    monkeypatch.setattr(limiter.ledger, "renew", flaky)
+    monkeypatch.setattr(limiter.store, "arun", flaky)
     clock.advance(0.15)
     limiter.gates.renewer.add(kept.id)
     wait_for(lambda: "renewed" in tries)

@@ -22,8 +22,8 @@ def step_redis(monkeypatch, redis_server):
     """The scripts run as they are, but for what `TIME` tells them."""
 
     def link(chain):
-        source = scripts.link(chain)[0].replace("time[1] *", "(time[1] + redis.call('GET', 'stepped')) *")
-        return source, hashlib.sha1(source.encode()).hexdigest()
+        source = scripts.link(chain).source.replace("time[1] *", "(time[1] + redis.call('GET', 'stepped')) *")
+        return scripts.LinkedScript(source, hashlib.sha1(source.encode()).hexdigest())
 
     monkeypatch.setattr(store, "link", link)
     redis_server.client.set("stepped", 0)

@@ -19,7 +19,7 @@ local function place_new_flows(lane)
   if new == 0 or new <= CROWD and lane.room > 0 then return end
   local turns = lane.turns
   local now = tonumber(redis.call('ZSCORE', turns, '')) or 0
-  for _, flow in ipairs(redis.call('ZRANGEBYSCORE', lane.base, '-inf', '(0', 'LIMIT', 0, 500)) do
+  for _, flow in ipairs(redis.call('ZRANGEBYSCORE', lane.base, '-inf', '(0', 'LIMIT', 0, 1000)) do
     local at = turns_next(turns, customer_of(flow))
     if at > now then
       redis.call('ZADD', lane.base, at, flow)
