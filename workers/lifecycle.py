@@ -27,6 +27,7 @@ from tokenpace.workers.upkeep import Chores, Heartbeat, repeat
 
 logger = logging.getLogger(__name__)
 
+_YOUNG_OBJECTS = 20_000
 _EVENTS_EVERY_S, _CHORES_EVERY_S = 0.1, 5.0
 
 
@@ -121,3 +122,5 @@ def _warm_up(app: App) -> None:
             logger.warning("Model %r has no known price, so its cost will be unknown; set its prices", model)
     # What is loaded by now stays, so the collector need not stop the loop to look through it.
     gc.freeze()
+    # A call's objects are freed by their reference counts when it ends, and looking through them before then is waste.
+    gc.set_threshold(_YOUNG_OBJECTS)

@@ -83,7 +83,9 @@ class WireRequest:
     @property
     def inputs(self) -> list[Json]:
         """The contents of an embedding request, each of which gives one vector."""
-        entries = self.body.get("requests") or self.body.get("instances") or [self.body] if self.is_embedding else []
+        if not self.is_embedding:
+            return []
+        entries = self.body.get("requests") or self.body.get("instances") or [self.body]
         contents = [read(entry, "content") for entry in entries]
         return [{"parts": [{"text": content}]} if isinstance(content, str) else content for content in contents]
 
@@ -122,6 +124,8 @@ class WireRequest:
 
     @property
     def answer_format(self) -> AnswerFormat:
+        if not read(self.body, "generationConfig"):
+            return AnswerFormat()
         formats = [read(each, "text") for each in listed(self.setting("responseFormat"))]
         text = next(filter(None, formats), None)
         mime_type = str(self.setting("responseMimeType") or read(text, "mimeType")).lower()

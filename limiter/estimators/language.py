@@ -55,9 +55,11 @@ def _sample(texts: Sequence[str]) -> str:
     starts = [0, *accumulate(map(len, texts))]
     if starts[-1] <= 2 * len(_PLACES) * _RUN_CHARS:
         return "".join(texts)
+    firsts = [int(place * (starts[-1] - _RUN_CHARS)) for place in _PLACES]
+    if len(texts) == 1:
+        return "".join([texts[0][start : start + _RUN_CHARS] for start in firsts])
     runs = []
-    for place in _PLACES:
-        start = int(place * (starts[-1] - _RUN_CHARS))
+    for start in firsts:
         index, end = bisect_right(starts, start) - 1, start + _RUN_CHARS
         while starts[index] < end:
             runs.append(texts[index][max(start - starts[index], 0) : end - starts[index]])
