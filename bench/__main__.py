@@ -23,6 +23,7 @@ def commands(
         "overspend": [*traces] or None,
         "ledger": [],
         "throughput": [],
+        "in_flight": [],
         "pacer": [],
         "client": [*two, *words],
         "isolation": [*two, *words],

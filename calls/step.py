@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -23,6 +22,7 @@ from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable, overloade
 from tokenpace.limiter.pacer import EarlierRefusal, PacerView
 from tokenpace.limiter.store import aretry_while_away
 from tokenpace.limiter.store.background import offload, see_through, spawn
+from tokenpace.limiter.store.ids import unique_id
 from tokenpace.limiter.store.scripts import Step
 from tokenpace.limiter.usage import Usage
 
@@ -67,7 +67,7 @@ async def _steps(call: Call, journal: Journal, sink: Sink, runtime: Runtime) -> 
 
 async def step(call: Call, state: State, journal: Journal, sink: Sink, runtime: Runtime) -> Result:
     """Make one try. It raises `RedisUnavailable` only if nothing was sent, and leaves no hold open however it ends."""
-    claim = await journal.claim(hold_id := secrets.token_hex(16), state)
+    claim = await journal.claim(hold_id := unique_id(), state)
     if claim.orphan is not None:
         return await _take_over(call, claim, claim.orphan, journal, sink, runtime)
     if claim.result is not None:

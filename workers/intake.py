@@ -2,6 +2,7 @@
 
 import base64
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,9 @@ class Intake:
         def decode() -> tuple[InboxMessage, Any, Any]:
             envelope.update(loads(texts.pop()))
             body = envelope.pop("body")
+            for part in ("headers", "properties"):
+                # Thousands of tasks would each keep a copy of the same forty names.
+                envelope[part] = {sys.intern(name): value for name, value in envelope[part].items()}
             is_base64 = envelope["properties"].get("body_encoding") == "base64"
             message = InboxMessage(inbox, delivery, envelope, base64.b64decode(body) if is_base64 else body)
             if [type(part) for part in message.payload] != [list, dict, dict] or "id" not in message.headers:

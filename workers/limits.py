@@ -12,8 +12,8 @@ logger = logging.getLogger(__name__)
 
 # A worker with this many calls in flight and scikit-learn loaded, and room to take in one large message.
 _OWN_BYTES, _OWN_CALLS = 550_000_000, 500
-# What each further call takes beside its request, and the share of a container's spare memory that they may have.
-_CALL_BYTES, _CALLS_SHARE = 50_000, 1 / 3
+# What each further call takes with its TLS connection, and the share of a container's spare memory that they may have.
+_CALL_BYTES, _CALLS_SHARE = 100_000, 1 / 3
 # A request is in memory as text, and again as the bytes that are sent. The third time is a margin.
 _COPIES = 3
 # Each call has a socket. These are left for Redis, logs, and connections that are idle or closing.
@@ -42,9 +42,13 @@ def message_bytes(request_memory_mb: int, calls: int = _OWN_CALLS, root: Path = 
 
 
 def return_large_blocks() -> None:
-    """Left alone, glibc keeps the large blocks that each thread has freed, which can double what the worker holds."""
+    """Have glibc map each large block by itself.
+
+    Otherwise it keeps the ones that are freed, which can double what the worker holds. Each TLS connection also has a
+    buffer of 256 KB, of which a mapped block keeps in memory only the part that is used.
+    """
     with suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 512 * 1024)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 192 * 1024)
 
 
 def _raised_file_limit(wanted: int) -> int:

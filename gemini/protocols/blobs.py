@@ -84,19 +84,25 @@ def decoded(data: str) -> bytes:
 
 
 class JsonBody:
-    """A body as JSON, a piece at a time. It can be read again, as a redirect needs."""
+    """A body as JSON, a piece at a time. The text is not kept while the call waits, so a redirect writes it again."""
+
+    __slots__ = ("_body", "_has_media", "_pieces", "length")
 
     def __init__(self, body: dict[str, Any], *, has_media: bool) -> None:
-        blobs = Blobs()
-        text = json.dumps(lift(body, blobs) if has_media else body).encode()
-        pieces = re.split(f"({'|'.join(map(re.escape, blobs))})".encode(), text) if blobs else [text]
-        self._pieces: list[bytes | str] = [
-            blobs[piece.decode()] if index % 2 else piece for index, piece in enumerate(pieces)
-        ]
+        self._body, self._has_media = body, has_media
+        self._pieces = self._written()
         self.length = sum(map(len, self._pieces))
 
+    def _written(self) -> list[bytes | str]:
+        """The JSON, with each large file as a piece of its own that is still the request's own text."""
+        blobs = Blobs()
+        text = json.dumps(lift(self._body, blobs) if self._has_media else self._body).encode()
+        pieces = re.split(f"({'|'.join(map(re.escape, blobs))})".encode(), text) if blobs else [text]
+        return [blobs[piece.decode()] if index % 2 else piece for index, piece in enumerate(pieces)]
+
     def __iter__(self) -> Iterator[bytes]:
-        for piece in self._pieces:
+        pieces, self._pieces = self._pieces or self._written(), []
+        for piece in pieces:
             for start in range(0, len(piece), _SLICE):
                 part = piece[start : start + _SLICE]
                 yield part if isinstance(part, bytes) else part.encode().translate(_URL_SAFE)

@@ -1,7 +1,6 @@
 """What a caller hands to the gates, and what it gets back."""
 
 import math
-import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +9,7 @@ from tokenpace.limiter.estimators import Features
 from tokenpace.limiter.ledger import Denial, Hold, HoldSize
 from tokenpace.limiter.pacer import Booking, EarlierRefusal, KindWait, Pushback, QuotaId
 from tokenpace.limiter.pricing import STANDARD, Terms
+from tokenpace.limiter.store.ids import unique_id
 from tokenpace.limiter.store.scripts import Step
 from tokenpace.limiter.usage import Usage
 
@@ -54,7 +54,7 @@ class Demand:
     budget: BudgetNeed | None = None
     quota: QuotaNeed | None = None
     # Names the hold and the slot, so that a repeat of any step takes no second one.
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    id: str = field(default_factory=unique_id)
     # When the call began, by the store's monotonic clock. A customer who has been erased since then is refused.
     began_at: float | None = None
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from tokenpace.limiter.estimators.features import Features, Structure
 from tokenpace.limiter.estimators.regression import NEUTRAL, Fit, Vector
 from tokenpace.limiter.notices import Notices
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.ids import unique_id
 from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 
 _READ = Script(__file__, "read_input")
@@ -109,7 +109,7 @@ class InputEstimator:
             keys = {"cached" if features.cache else "detected": self._key(features)}
         args = {
             "server": self._server,
-            "id": os.urandom(6).hex(),
+            "id": unique_id(),
             "model": model,
             "keys": keys,
             "row": (*sizes, true_tokens),
