@@ -1,5 +1,6 @@
 """Connections to Redis, for threads and for the background loop. Both follow the primary through a failover."""
 
+import asyncio
 import functools
 import math
 import re
@@ -114,21 +115,29 @@ class AsyncConnections:
     def __init__(self, settings: Settings, timeout_s: float) -> None:
         self._pool = blocking_pool(settings, redis.asyncio, timeout_s=timeout_s, decode_responses=True)
         self.client: Any = redis.asyncio.Redis(connection_pool=self._pool)
-        self._idle: list[Any] = []
+        self._timeout_s, self._idle = timeout_s, list[Any]()
 
     async def execute(self, *command: Any) -> bytes:
-        connection = self._idle.pop() if self._idle else self._pool.make_connection()
+        connection = self._idle.pop() if self._idle else self._connection()
         packed = hiredis.pack_command(command)
         try:
-            try:
-                return await _async_exchange(connection, packed)
-            except redis.ConnectionError:
-                return await _async_exchange(connection, packed)
+            async with asyncio.timeout(self._timeout_s):
+                try:
+                    return await _async_exchange(connection, packed)
+                except redis.ConnectionError:
+                    return await _async_exchange(connection, packed)
+        except TimeoutError:
+            await connection.disconnect(nowait=True)
+            raise redis.TimeoutError(f"no reply in {self._timeout_s:g} s") from None
         finally:
             if len(self._idle) < _MOST_IDLE:
                 self._idle.append(connection)
             else:
                 await connection.disconnect(nowait=True)
+
+    def _connection(self) -> Any:
+        """It has no timeouts of its own, since the package would start a task for each write."""
+        return self._pool.connection_class(**self._pool.connection_kwargs | {"socket_timeout": None})
 
     async def aclose(self) -> None:
         await self._pool.disconnect()
