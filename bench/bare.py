@@ -39,7 +39,9 @@ def make_app(redis_url: str) -> Celery:
 
 def main(redis_url: str, standin_url: str, threads: str) -> None:
     app = make_app(redis_url)
-    client = genai.Client(enterprise=False, http_options={"base_url": standin_url, "httpx_client": ConnectionPerThread()})
+    client = genai.Client(
+        enterprise=False, http_options={"base_url": standin_url, "httpx_client": ConnectionPerThread()}
+    )
     one_request = {"automatic_continuation": False, "automatic_function_calling": {"disable": True}}
     plain = genai.types.GenerateContentConfig(**one_request)
 

@@ -2,7 +2,7 @@
 
 The worker first answers a few calls of varied sizes, so that scikit-learn is loaded. Then twenty customers queue more
 calls than it can hold, and a server reads each request and never answers. A few newcomers follow, for whom the worker
-keeps its last slots. The memory is the worker's peak. Gemini speaks TLS, and each connection then has buffers of its own.
+keeps its last slots. The memory is the worker's peak. Gemini speaks TLS, where each connection has its own buffers.
 """
 
 import asyncio
@@ -94,7 +94,9 @@ def measure(tokens: int, has_tls: bool) -> list[str]:
                 fleet.infer.apply_async([prompt], {"customer": f"customer{number % 20}"}, ignore_result=True)
             backlog = settled(held)
             for number in range(NEWCOMERS):
-                fleet.infer.apply_async([prompt], {"customer": f"new{number}", "lane": "interactive"}, ignore_result=True)
+                fleet.infer.apply_async(
+                    [prompt], {"customer": f"new{number}", "lane": "interactive"}, ignore_result=True
+                )
                 time.sleep(0.25)
             calls, peak_mb = settled(held), memory_mb(worker.pid, "VmHWM")
         server.kill()

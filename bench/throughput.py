@@ -4,12 +4,12 @@
   customers under a hard limit, against a stand-in that answers in 50 ms. The baseline (bench/bare.py) is a stock Celery
   task that makes the same SDK call and stores a result, on the threads pool with late acks and events on, at the best
   of four thread counts. They run in turn, and the median of each is taken.
-- The same with one config on every call, and then with a chat's history and a config that differs for each call. The
-  last is the worst case, since a worker can skip none of the SDK's conversion.
+- The same with a chat's history and a config that differs for each call, and then with an agent's turn: a function's
+  call and result in the history, and a tool that differs for each call. The last is the worst case, since a worker can
+  skip none of the SDK's conversion.
 - Redis's and the worker's time for a call are their processes' CPU time over the same runs: the gates, the broker,
   events and the result, but not queueing the task, reading its result or waiting at the pacer. Redis's time in
   commands is from its own statistics, and includes those that scripts run.
-- Memory is the worker's peak with 1,000 calls in flight, with scikit-learn loaded for the refit.
 - A default worker meets 4M TPM of 2,000-token calls that take 10 s, measured for 75 s from the first call.
 """
 
@@ -24,9 +24,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench import bare
-from bench.fleet import MODEL, Fleet, fresh_fleet, memory_mb
+from bench.fleet import MODEL, Fleet, fresh_fleet
 from bench.report import publish, table
-from bench.servers import RedisServer, wait_for
+from bench.servers import RedisServer
 from tokenpace.standin import summarize
 
 PROMPT = "The tide ran out far off the old bay, and the boats lay on the sand. " * 30
@@ -39,12 +39,20 @@ PLANS = {"paid": {"default": True, "entitlements": {"chat": {"limit": {"value": 
 # From a prompt to the contents and the config of its call.
 Shape = Callable[[str], tuple[Any, dict[str, Any] | None]]
 HISTORY = [{"role": role, "parts": [{"text": "The ferry left late."}]} for role in ("user", "model") * 2]
+FUNCTION = {"name": "tide", "parameters": {"type": "OBJECT", "properties": {"port": {"type": "STRING"}}}}
+FUNCTION_CALL = [
+    {"role": "model", "parts": [{"function_call": {"name": "tide", "args": {"port": "Dover"}}}]},
+    {"role": "user", "parts": [{"function_response": {"name": "tide", "response": {"high": "14:05"}}}]},
+]
 SHAPES: dict[str, Shape] = {
     "Text alone": lambda prompt: (prompt, None),
-    "Text and one config": lambda prompt: (prompt, CONFIG),
     "History and its own config": lambda prompt: (
         [*HISTORY, {"role": "user", "parts": [{"text": prompt}]}],
         CONFIG | {"system_instruction": f"You are talking to user {prompt.split()[0]}."},
+    ),
+    "Function calls and its own tool": lambda prompt: (
+        [HISTORY[0], *FUNCTION_CALL, {"role": "user", "parts": [{"text": prompt}]}],
+        CONFIG | {"tools": [{"function_declarations": [FUNCTION | {"description": f"For {prompt.split()[0]}."}]}]},
     ),
 }
 MEASURES = (
@@ -113,19 +121,6 @@ def bare_pace(threads: int, shape: Shape) -> Pace:
         return drain(fleet, redis)
 
 
-def thousand_in_flight() -> tuple[int, float]:
-    with fresh_fleet({}, models=UNLIMITED) as (fleet, _):
-        [worker] = fleet.add_workers(1, "--concurrency", "1180")
-        for size in range(1, 200):
-            fleet.infer.delay(PROMPT[: 10 * size])
-        wait_for(lambda: "sklearn" in Path(f"/proc/{worker.pid}/maps").read_text(), what="the refit")
-        fleet.standin.configure(latency_s=15)
-        for _ in range(2000):
-            fleet.infer.delay(PROMPT * 4)
-        wait_for(fleet.settled, 120)
-        return fleet.standin.stats().peak_in_flight, memory_mb(worker.pid, "VmHWM")
-
-
 def default_worker_fill() -> tuple[float, int]:
     tpm, seconds = 4_000_000, 75
     with fresh_fleet({"quota": {"tpm": tpm}, "latency_s": 10}, models={MODEL: {"tpm": tpm}}) as (fleet, _):
@@ -152,12 +147,8 @@ def main() -> None:
         [f"`infer` / bare task on {threads} threads", *SHAPES],
         [list(row) for row in zip(MEASURES, *(compared(threads, shape) for shape in SHAPES.values()), strict=True)],
     )
-    in_flight, peak_mb = thousand_in_flight()
     used, refused = default_worker_fill()
-    rows = [
-        [f"Worker's peak memory, {in_flight:,} calls in flight", f"{peak_mb:.0f} MB"],
-        ["One default worker on 4M TPM of 10 s calls", f"{used:.1%} of the quota, {refused} 429s"],
-    ]
+    rows = [["One default worker on 4M TPM of 10 s calls", f"{used:.1%} of the quota, {refused} 429s"]]
     publish("throughput", f"{speed}\n\n" + table(["Measure", "Result"], rows))
 
 

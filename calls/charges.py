@@ -46,7 +46,7 @@ def budget_need(pricer: Pricer, measure: Measure, size: InputSize, options: Call
 
 
 def reported_charge(pricer: Pricer, model: str, reported: ReportedUsage, task_id: str | None) -> Outcome:
-    """The charge for what a reply shows. Whether unbilled tokens use quota is not documented, so the pacer counts them."""
+    """The charge for what a reply shows. Unbilled tokens may still use quota, so the pacer counts them."""
     usage = reported.counted._replace(input=reported.counted.input - reported.unbilled_input)
     cost_nano = pricer.cost_nano(model, usage, reported.media, reported.terms)
     return Outcome(usage, cost_nano, reported.is_estimate, task_id, counted=reported.counted)

@@ -16,7 +16,7 @@ _LATELY_S = 30.0
 
 
 class Health:
-    """A circuit breaker for this process at one endpoint. It opens after a streak of failures that others do not meet."""
+    """A circuit breaker for this process at one endpoint. It opens when only this process keeps failing there."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -50,7 +50,7 @@ class Health:
             self.fault = None
 
     def is_to_blame(self, failure: Failure, number: int | None, answered_within_s: float | None) -> bool:
-        """Note a failure, and say whether this process caused it. The fleet had an answer within `answered_within_s`."""
+        """Count a failure. It is this process's own if the fleet had an answer within `answered_within_s`."""
         if (needed := _STREAKS.get(failure.kind)) is None:
             return False
         now = self._now()

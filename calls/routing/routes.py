@@ -105,7 +105,7 @@ class Route:
         self._queued_s[need.rank] = self._queued_s[need.rank] + change * seconds if self._queued[need.rank] else 0.0
 
     def taken(self) -> None:
-        """Note that a call chose this route. After the breaker was open, that call is the probe, and others keep away."""
+        """Note that a call chose this route. If the breaker was open, it is the probe, and others keep away."""
         if self._open_until:
             self._open_until = self._now() + self._open_s
 

@@ -1,4 +1,4 @@
-"""Large values in a request: keeping them from being copied, and telling when a request is too heavy for the event loop.
+"""Large values in a request: how to avoid copying them, and when they make it too heavy for the event loop.
 
 The SDK would decode, encode and serialise a copy of each inline file. So a short marker takes the place of each while
 the SDK works, and the file is written to the socket a slice at a time.
@@ -42,7 +42,7 @@ def has_inline_file(value: object) -> bool:
 
 
 def lift(value: Any, blobs: Blobs, field: object = None, *, texts: bool = False) -> Any:
-    """A copy with markers for its large inline files, and with `texts` for its long texts. They are added to `blobs`."""
+    """A copy with markers for its large inline files, and with `texts` for its long texts. `blobs` gets the values."""
     if isinstance(value, str):
         return _marker(value, blobs) if texts and field in _TEXTS and len(value) >= _SLICE else value
     if isinstance(value, list):

@@ -185,7 +185,7 @@ class Reply:
         return +tokens
 
     def terms(self, asked: Terms) -> Terms:
-        """The tier and the searches to charge. Searches are listed at an answer's end, so a cut one pays as it asked."""
+        """The tier and the searches to charge. Searches are listed last, so a cut answer pays as it asked."""
         searches = len(self.queries)
         # Maps lists no queries as a rule. Where it does, and no web page was used, they are counted already.
         if self._used_maps and (not searches or self._has_source("web")):

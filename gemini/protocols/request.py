@@ -150,7 +150,7 @@ class WireRequest:
 
     @property
     def terms(self) -> Terms:
-        """The terms that the request asks for: one search if the model may search, and the dearer of two named tiers."""
+        """The terms that the request asks for: one search if the model may search, and the dearest named tier."""
         named = [value for name, value in self.headers.items() if name.lower() == VERTEX_TIER_HEADER]
         named += listed(read(self.body, "serviceTier"))
         tiers = {name.strip().lower().removeprefix("service_tier_") for name in named} & SERVICE_TIERS.keys()

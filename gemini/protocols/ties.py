@@ -15,7 +15,7 @@ _PLACEHOLDERS = (b"skip_thought_signature_validator", b"context_engineering_is_t
 
 
 def valid_routes(request: WireRequest, routes: Sequence[Route]) -> Sequence[Route]:
-    """The routes on which the files and the cache that the request names exist. The first of `routes` is where things are made."""
+    """The routes that have the files and the cache which the request names. Both are made on the first route."""
     home, valid = routes[0], routes
     if isinstance(cache := read(request.body, "cachedContent"), str):
         valid = same_account([route for route in routes if route.model == home.model], _caches_home(cache, routes))

@@ -31,7 +31,7 @@ def measurable(request: WireRequest) -> WireRequest:
 
 
 def _with_vertex_tier(request: WireRequest) -> WireRequest:
-    """Vertex refuses a tier in the body, where the SDK puts it, so it goes in a header. The caller's own header wins."""
+    """Vertex refuses a tier in the body, where the SDK puts it, so it goes in a header. A caller's header wins."""
     body, headers = dict(request.body), dict(request.headers)
     tier = str(body.pop("serviceTier") or "standard").lower().removeprefix("service_tier_")
     if tier not in ("flex", "priority", "standard", "unspecified"):

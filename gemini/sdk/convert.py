@@ -169,7 +169,7 @@ def _sdks_body(endpoint: Endpoint, contents: Any = "x", **settings: Any) -> Json
 
 
 def _typed(contents: Any) -> Any:
-    """Dicts as the SDK's types. It would take a turn for a part, and report a mistake once for each type that it tried."""
+    """Turn dicts into the SDK's types. The SDK would take a turn for a part, and report one mistake many times."""
     if isinstance(contents, list):
         return [_typed(item) for item in contents]
     if not isinstance(contents, dict):

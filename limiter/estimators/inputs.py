@@ -77,7 +77,7 @@ class InputEstimator:
         return self._estimate(model, features)
 
     def _refresh_steps(self, model: str, features: Features) -> Iterator[Step[None]]:
-        """Steps that read again whatever an estimate for these features needs, and this process has no fresh copy of."""
+        """The steps that refresh this process's stale copies of what an estimate for these features needs."""
         keys = [features.language, features.kind, *features.kind.split("+")]
         keys += [self._key(each) for each in (features, _without_extras(features)) if not each.is_text_only]
         for key in filter(None, keys):

@@ -238,7 +238,10 @@ class Inbox:
         flow: Flow | None = None,
         task: str | None = None,
     ) -> None:
-        """The message waits alone for `delay_s`, or its whole flow for `snooze_s`. One just sorted has `flow` and `task`."""
+        """Put a message back, to wait alone for `delay_s` or with its whole flow for `snooze_s`.
+
+        A message that was just sorted into a flow has `flow` and `task`.
+        """
         args = {
             "lease": delivery.lease,
             "delay_us": round(delay_s * 1e6) or None,

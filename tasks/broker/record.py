@@ -43,7 +43,7 @@ class TaskRecord:
         return Step(_CLAIM, args, lambda reply: Found(**reply))
 
     def sending_step(self, tokens: int) -> Step[bool]:
-        """Says whether this delivery still has the task. Its lease may have lapsed, or Redis may have lost the record."""
+        """Says whether this delivery still has the task. Its lease may have lapsed, or its record be lost."""
         return Step(_SENDING, {"task": self.task, "owner": self.owner, "tokens": tokens}, lambda reply: not reply)
 
     def conclude_step(self, hold: str, *, tries: str | None = None, outcome: str | None = None) -> Step[None]:

@@ -35,7 +35,7 @@ class OwnRedisApp(Celery):  # type: ignore[misc]
 
     @contextmanager
     def producer_or_acquire(self, producer: Any = None) -> Iterator[Any]:
-        """A producer holds no socket, so there need be no limit on them. Celery's pool of them can hang after a fork."""
+        """A new producer each time, since one holds no socket. Celery's pool of them can hang after a fork."""
         if producer is not None:
             yield producer
             return

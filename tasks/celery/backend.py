@@ -55,7 +55,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
     def store_result(
         self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **_options: Any
     ) -> Any:
-        """Store a record in one script, so that an erasure cannot come between the look at what is there and the write."""
+        """Store a record in one script, so that an erasure cannot come between the read and the write."""
         meta = self._record(task_id, self.encode_result(result, state), state, traceback, request)
         is_unwanted = state == states.FAILURE and stored_error(meta)[2].get("kind") == "reader_left"
         step = result_steps.store_result(task_id, self.encode(meta), self.expires, is_unwanted=is_unwanted)

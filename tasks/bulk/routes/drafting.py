@@ -52,7 +52,7 @@ class Workshop:
 
     @cached_property
     def route(self) -> Route:
-        """The model at the first endpoint, which gets all jobs. Raises `ConfigError` if this process has no key for it."""
+        """The model at the first endpoint, which gets all jobs. Raises `ConfigError` if it has no key here."""
         gates = self.app.limiter.gates
         return Route(
             EndpointClient(gates, GeminiAccount(gates.settings), Health(gates.store.monotonic)), self.source.model
