@@ -19,7 +19,7 @@ from tokenpace.limiter.errors import InvalidRequest, ProviderError, overloaded
 # A longer pause is waited out away from the gates, where it costs no hold.
 _LONGEST_PAUSE_S = 3.0
 _PAUSED_AGAIN_S, _COUNT_AGAIN_S = 1.0, 2.0
-# A call that waits at the pacer ends by itself at `max_wait`. One that Redis or a count holds up is cut this much later.
+# A call that waits at the pacer ends by itself at `max_wait`. One that Redis or a count holds up ends this much later.
 _CUT_AFTER_S = 0.5
 _UNBOUNDED = (
     "the customer's limit is strict, so the call's size must be known beforehand: set max_output_tokens in config, and "

@@ -31,7 +31,17 @@ class GatedRequest(NamedTuple):
 Gate = Callable[[httpx2.Request], GatedRequest | None]
 
 
-class GatedClient(httpx2.Client):
+class _AnyDefaultTimeout:
+    """Parts of older SDKs are written for `httpx`, and pass its marker for "the client's own timeout"."""
+
+    def build_request(self, *args: Any, **options: Any) -> httpx2.Request:
+        if type(options.get("timeout")).__name__ == type(httpx2.USE_CLIENT_DEFAULT).__name__:
+            del options["timeout"]
+        request: httpx2.Request = super().build_request(*args, **options)  # type: ignore[misc]
+        return request
+
+
+class GatedClient(_AnyDefaultTimeout, httpx2.Client):
     def __init__(self, gate: Gate, **options: Any) -> None:
         super().__init__(**options)
         self._gate = gate
@@ -46,7 +56,7 @@ class GatedClient(httpx2.Client):
         return closed_with_stream(stream.response(request))
 
 
-class AsyncGatedClient(httpx2.AsyncClient):
+class AsyncGatedClient(_AnyDefaultTimeout, httpx2.AsyncClient):
     """It may be used from one event loop after another, so each loop has its own connections for what passes."""
 
     def __init__(self, gate: Gate, **options: Any) -> None:

@@ -9,7 +9,7 @@ _LIMITS = {
     "rpm": "requests per minute (rpm)",
     "rpd": "requests per day (rpd)",
     "spend_per_10m": "spend per ten minutes (spend_per_10m)",
-    "threads": "the workers' threads; add workers to fill the quota",
+    "threads": "the workers' slots; add workers to fill the quota",
 }
 
 

@@ -130,6 +130,9 @@ def embedding_to_wire(endpoint: Endpoint, model: str, inputs: list[Any], config:
     except InvalidRequest:
         raise
     except _SDK_REFUSALS as error:
+        # On Vertex, older versions of the SDK send some models only one input in a request.
+        if len(inputs) > 1 and "one content at a time" in str(error):
+            return embedding_to_wire(endpoint, model, inputs[:1], config)
         raise _invalid(where, error, inputs, config) from None
     verb = urlsplit(sdks.url).path.rpartition(":")[2]
     request = WireRequest(model, restore(sdks.body, blobs), own.headers or {}, own.api_version, False, verb=verb)

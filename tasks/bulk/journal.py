@@ -50,12 +50,13 @@ class Journal:
                 BEGIN EXCLUSIVE;
                 CREATE TABLE IF NOT EXISTS run (id);
                 CREATE TABLE IF NOT EXISTS recipe (fields);
-                CREATE TABLE IF NOT EXISTS notes (task_id PRIMARY KEY, key, fingerprint, line, size_bytes, flow);
+                CREATE TABLE IF NOT EXISTS notes (
+                    task_id PRIMARY KEY, key, fingerprint, line, size_bytes, flow, server
+                );
                 CREATE TABLE IF NOT EXISTS erased (customer PRIMARY KEY);
                 COMMIT;
             """)
-            if not self.db.execute("SELECT 1 FROM pragma_table_info('notes') WHERE name = 'server'").fetchall():
-                self.db.execute("ALTER TABLE notes ADD COLUMN server")
+            _migrate(self.db)
         except sqlite3.DatabaseError as error:
             self.db.close()
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
@@ -116,6 +117,12 @@ class Journal:
 
     def close(self) -> None:
         self.db.close()
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    """A journal of release 0.1.0 does not say which server each row went to."""
+    if not db.execute("SELECT 1 FROM pragma_table_info('notes') WHERE name = 'server'").fetchall():
+        db.execute("ALTER TABLE notes ADD COLUMN server")
 
 
 def kept_recipe(path: Path) -> Recipe:

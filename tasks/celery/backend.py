@@ -51,6 +51,10 @@ class Backend(RedisBackend):  # type: ignore[misc]
         self._store = store = self.app.limiter.store
         self.client = redis.Redis(connection_pool=blocking_pool(self.app.settings, timeout_s=30))
         self.receipts, self.watcher = Receipts(store, self.app.settings), Watcher(store, self.dropped_step)
+        self._result_ttl_s: int = self.expires
+        # Celery 5.5 has no separate time for a chord's keys. Results do not need its one time, so chords may have it.
+        if not hasattr(self, "chord_expires"):
+            self.expires = self.app.conf.result_chord_expires
 
     def store_result(
         self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **_options: Any
@@ -58,7 +62,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
         """Store a record in one script, so that an erasure cannot come between the read and the write."""
         meta = self._record(task_id, self.encode_result(result, state), state, traceback, request)
         is_unwanted = state == states.FAILURE and stored_error(meta)[2].get("kind") == "reader_left"
-        step = result_steps.store_result(task_id, self.encode(meta), self.expires, is_unwanted=is_unwanted)
+        step = result_steps.store_result(task_id, self.encode(meta), self._result_ttl_s, is_unwanted=is_unwanted)
         # A chord may read its tasks' results as soon as they are counted. Nothing else is in such a hurry.
         if (delivery := delivery_of(request)) and state == states.SUCCESS and not request.chord:
             delivery.result_step = step
@@ -86,7 +90,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
         return {task_id: json.loads(text) for task_id, text in zip(task_ids, stored, strict=True) if is_final(text)}
 
     def dropped_step(self, task_ids: list[str]) -> Step[dict[str, str]]:
-        return result_steps.find_dropped(task_ids, self.app.settings.prefix, self.expires)
+        return result_steps.find_dropped(task_ids, self.app.settings.prefix, self._result_ttl_s)
 
     def forget(self, task_id: str) -> None:
         self.forget_all([task_id])

@@ -7,6 +7,7 @@ import pytest
 from tests.inboxes import HandInbox
 from tokenpace.limiter.pacer import Booking, quota_of
 from tokenpace.tasks import App
+from tokenpace.tasks.broker import capacity
 from tokenpace.workers.limits import message_bytes
 
 PLANS = {"one": {"default": True, "entitlements": {"chat": {}}}, "three": {"share": 3, "entitlements": {"chat": {}}}}
@@ -129,3 +130,9 @@ def test_one_customers_runs_take_turns_message_by_message(app):
         queue(app, 20, headers={"tokenpace_share": run}, customer="ada")
     taken = "".join(delivery.flow.whose[-1] for delivery, _ in HandInbox(app, 60).fetch([app.settings.prefix]))
     assert taken == "ab" * 10
+
+
+def test_small_messages_too_are_taken_only_while_they_fit_in_memory(app, monkeypatch):
+    monkeypatch.setattr(capacity, "_LEAST_SMALL_BYTES", 0)
+    queue(app, 300, "word " * 2000)
+    assert 50 < len(start_calls(app, HandInbox(app, 10_000, message_bytes=1_000_000))) < 200

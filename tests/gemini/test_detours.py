@@ -11,6 +11,8 @@ from bench.servers import RedisServer, wait_for
 from tests.fleets import ROOMY
 from tokenpace.config import ConfigError
 from tokenpace.gemini import Client, InvalidRequest, ProviderError
+from tokenpace.limiter import Usage
+from tokenpace.limiter.pacer import PacerControl
 from tokenpace.standin import StandIn
 from tokenpace.tasks import App
 
@@ -171,3 +173,24 @@ def test_a_failure_that_comes_while_redis_is_away_is_raised(make, first, tmp_pat
         finally:
             redis.start()
         wait_for(lambda: list(app.limiter.export()), what="the charge")
+
+
+def test_a_flex_try_that_is_cut_for_the_deadline_shows_in_the_result(make, first, customer):
+    first.fault("silent")
+    app = make({"m": ROOMY})
+    result = app.infer("hi", deadline="3s", customer=customer)
+    [charged] = app.limiter.export(customer, by="total")
+    assert (result["tier"], result["attempts"], result["lost_cost_usd"] > 0) == ("standard", 2, True)
+    assert result["cost_usd"] + result["lost_cost_usd"] == pytest.approx(float(charged.cost_usd))
+
+
+def test_limiter_call_uses_the_weights_and_prices_of_a_models_only_endpoint(make, customer):
+    name = "gemini-3.5-flash-lite"
+    app = make({"m": ROOMY, name: {"count": "estimate", "endpoints": {"us": {"tpm": 10**9}}}}, us={"backend": "vertex"})
+    control = PacerControl(app.limiter.store, app.settings)
+    by_infer = app.infer("[[input=100 output=900]]", model=name)
+    weighed = control.view(f"{name}@us").window_tokens
+    with app.limiter.call(customer, "chat", model=name, input_tokens=100) as call:
+        call.record(Usage(input=100, output=900))
+    [charged] = app.limiter.export(customer, by="total")
+    assert (control.view(f"{name}@us").window_tokens, float(charged.cost_usd)) == (2 * weighed, by_infer["cost_usd"])

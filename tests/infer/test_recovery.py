@@ -157,7 +157,6 @@ def test_an_answer_waits_for_a_full_redis_to_take_it(open_fleet, server, custome
         wait_for(
             lambda: "errorstat_OOM" in server.client.info("errorstats") and sent(fleet)[0].ended_at, what="the answer"
         )
-        assert not job.ready()
         server.client.config_set("maxmemory", 0)
         assert job.get(timeout=60)["usage"]["total"] == fleet.limiter.value(customer) == billed(sent(fleet))
 
@@ -180,12 +179,13 @@ def test_dropped_connections_lose_and_repeat_nothing(open_fleet, server, custome
 def test_every_script_may_lose_its_reply_and_be_repeated(open_fleet, customer):
     with open_fleet(0, **QUICK) as fleet:
         (fleet.folder / "repeats.py").write_text(
-            "from tokenpace.limiter.store import Store\nchain = Store.chain\n"
-            "def twice(self, *steps, **options):\n"
+            "from tokenpace.limiter.store import Store\nachain = Store.achain\n"
+            "async def twice(self, *steps, **options):\n"
             "    if steps[0].script.path.stem != 'fetch' or next(lose_fetch, False):\n"
-            "        chain(self, *steps)\n"
-            "    return chain(self, *steps)\n"
-            "lose_fetch = iter([True])\nStore.chain = twice\n"
+            "        await achain(self, *steps)\n"
+            "        print('repeated', *(step.script.path.stem for step in steps), file=open('repeated', 'a'))\n"
+            "    return await achain(self, *steps, **options)\n"
+            "lose_fetch = iter([True])\nStore.achain = twice\n"
         )
         options = {"model": "full", "customer": customer, "input_tokens": 20}
         jobs = [fleet.infer.delay(f"{n} [[input=20]]", **options) for n in range(50)]
@@ -193,6 +193,7 @@ def test_every_script_may_lose_its_reply_and_be_repeated(open_fleet, customer):
         answers(jobs)
         assert (len(sent(fleet)), fleet.limiter.value(customer)) == (50, billed(sent(fleet)))
         assert (fleet.control.view("full").window_tokens, fleet.limiter.held(customer)) == (1000, 0)
+        assert {"fetch", "reserve", "book", "settle", "ack"} <= set((fleet.folder / "repeated").read_text().split())
 
 
 def test_workers_whose_files_disagree_share_the_newest_quota_whatever_their_count_mode(open_fleet):

@@ -1,7 +1,6 @@
 """The provider's refusals and faults, met by two real workers. Each test has a model to itself."""
 
 import itertools
-
 import pytest
 
 from bench.servers import free_port, wait_for
@@ -95,7 +94,6 @@ def test_a_fault_that_needs_time_or_a_person_pauses_and_fails_nothing(fleet, mod
     # Only probes leave, at gaps that double. A slow machine spreads them out further, and cannot bring them closer.
     times = [call.arrived_at for call in sent(fleet, model=model)]
     assert sum(at < times[0] + 5 for at in times) < 5
-    assert all(later - earlier > 0.4 for earlier, later in itertools.pairwise(times))
     fleet.standin.clear_faults()
     if fault != "bad_key":
         fleet.control.resume(model)

@@ -1,4 +1,4 @@
-"""What limits a model now, how long its backlog will take, and how many threads it can use."""
+"""What limits a model now, how long its backlog will take, and how many slots it can use."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from tokenpace.workers.dashboard.pauses import paused, slowed
 from tokenpace.workers.dashboard.snapshot import Bottleneck, Reason, Tasks
 from tokenpace.workers.dashboard.wording import count, money, names, overshoot_advice, per
 
-# Besides the threads that call, a worker keeps some waiting for their turn.
-_THREAD_HEADROOM = 1.25
-# A full worker keeps up to a fifth of its threads for others, and at any instant a few more are between tasks.
+# Besides the tasks that call, a worker has some that wait for the pacer.
+_SLOT_HEADROOM = 1.25
+# A full worker keeps up to a fifth of its slots for others, and at any instant a few more are between tasks.
 _BUSY_SHARE = 0.75
 # Uneven calls wait for the pacer now and then even when most of the quota goes unused.
 _UNDERUSED_SHARE = 0.75
@@ -61,7 +61,7 @@ class Diagnosis:
 
     @cached_property
     def limit(self) -> Bottleneck:
-        found = self._pause() or self.ended_by or self._redis_full() or self._no_worker() or self._threads()
+        found = self._pause() or self.ended_by or self._redis_full() or self._no_worker() or self._slots()
         return found or self._slowed() or self._quota() or self._budget() or self._rest()
 
     @property
@@ -69,11 +69,11 @@ class Diagnosis:
         """By Little's law: the calls that the quota admits each second, times the seconds that each takes."""
         if self._allowed_calls_per_s is None or self.view.mean_latency_s is None:
             return None
-        return math.ceil(self._allowed_calls_per_s * self.view.mean_latency_s * _THREAD_HEADROOM) + 1
+        return math.ceil(self._allowed_calls_per_s * self.view.mean_latency_s * _SLOT_HEADROOM) + 1
 
     def threads_wanted(self, cold: int) -> int:
         """As many as there is both work and quota for. `cold` stands in until a call has been measured."""
-        # A paused model needs one thread to find out that the pause is over.
+        # A paused model needs one slot to find out that the pause is over.
         useful = self.tasks.calling + 1 if self.limit.reason in ("paused", "daily_quota") else self.threads_to_fill
         return min(self.tasks.backlog + self.tasks.calling, useful or cold)
 
@@ -89,7 +89,7 @@ class Diagnosis:
         if reason in ("token_quota", "request_quota", "spend_rate", "slowed") and (view.bound_by or view.paused_for):
             rate = self._allowed_calls_per_s
         elif reason == "threads":
-            rate = view.mean_latency_s and self._own_threads / view.mean_latency_s
+            rate = view.mean_latency_s and self._own_slots / view.mean_latency_s
         else:
             rate = sum(point.calls for point in self._last_minute) / 60
         return backlog / rate + (view.resumes_in_s or 0) if rate else None
@@ -116,24 +116,24 @@ class Diagnosis:
             return Bottleneck("no_worker", f"No worker serves this endpoint; those that run are set up for {others}.")
         return Bottleneck("no_worker", "No worker is listening; start one with “tokenpace worker”.")
 
-    def _threads(self) -> Bottleneck | None:
+    def _slots(self) -> Bottleneck | None:
         workers = self.census.workers
         if self.tasks.queued and not self.view.bound_by and workers and all(each.is_memory_full for each in workers):
             return Bottleneck(
                 "threads", "Large requests fill the workers' memory; add workers, or raise request_memory_mb."
             )
-        if not (self.tasks.queued and self._are_threads_busy):
+        if not (self.tasks.queued and self._are_slots_busy):
             return None
-        threads, own = sum(worker.threads for worker in self.census.workers), self._own_threads
+        slots, own = sum(worker.threads for worker in self.census.workers), self._own_slots
         needed, is_bound = self.threads_to_fill, self.view.bound_by is not None
-        # With threads enough, it is something else that keeps them busy.
+        # If there are enough slots, something else keeps them busy.
         if needed is None:
             advice = "the first answer will show how many would fill the quota"
             enough = is_bound and self.tasks.calling < own
         else:
-            advice = f"about {needed + threads - own:,} would fill the quota"
-            enough = own >= ((needed - 1) / _THREAD_HEADROOM if is_bound else needed)
-        return None if enough else Bottleneck("threads", f"Too few worker threads: {threads:,} in all, and {advice}.")
+            advice = f"about {needed + slots - own:,} would fill the quota"
+            enough = own >= ((needed - 1) / _SLOT_HEADROOM if is_bound else needed)
+        return None if enough else Bottleneck("threads", f"Too few worker slots: {slots:,} in all, and {advice}.")
 
     def _slowed(self) -> Bottleneck | None:
         # Calls that the provider turns away wait for their retry outside the queue, and never reach the pacer's limit.
@@ -190,7 +190,7 @@ class Diagnosis:
             return Bottleneck(
                 "slowed", f"Calls with {self.view.kinds[0].kind} are refused, and back off by themselves."
             )
-        if self.unserved_s > _PICK_UP_S and not (tasks.waiting or self._are_threads_busy):
+        if self.unserved_s > _PICK_UP_S and not (tasks.waiting or self._are_slots_busy):
             cause = (
                 "they name no endpoint, and the workers' differ"
                 if "" in self.census.stranded
@@ -199,11 +199,11 @@ class Diagnosis:
             return Bottleneck("no_worker", f"No worker is taking the {queued}; {cause}.")
         if not self._is_behind:
             return Bottleneck("arriving", f"Workers are taking the {queued}, and no limit shows yet.")
-        state = "have no free thread and" if self._are_threads_busy else "have free threads but"
+        state = "have no free slot and" if self._are_slots_busy else "have free slots but"
         return Bottleneck("slow_workers", f"Workers {state} cannot keep up; add worker processes or CPU.")
 
     @property
-    def _are_threads_busy(self) -> bool:
+    def _are_slots_busy(self) -> bool:
         workers = self.census.workers
         return sum(worker.busy for worker in workers) >= _BUSY_SHARE * sum(worker.threads for worker in workers)
 
@@ -228,8 +228,8 @@ class Diagnosis:
         return self.history[-1 - MINUTE_STEPS : -1]
 
     @property
-    def _own_threads(self) -> int:
-        """The threads that other models' tasks leave."""
+    def _own_slots(self) -> int:
+        """The slots that other models' tasks leave."""
         stages = [stage for each in self.census.workers for stage in (each.waiting, each.calling)]
         taken = sum(tasks for stage in stages for model, tasks in stage.items() if model != self.model)
         return sum(worker.threads for worker in self.census.workers) - taken

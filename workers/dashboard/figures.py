@@ -81,7 +81,7 @@ def fleet(snapshot: Snapshot) -> list[Figure]:
     cap_usd = snapshot.spend.cap_usd
     period = "this month" if cap_usd is None else f"of a {money(cap_usd)} cap"
     found = [
-        Figure("Workers", f"{snapshot.workers:,}", f"{snapshot.threads_busy:,} of {snapshot.threads:,} threads busy"),
+        Figure("Workers", f"{snapshot.workers:,}", f"{snapshot.threads_busy:,} of {snapshot.threads:,} slots busy"),
         Figure("Open holds", f"{snapshot.holds.holds:,}", f"{snapshot.holds.held:,} units held"),
         Figure(
             "Total spend",

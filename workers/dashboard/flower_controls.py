@@ -7,12 +7,12 @@ from flower.api import BaseApiHandler, control
 from flower.api.workers import ListWorkers
 from flower.views import BaseHandler
 from flower.views.workers import WorkerView
-from tornado import web
-from tornado.options import options
+from tornado import ioloop, web
 from tornado.routing import URLSpec
 
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.workers.dashboard import access
+from tokenpace.workers.dashboard.flower_version import HAS_NEW_PAGES, has_login, is_api_open, is_read_only
 
 _STOCK_PREPARE = BaseApiHandler.prepare
 
@@ -26,25 +26,21 @@ def routes() -> list[URLSpec]:
 
 
 def prepare_api(handler: BaseApiHandler) -> None:
-    """In place of Flower's check, which with no login shuts out its own buttons, or else lets any site in."""
-    if _has_login():
-        return
+    """Replaces Flower's check, which with no login either refuses its own buttons or lets any site in."""
     changes = handler.request.method not in ("GET", "HEAD", "OPTIONS")
     if changes and _is_from_elsewhere(handler):
         raise web.HTTPError(403, "Cross-site request forbidden")
-    if handler.unauthenticated_api or not (isinstance(handler, _BUTTONS) and _may_press(handler)):
+    if has_login():
+        return
+    if is_api_open() or not (isinstance(handler, _BUTTONS) and _may_press(handler)):
         _STOCK_PREPARE(handler)
     elif changes:
         # Only Flower's own pages can read the token.
         web.RequestHandler.check_xsrf_cookie(handler)
 
 
-def _has_login() -> bool:
-    return bool(options.basic_auth or options.auth)
-
-
 def _may_press(handler: BaseHandler) -> bool:
-    return _has_login() or handler.unauthenticated_api or access.is_nobodys_name(handler.request.host_name)
+    return has_login() or is_api_open() or (HAS_NEW_PAGES and access.is_nobodys_name(handler.request.host_name))
 
 
 def _is_from_elsewhere(handler: BaseHandler) -> bool:
@@ -56,7 +52,7 @@ class PageWithButtons(BaseHandler):  # type: ignore[misc]
     def render(self, *args: Any, **values: Any) -> None:
         # Another site could frame the page, and lead a click to a button.
         self.set_header("Content-Security-Policy", "frame-ancestors 'self'")
-        super().render(*args, **values | {"read_only": options.read_only or not _may_press(self)})
+        super().render(*args, **values | {"read_only": is_read_only() or not _may_press(self)})
 
 
 class _Worker(PageWithButtons, WorkerView):  # type: ignore[misc]
@@ -68,13 +64,13 @@ class _Revoke(control.ControlHandler):  # type: ignore[misc]
 
     @web.authenticated
     async def post(self, task_id: str) -> None:
-        if options.read_only:
+        if is_read_only():
             raise web.HTTPError(403, "Read only mode is enabled")
         try:
             report = await self.settings["feed"].look_up(lambda monitor: monitor.task(task_id))
             if report.state in ("calling", "done", "failed"):
                 raise web.HTTPError(409, "Too late to revoke the task. %s", report.reason)
-            await self.run_blocking("task.revoke", task_id, self.capp.infer.AsyncResult(task_id).revoke)
+            await ioloop.IOLoop.current().run_in_executor(None, self.capp.infer.AsyncResult(task_id).revoke)
         except RedisUnavailable as error:
             raise web.HTTPError(503, "%s", error) from None
         self.write({"message": f"Revoked '{task_id}'"})

@@ -1,7 +1,7 @@
 """Running Flower with tokenpace's pages in it.
 
-The files named `flower*` hold all that relies on Flower's internals. It has no plugin interface, so `pyproject.toml`
-bounds its version.
+The files named `flower*` hold all that relies on Flower's internals. It has no plugin interface, so the tests run on
+both its oldest and its newest version.
 """
 
 import logging
@@ -20,8 +20,9 @@ from flower.api import BaseApiHandler
 from flower.api.tasks import BaseTaskHandler
 from flower.app import Flower
 from flower.events import EventsState
-from flower.views.tasks import TASK_COLUMNS
-from tornado import ioloop, template, web
+from flower.views import BaseHandler
+from flower.views import tasks as task_views
+from tornado import httpserver, ioloop, netutil, template, web
 from tornado.options import options
 
 from tokenpace.config import ConfigError
@@ -30,11 +31,12 @@ from tokenpace.tasks import App
 from tokenpace.workers.dashboard import flower_controls, flower_pages, task_list
 from tokenpace.workers.dashboard.feed import Feed
 from tokenpace.workers.dashboard.flower_options import page_url
+from tokenpace.workers.dashboard.flower_version import HAS_NEW_PAGES, is_api_open
 from tokenpace.workers.dashboard.monitor import Monitor
 
 _HERE = Path(__file__).parent
 _MOST_PENDING_EVENTS = 10_000
-_MEND_EVERY_MS = 2000
+_RECONCILE_EVERY_MS = 2000
 _LISTEN_AGAIN_S = 2.0
 
 _TAB = """<li class="nav-item"><a class="nav-link{% if active_tab == 'tokenpace' %} active{% end %}"
@@ -47,7 +49,6 @@ _BROKER_NOTE = """<p class="page-description">Counts leave out tasks that are in
   <a href="{{ reverse_url('tokenpace') }}">Quota</a> has those, and each model's backlog.</p>"""
 # For each of Flower's templates: a pattern, and what goes in its place. The buttons that go would have no effect.
 _EDITS = {
-    "navbar.html": {"</ul>": f"{_TAB}</ul>"},
     "tasks.html": {">Started</button>": f">Started</button>{_FILTERS}"},
     "task.html": {
         r'{% if task.state == "STARTED" %}.*?"RETRY" %}': "{% if report and report.may_be_revoked %}",
@@ -66,6 +67,9 @@ _EDITS = {
     },
     "broker.html": {r"No queue data is available\.": "{{ problem }}", "</section>": f"</section>{_BROKER_NOTE}"},
 }
+_OLDER_EDITS = {
+    "task.html": {'<div class="row-fluid">(?=\\s*<div class="col-lg-6">)': r'{% include "tokenpace-task.html" %}\g<0>'}
+}
 
 
 def serve(app: App, announce: Callable[[str], None]) -> None:
@@ -78,21 +82,35 @@ def serve(app: App, announce: Callable[[str], None]) -> None:
     _extend()
     monitor = Monitor(app.settings)
     flower = Flower(capp=app, options=options, feed=Feed(monitor), **urls.settings)
-    mender = task_list.Mender(monitor.store, app.settings)
-    ioloop.PeriodicCallback(lambda: _mend_list(flower, mender), _MEND_EVERY_MS).start()
+    reconciler = task_list.Reconciler(monitor.store, app.settings)
+    ioloop.PeriodicCallback(lambda: _reconcile_list(flower, reconciler), _RECONCILE_EVERY_MS).start()
     flower.broker_uri = app.conf["broker_url"]
     _bound_memory(flower)
     flower.events.run = lambda: _listen(flower)
     try:
-        port = flower.start_http_server()
+        port = _bind(flower)
     except OSError as error:
         place = options.unix_socket or f"{options.address}:{options.port}"
         raise ConfigError(f"Flower cannot listen on {place}: {error.strerror}; check --port and --address") from None
     announce(page_url(port) if port else f"{options.unix_socket}, at {flower.reverse_url('tokenpace')}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Before 2.2, `Flower.start` also binds the port, too late to report a failure or to announce the address.
+    flower.events.start()
+    flower.started = True
+    flower.update_workers()
     with suppress(KeyboardInterrupt):
-        flower.start()
+        flower.io_loop.start()
     flower.stop()
+
+
+def _bind(flower: Flower) -> int | None:
+    """Start listening, and return the port unless it is a Unix socket."""
+    if options.unix_socket:
+        httpserver.HTTPServer(flower).add_socket(netutil.bind_unix_socket(options.unix_socket, mode=0o777))
+        return None
+    sockets = netutil.bind_sockets(options.port, address=options.address)
+    httpserver.HTTPServer(flower, ssl_options=flower.ssl_options, xheaders=options.xheaders).add_sockets(sockets)
+    return int(sockets[0].getsockname()[1])
 
 
 def _extend() -> None:
@@ -106,7 +124,11 @@ def _extend() -> None:
     urls.handlers[:] = ours + [route for route in urls.handlers if getattr(route, "name", None) not in replaced]
     BaseApiHandler.prepare = flower_controls.prepare_api
     urls.settings["template_loader"] = _templates()
-    TASK_COLUMNS.update(kwargs="Model and customer", result="Tokens and cost")
+    if HAS_NEW_PAGES:
+        task_views.TASK_COLUMNS.update(kwargs="Model and customer", result="Tokens and cost")
+    elif not is_api_open():
+        # With no login, an older Flower lets any site's script read its pages.
+        BaseHandler.set_default_headers = web.RequestHandler.set_default_headers
     EventsState.Task = task_list.ListedTask
     # The API would otherwise hand out answers.
     BaseTaskHandler.safe_result = lambda _self, _result: "(hidden)"
@@ -115,7 +137,8 @@ def _extend() -> None:
 def _templates() -> template.DictLoader:
     folders = (Path(urls.settings["template_path"]), _HERE / "templates")
     sources = {path.name: path.read_text(encoding="utf-8") for folder in folders for path in folder.glob("*.html")}
-    for name, edits in _EDITS.items():
+    tab = {"navbar.html": {"</ul>": f"{_TAB}</ul>"}}
+    for name, edits in (tab | (_EDITS if HAS_NEW_PAGES else _OLDER_EDITS)).items():
         for old, new in edits.items():
             sources[name], found = re.subn(old, new, sources[name], count=1, flags=re.DOTALL)
             if not found:
@@ -153,28 +176,34 @@ def _listen(flower: Flower) -> None:
             time.sleep(_LISTEN_AGAIN_S)
 
 
-async def _mend_list(flower: Flower, mender: task_list.Mender) -> None:
+async def _reconcile_list(flower: Flower, reconciler: task_list.Reconciler) -> None:
     """Redis is read in a thread. Flower's state belongs to the event loop."""
     state = flower.events.state
     # Looking a task up in `state.tasks` would count as using it, and keep it from being dropped.
     listed = state.tasks.data
     with suppress(RedisUnavailable):
-        seen = await flower.io_loop.run_in_executor(None, mender.sightings)
+        seen = await flower.io_loop.run_in_executor(None, reconciler.sightings)
         doubts = {name: task.timestamp for name, task in listed.items() if task_list.is_doubtful(task)}
         missed = [name for name in seen if name not in listed or listed[name].name is None]
         names = [*doubts, *(name for name in missed if name not in doubts)]
-        found = await flower.io_loop.run_in_executor(None, mender.finder.glance, names)
-        mender.move_on()
+        found = await flower.io_loop.run_in_executor(None, reconciler.finder.glance, names)
+        reconciler.move_on()
         for name, whereabouts in zip(names, found, strict=True):
             task = listed.get(name)
             # An event that came meanwhile may be newer than what was read.
             if name in doubts and (task is None or task.timestamp != doubts[name]):
                 continue
             if fields := task_list.corrections(task, whereabouts, seen.get(name)):
-                evicted = state._eviction_candidate(name)
-                task, _ = state.get_or_create_task(name)
-                vars(task).update(fields)
-                state._index_task(task, evicted)
-        for name in await flower.io_loop.run_in_executor(None, mender.erased, list(listed.values())):
+                _correct(state, name, fields)
+        for name in await flower.io_loop.run_in_executor(None, reconciler.erased, list(listed.values())):
             listed.pop(name, None)
-            state.search_engine.remove(name)
+            if HAS_NEW_PAGES:
+                state.search_engine.remove(name)
+
+
+def _correct(state: EventsState, task_id: str, fields: dict[str, Any]) -> None:
+    evicted = state._eviction_candidate(task_id) if HAS_NEW_PAGES else None
+    task, _ = state.get_or_create_task(task_id)
+    vars(task).update(fields)
+    if HAS_NEW_PAGES:
+        state._index_task(task, evicted)

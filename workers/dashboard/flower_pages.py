@@ -53,8 +53,8 @@ class _Live(BaseHandler):  # type: ignore[misc]
     @web.authenticated
     async def get(self) -> None:
         feed: Feed = self.settings["feed"]
-        # The template escapes it.
-        search, number = self.get_argument("search", "", escape=False), self.get_argument("page", 1, type=int)
+        # Flower's `get_argument` would escape it, and the template does so again.
+        search, number = self.get_query_argument("search", ""), self.get_argument("page", 1, type=int)
         only_low = self.get_argument("show", "") == "low"
         self.set_header("Cache-Control", "no-store")
         try:
@@ -72,7 +72,7 @@ class _Live(BaseHandler):  # type: ignore[misc]
 class _Customer(BaseHandler):  # type: ignore[misc]
     @web.authenticated
     async def get(self) -> None:
-        name = self.get_argument("id", "", strip=False, escape=False)
+        name = self.get_query_argument("id", "", strip=False)
         try:
             view = await self.settings["feed"].look_up(lambda monitor: monitor.customer(name))
         except RedisUnavailable as error:
@@ -85,7 +85,9 @@ class _Customer(BaseHandler):  # type: ignore[misc]
 class _FindTask(BaseHandler):  # type: ignore[misc]
     @web.authenticated
     def get(self) -> None:
-        self.redirect(self.reverse_url("task", self.get_argument("id", required=True, escape=False)))
+        if not (task_id := self.get_query_argument("id")):
+            raise web.MissingArgumentError("id")
+        self.redirect(self.reverse_url("task", task_id))
 
 
 class _Task(PageWithButtons):
@@ -134,7 +136,7 @@ class _Broker(BaseHandler):  # type: ignore[misc]
             queues, problem = await _queues(self), ""
         except RedisUnavailable as error:
             queues, problem = [], str(error)
-        self.render("broker.html", broker_url=self.application.broker_uri, queues=queues, problem=problem)
+        self.render("broker.html", broker_url=self.capp.conf["broker_url"], queues=queues, problem=problem)
 
 
 class _QueueLengths(GetQueueLengths):  # type: ignore[misc]

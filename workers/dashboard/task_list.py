@@ -1,4 +1,4 @@
-"""Flower's list of tasks: how `infer` tasks read in it, and how it is put right from Redis."""
+"""Flower's list of tasks: how `infer` tasks read in it, and how it is reconciled with Redis."""
 
 import ast
 import hashlib
@@ -79,7 +79,7 @@ class Sighting(NamedTuple):
     customer: str | None = None
 
 
-class Mender:
+class Reconciler:
     """Events are lost whenever Redis or Flower is away. This finds the tasks that they were about."""
 
     def __init__(self, store: Store, settings: Settings) -> None:

@@ -1,0 +1,112 @@
+"""Every way to make a call, behind one signature: `ask(fleet, text, model, **keywords)` gives a `Seen`."""
+
+import asyncio
+import json
+import uuid
+from typing import NamedTuple
+
+from google.genai import errors
+
+from tokenpace.config import TokenpaceError
+from tokenpace.gemini import Client, scope
+from tokenpace.standin import answer_for, vector_for
+from tokenpace.tasks import bulk
+
+
+class Seen(NamedTuple):
+    is_right: bool = False
+    # The error's kind or reason, and all of it that a log could show.
+    cause: str | None = None
+    shown: str = ""
+
+
+def seen(ask):
+    def asked(fleet, text, model, **keywords):
+        try:
+            return ask(fleet, text, model, **keywords)
+        except TokenpaceError as error:
+            cause = error.fields.get("kind") or error.fields.get("reason")
+            return Seen(cause=cause, shown=f"{error!r} {vars(error)}")
+        except errors.APIError as error:
+            return Seen(cause=error.code, shown=f"{error!r} {vars(error)} {error.response.text}")
+
+    return asked
+
+
+def delay(fleet, text, model, **keywords):
+    return Seen(fleet.infer.delay(text, model=model, **keywords).get(timeout=60)["text"] == answer_for(text))
+
+
+def delay_stream(fleet, text, model, **keywords):
+    job = fleet.infer.delay(text, model=model, stream=True, **keywords)
+    return Seen("".join(job.stream(timeout=60)) == answer_for(text))
+
+
+def in_place(fleet, text, model, **keywords):
+    return Seen(fleet.infer(text, model=model, **keywords)["text"] == answer_for(text))
+
+
+def embed_delay(fleet, text, model, **keywords):
+    return _vectors(text, fleet.app.embed.delay([text], model=model, **keywords).get(timeout=60)["embeddings"])
+
+
+def embed_in_place(fleet, text, model, **keywords):
+    return _vectors(text, fleet.app.embed([text], model=model, **keywords)["embeddings"])
+
+
+def bulk_row(fleet, text, model, **keywords):
+    output = fleet.folder / f"{uuid.uuid4().hex}.jsonl"
+    job = bulk.Job([{"prompt": text}], output, model=model, **keywords)
+    summary = bulk.run(job, app=fleet.app, own_worker=False, on_progress=lambda _: None, on_problem=lambda _: None)
+    if not (written := output.read_text()):
+        return Seen(cause=summary.stopped)
+    line = json.loads(written)
+    return Seen(line.get("text") == answer_for(text), line.get("error", {}).get("kind"), written)
+
+
+def client_sync(fleet, text, model, **keywords):
+    with Client(fleet.settings, **keywords) as client:
+        return Seen(client.models.generate_content(model=model, contents=text).text == answer_for(text))
+
+
+def client_stream(fleet, text, model, **keywords):
+    with Client(fleet.settings, **keywords) as client:
+        chunks = client.models.generate_content_stream(model=model, contents=text)
+        return Seen("".join(chunk.text or "" for chunk in chunks) == answer_for(text))
+
+
+def client_async(fleet, text, model, **keywords):
+    async def ask():
+        async with Client(fleet.settings).aio as client:
+            with scope(**keywords):
+                return await client.models.generate_content(model=model, contents=text)
+
+    return Seen(asyncio.run(ask()).text == answer_for(text))
+
+
+def client_embed(fleet, text, model, **keywords):
+    with Client(fleet.settings, **keywords) as client:
+        reply = client.models.embed_content(model=model, contents=text)
+    return _vectors(text, [each.values for each in reply.embeddings])
+
+
+def _vectors(text, vectors):
+    [vector] = vectors
+    return Seen(max(abs(a - b) for a, b in zip(vector, vector_for(text, len(vector)), strict=True)) < 1e-6)
+
+
+ENTRY_POINTS = {
+    ask.__name__: seen(ask)
+    for ask in (
+        delay,
+        delay_stream,
+        in_place,
+        embed_delay,
+        embed_in_place,
+        bulk_row,
+        client_sync,
+        client_stream,
+        client_async,
+        client_embed,
+    )
+}
