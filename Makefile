@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench redis
+.PHONY: demo test test-oldest lint bench redis
 
 demo: .venv/.installed redis
 	$(BIN)/tokenpace demo $(ARGS)
@@ -10,6 +10,14 @@ demo: .venv/.installed redis
 test: lint redis
 	@scripts/need chromium
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(if $(ARGS),,@$(MAKE) --no-print-directory test-oldest)
+
+# The tests of where tokenpace meets its libraries, on the lowest versions that pyproject.toml allows.
+OLDEST_TESTS := tests/calls/test_scenarios.py tests/celery tests/client/test_client.py tests/dashboard/test_contract.py \
+	tests/infer/test_celery.py tests/infer/test_embed.py tests/estimators/test_refit.py
+
+test-oldest: .venv/oldest/.installed redis
+	.venv/oldest/bin/pytest -n 3 --dist loadfile -q $(OLDEST_TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -33,6 +41,11 @@ $(BIN)/pip:
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/oldest/.installed: pyproject.toml | .venv/.installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip install --quiet --python .venv/oldest --resolution lowest-direct --editable ".[test]"
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip

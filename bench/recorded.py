@@ -17,8 +17,8 @@ from pathlib import Path
 from bench.report import publish, table
 from bench.servers import RedisServer
 from tokenpace.config import parse_settings
-from tokenpace.gemini.protocols.request import WireRequest, read
-from tokenpace.gemini.protocols.sizing import request_features
+from tokenpace.gemini.protocols.requests.request import WireRequest, read
+from tokenpace.gemini.protocols.requests.sizing import request_features
 from tokenpace.limiter import Limiter
 
 SHUFFLES = 20

@@ -27,13 +27,13 @@ def flower(
     """Run Flower, with the quota page at /tokenpace."""
     from tokenpace.cli.stack.embedded_redis import redis_for
     from tokenpace.tasks import app
-    from tokenpace.workers.dashboard import flower_internals
-    from tokenpace.workers.dashboard.flower_options import configure
+    from tokenpace.workers.dashboard.flower import internals
+    from tokenpace.workers.dashboard.flower.options import configure
 
     named = {"port": port, "address": address, "url-prefix": url_prefix, "basic-auth": basic_auth}
     arguments = [f"--{name}={value}" for name, value in named.items() if value is not None]
     configure([*arguments, *(flower_options or ())], behind_loopback=behind_loopback)
     with redis_for(app.settings):
-        flower_internals.serve(app, announce=lambda url: typer.echo(f"Quota page: {url}"))
+        internals.serve(app, announce=lambda url: typer.echo(f"Quota page: {url}"))
     # A normal exit waits for Flower's threads, which take minutes to give up on a frozen Redis.
     os._exit(0)

@@ -33,7 +33,10 @@ def _with_redis(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _customer_commands() -> typer.Typer:
-    """Each joins Redis itself: a callback on the group would run before a command's --help as well."""
+    """Register the `customer` commands.
+
+    Each joins Redis itself, since a callback on the group would also run before a command's --help.
+    """
     group = typer.Typer(help=customer.app.info.help, no_args_is_help=True)
     for command in customer.app.registered_commands:
         assert command.callback

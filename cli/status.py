@@ -12,7 +12,7 @@ import typer
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tokenpace.workers.dashboard.figures import Figure
+    from tokenpace.workers.dashboard.display.figures import Figure
     from tokenpace.workers.dashboard.monitor import Monitor
     from tokenpace.workers.dashboard.snapshot import Snapshot
 
@@ -94,7 +94,7 @@ def _watch(monitor: "Monitor", as_json: bool) -> None:
 
 
 def _readings(monitor: "Monitor") -> Iterator["Snapshot | str"]:
-    """Snapshots without end, or while Redis is away the reason."""
+    """Give one snapshot after another, or the reason while Redis is away."""
     from tokenpace.limiter.errors import RedisUnavailable
 
     while True:
@@ -108,7 +108,7 @@ def _readings(monitor: "Monitor") -> Iterator["Snapshot | str"]:
 def render(snapshot: "Snapshot") -> "RenderableType":
     from rich.console import Group
 
-    from tokenpace.workers.dashboard import figures, tables
+    from tokenpace.workers.dashboard.display import figures, tables
 
     parts = [_text(notice, "yellow") for notice in figures.notices(snapshot)]
     parts.append(_grid(figures.fleet(snapshot)))
@@ -146,7 +146,10 @@ def render(snapshot: "Snapshot") -> "RenderableType":
 
 
 def _text(text: str, style: str = "") -> "RenderableType":
-    """Names come from users, so neither markup nor a control character in them may act on the terminal."""
+    """Text that is safe to print.
+
+    Names come from users, so neither markup nor a control character in them may act on the terminal.
+    """
     from rich.text import Text
 
     from tokenpace.workers.dashboard.wording import visible
@@ -168,12 +171,15 @@ def _grid(figures: Sequence["Figure"]) -> "RenderableType":
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> "RenderableType":
-    """A terminal is narrow, so columns that say little go, and a message has a line of its own below its row."""
+    """A table for the terminal.
+
+    A terminal is narrow, so columns that say little go, and a message has a line of its own below its row.
+    """
     from rich.console import Group
     from rich.padding import Padding
     from rich.table import Column, Table
 
-    from tokenpace.workers.dashboard.tables import NONE
+    from tokenpace.workers.dashboard.display.tables import NONE
 
     if columns[-1] == "Message":
         lines = [

@@ -49,7 +49,10 @@ class Endpoint(Section):
 
     @property
     def needs_key(self) -> bool:
-        """A Vertex project has Google's default credentials instead, unless it names a key."""
+        """Whether the endpoint needs an API key.
+
+        A Vertex project uses Google's default credentials, unless it names a key.
+        """
         return bool(self.api_key_env or not self.project)
 
     @cached_property
@@ -64,11 +67,14 @@ class Endpoint(Section):
 
     @cached_property
     def account(self) -> str:
-        """Uploaded files, caches and thought signatures are valid at every endpoint of one account."""
+        """The account that the endpoint belongs to.
+
+        Uploaded files, caches and thought signatures are valid at every endpoint of one account.
+        """
         place = "/".join(filter(None, [self.backend, self.project, self.location, self.api_key_env]))
         return place if self.server == GOOGLE else f"{place}@{self.server}"
 
     @cached_property
     def name(self) -> str:
-        """Such as "developer", "vertex/my-project/us" or "developer@http://127.0.0.1:8089"."""
+        """The endpoint's name, such as "developer", "vertex/my-project/us" or "developer@http://127.0.0.1:8089"."""
         return f"{self.account}+{self.request_type}" if self.request_type else self.account

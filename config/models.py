@@ -51,7 +51,7 @@ class Offer(Section):
 
 
 class ModelSettings(Offer):
-    """Its own quota and prices are those at `[gemini]`."""
+    """One `[models]` table. Its own quota and prices are those at `[gemini]`."""
 
     # For requests that state none.
     max_output_tokens: Annotated[Count, Field(le=2**20)] | None = None
@@ -64,7 +64,7 @@ class ModelSettings(Offer):
     quota_of: str | None = None
 
     def at(self, endpoint: str | None) -> "ModelSettings":
-        """As if it had only this endpoint. None is `[gemini]`."""
+        """The model's settings as if it had only this endpoint. None stands for `[gemini]`."""
         alone: dict[str, Any] = {"endpoints": {}, "on_gemini": True, "fallback": []}
         if endpoint is not None:
             offer = self.endpoints[endpoint]
@@ -89,7 +89,10 @@ def with_shared_quotas(models: dict[str, Any]) -> dict[str, Any]:
 
 
 def _off_gemini(table: dict[str, Any]) -> dict[str, Any]:
-    """A model with no `tpm` of its own is only at its further endpoints."""
+    """The table, marked if its model is not at `[gemini]`.
+
+    A model with no `tpm` of its own is only at its further endpoints.
+    """
     offers = table.get("endpoints")
     first = next(iter(offers.values()), None) if isinstance(offers, dict) else None
     if "tpm" in table or not (isinstance(first, dict) and "tpm" in first):

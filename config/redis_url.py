@@ -25,7 +25,7 @@ class RedisAddress(NamedTuple):
 
 
 def parse_redis_url(url: str) -> RedisAddress:
-    """Raises `ValueError`, which never quotes the URL."""
+    """Parse a `redis_url`. Raises `ValueError`, which never quotes the URL."""
     sentinels: tuple[tuple[str, int], ...] = ()
     if url.startswith("sentinel://"):
         login, hosts, rest = re.findall(r"sentinel://([^/?#]*@)?([^/?#]*)(.*)", url, re.DOTALL)[0]

@@ -112,7 +112,10 @@ class Settings(Policy):
 
     @model_validator(mode="after")
     def _rates_name_models(self) -> Self:
-        """A misspelt name would sell that model at 1 credit a token. The ledger alone can use models with no table."""
+        """Check that each of a credit's rates names a known model.
+
+        A misspelt name would sell that model at 1 credit a token. The ledger alone can use models with no table.
+        """
         for name, credit in self.credits.items():
             for model in credit.rates.keys() - self.models.keys():
                 if close := difflib.get_close_matches(model, self.models.keys() - credit.rates.keys(), 1, cutoff=0.95):
@@ -142,7 +145,7 @@ class Settings(Policy):
         return [self._label] * table.on_gemini + list(table.endpoints)
 
     def route_name(self, model: str) -> str:
-        """Of the model at the endpoint that is `gemini` here."""
+        """The name of the model's route at the endpoint that is `gemini` here."""
         return f"{model}@{self._label}"
 
     def endpoint(self, label: str) -> Endpoint:
@@ -165,7 +168,7 @@ class Settings(Policy):
         self._path, self._written_at = path, written_at
 
     def require_models(self) -> None:
-        """The ledger can do without a model; a worker cannot."""
+        """Raise `ConfigError` if there is no model. The ledger can do without one, but a worker cannot."""
         if not self.models:
             raise ConfigError(f'{self.path}: models: add one with its quota, as [models."NAME"] and tpm = ...')
 
@@ -175,7 +178,10 @@ class Settings(Policy):
         return self.redis_url or f"unix://{quote(str(embedded_socket()))}"
 
     def weights(self, model: str) -> Weights:
-        """The Developer API counts input alone; Vertex counts output and thinking too."""
+        """How the model's tokens count against its quota.
+
+        The Developer API counts input alone; Vertex counts output and thinking too.
+        """
         return self.models[model].weights or _BACKEND_WEIGHTS[self.gemini.backend]
 
 

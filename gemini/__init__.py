@@ -12,7 +12,10 @@ __all__ = ["BudgetExceeded", "Client", "InvalidRequest", "Overloaded", "Provider
 
 
 def __getattr__(name: str) -> Any:
-    """The SDK is slow to load, and a process that only sends tasks has no use for it."""
+    """Import the client at its first use.
+
+    The SDK is slow to load, and a process that only sends tasks has no use for it.
+    """
     if name != "Client":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from tokenpace.gemini.sdk.client import Client

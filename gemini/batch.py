@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenpace.gemini.protocols.request import WireRequest, listed, snake
+from tokenpace.gemini.protocols.requests.request import WireRequest, listed, snake
 from tokenpace.limiter.pricing import BATCH, Terms
 
 
@@ -18,7 +18,10 @@ def as_batch_line(request: WireRequest) -> WireRequest:
 
 
 def from_rest(request: object, model: str) -> tuple[list[Any], dict[str, Any]]:
-    """Raises ValueError with what is wrong. The worker checks the rest against the SDK's types."""
+    """Read a request in the REST API's form.
+
+    Raises ValueError with what is wrong. The worker checks the rest against the SDK's types.
+    """
     if not isinstance(request, dict):
         raise ValueError('"request" must be an object with "contents"')
     config = snake_keys(request)
@@ -38,7 +41,7 @@ def from_rest(request: object, model: str) -> tuple[list[Any], dict[str, Any]]:
 
 
 def snake_keys(fields: dict[str, Any]) -> dict[str, Any]:
-    """Only the top level is respelled: below it are the user's own names, as in a schema."""
+    """Respell the top-level keys in snake case. Below them are the user's own names, as in a schema."""
     return {snake(name): value for name, value in fields.items() if value is not None}
 
 

@@ -8,12 +8,12 @@ from tokenpace.calls.bounds import InputSize
 from tokenpace.calls.options import CallOptions
 from tokenpace.calls.routing.routes import Route
 from tokenpace.calls.sizing import Sizer, estimated_size
-from tokenpace.gemini.protocols.answer import answer_of
-from tokenpace.gemini.protocols.decoding import decode_reply
 from tokenpace.gemini.protocols.generate import Generate
-from tokenpace.gemini.protocols.reply import Reply, is_response
-from tokenpace.gemini.protocols.request import AnswerFormat, Json, WireRequest, read
-from tokenpace.gemini.protocols.sizing import measure_request
+from tokenpace.gemini.protocols.replies.answer import answer_of
+from tokenpace.gemini.protocols.replies.decoding import decode_reply
+from tokenpace.gemini.protocols.replies.reply import Reply, is_response
+from tokenpace.gemini.protocols.requests.request import AnswerFormat, Json, WireRequest, read
+from tokenpace.gemini.protocols.requests.sizing import measure_request
 from tokenpace.limiter.admission import Admission, Gates, Outcome
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import Denial, Hold
@@ -35,7 +35,10 @@ class LineForm(NamedTuple):
 
 
 def fits_a_job(request: WireRequest, api_version: str | None) -> bool:
-    """A line has no headers, tier or API version of its own, and its answer cannot be continued."""
+    """Whether a request can be a line of a batch job.
+
+    A line has no headers, tier or API version of its own, and its answer cannot be continued.
+    """
     is_own = request.headers or read(request.body, "serviceTier") or request.api_version not in (None, api_version)
     return not (is_own or request.expects_hops)
 
@@ -45,7 +48,10 @@ def request_line(key: str, request: WireRequest) -> bytes:
 
 
 def hold_line(route: Route, hold_id: str, request: WireRequest, options: CallOptions) -> tuple[Hold, int]:
-    """The hold, at the batch price, and the line's input tokens. Raises `BudgetExceeded` or `InvalidRequest`."""
+    """Hold room for a line at the batch price, and give the hold and the line's input tokens.
+
+    Raises `BudgetExceeded` or `InvalidRequest`.
+    """
     measure = measure_request(request, route.endpoint.backend, options.language)
     measure, gates = measure._replace(terms=measure.terms._replace(service_tier=BATCH)), route.gates
 
@@ -97,7 +103,7 @@ def settle_line(gates: Gates, hold: Hold, form: LineForm, tokens: int, response:
 
 
 def settle_lost_line(gates: Gates, hold: Hold, form: LineForm, usage: Usage) -> float:
-    """For a line that the provider may bill and has not returned. Gives the charge in USD."""
+    """Charge an estimate for a line that the provider may bill and has not returned. Gives the charge in USD."""
     cost_nano = gates.pricer.cost_nano(form.model, usage, terms=Terms(BATCH))
     gates.finish(Admission(hold.id, hold), Outcome(usage, cost_nano, is_estimate=True, task_id=hold.id))
     return (cost_nano or 0) / 1e9

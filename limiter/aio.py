@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class AsyncLimiter:
-    """`limiter.aio`. A slot's methods take it as their first argument."""
+    """The limiter's async methods, as `limiter.aio`. A slot's methods take it as their first argument."""
 
     def __init__(self, limiter: Operations) -> None:
         self._limiter = limiter
@@ -44,7 +44,7 @@ class AsyncLimiter:
         self.refused = self._awaitable(Slot.refused)
 
     async def pace(self, model: str, tokens: int, *, lane: str = "default", timeout: float | None = None) -> Slot:
-        """It takes no thread while it waits, and a caller that is cancelled gives its slot back."""
+        """As `Limiter.pace`. It takes no thread while it waits, and a caller that is cancelled gives its slot back."""
         gates = self._limiter.gates_for(model)
         return await background.arun(take_slot(gates, model, tokens, lane, timeout), Slot.acancel)
 

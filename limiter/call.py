@@ -120,7 +120,10 @@ class Call:
         )
 
     async def _give_back(self) -> None:
-        """For a call that was admitted just as its caller gave up. With Redis away, the hold and the slot expire."""
+        """Release a call that was admitted just as its caller gave up.
+
+        If Redis is away, the hold and the slot expire.
+        """
         with suppress(RedisUnavailable):
             await self._gates.afinish(self._admission, Outcome(was_sent=False))
 

@@ -63,7 +63,7 @@ def erase(store: Store, settings: Settings, customer: str, *, keep_usage: bool, 
 
 
 def _rewrite_log(store: Store) -> None:
-    """Redis's append-only file keeps what was deleted until it is rewritten."""
+    """Have Redis rewrite its append-only file, which keeps deleted data until then."""
     try:
         with store.reachable():
             if store.redis.info("persistence")["aof_enabled"]:

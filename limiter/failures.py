@@ -31,7 +31,7 @@ class FailedCall(NamedTuple):
 
 
 class FailureCount(NamedTuple):
-    """Of the ten seconds from `at`."""
+    """The failures in the ten seconds from `at`."""
 
     at: int
     model: str
@@ -47,7 +47,7 @@ class RouteFault(NamedTuple):
 
 
 def cause_of(error: BaseException) -> str:
-    """One of a few fixed words, fit for a metric's label."""
+    """The cause of an error, as one of a few fixed words that suit a metric's label."""
     if not isinstance(error, TokenpaceError):
         return "internal"
     if isinstance(error, BudgetExceeded):
@@ -61,7 +61,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def message_of(error: BaseException) -> str:
-    """Only tokenpace's own messages are known to quote no prompt."""
+    """The message to record for an error. Only tokenpace's own messages are known to quote no prompt."""
     return str(error)[:_LONGEST_MESSAGE] if isinstance(error, TokenpaceError) else type(error).__name__
 
 
@@ -80,7 +80,7 @@ class Failures:
     def note_step(
         self, error: BaseException, model: str, customer: str | None, *, began_at: float, task_id: str | None = None
     ) -> Step[None]:
-        """`began_at` is by the store's monotonic clock."""
+        """The step that records a failed call. `began_at` is by the store's monotonic clock."""
         args = {
             "id": secrets.token_hex(8),
             "failure": {
@@ -100,7 +100,7 @@ class Failures:
         return [FailureCount(*row) for row in reply["counts"]]
 
     def latest(self, each: int) -> list[FailedCall]:
-        """Up to `each` for every model and cause, newest first."""
+        """The latest failures, newest first: up to `each` for every model and cause."""
         reply = self._store.run(Step(_LATEST, {"each": each}, dict))
         return sorted((FailedCall(**entry) for entry in reply["failures"]), key=lambda call: -call.at)
 
@@ -112,12 +112,12 @@ class Failures:
         return RouteFault(**reply) if reply else None
 
     def erase(self, customer: str) -> None:
-        """The counts name nobody, and stay."""
+        """Remove a customer's failures. The counts name nobody, so they stay."""
         self._store.run(Step(_ERASE, {"customer": customer}, ignore))
 
 
 def by_cause(counts: list[FailureCount], since: float = 0) -> dict[str, int]:
-    """The commonest first."""
+    """The counts by cause, the commonest first."""
     totals: Counter[str] = Counter()
     for count in counts:
         if count.at >= since:

@@ -25,10 +25,11 @@ Tags = Mapping[str, str]
 
 
 class Operations:
-    """A `customer` of None is the built-in unlimited account.
+    """The limiter's operations.
 
-    A `context` describes a call to the hold estimator. Its "model" and "input" also price the call.
-    `largest` is the most that a call can use, which puts it under the overshoot bound.
+    A `customer` of None is the built-in unlimited account. A `context` describes a call to the hold estimator. Its
+    "model" and "input" also price the call. `largest` is the most that a call can use, which puts it under the
+    overshoot bound.
     """
 
     def __init__(self, settings: Settings, *, clock: Callable[[], float] | None = None) -> None:

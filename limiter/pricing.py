@@ -44,13 +44,16 @@ class Terms(NamedTuple):
 
     @property
     def cautious(self) -> "Terms":
-        """For a hold. The provider may serve a call on the standard tier, whichever was asked for."""
+        """The terms by which to price a hold.
+
+        For a hold. The provider may serve a call on the standard tier, whichever was asked for.
+        """
         tier = "standard" if self.service_tier == "flex" else self.service_tier
         return Terms(tier, self.searches and _SEARCHES_HELD)
 
     @property
     def dearest(self) -> "Terms":
-        """For the most that a call can cost."""
+        """The terms by which to price the most that a call can cost."""
         return self.cautious._replace(searches=self.searches and SEARCH_ALLOWANCE)
 
 
@@ -86,7 +89,10 @@ class _Rates(NamedTuple):
 
 class Pricer:
     def __init__(self, settings: Settings, endpoint: Endpoint | None = None) -> None:
-        """Listed prices are those at `endpoint`, by default the settings' own. Configured ones stand as they are."""
+        """Prices for one endpoint.
+
+        Listed prices are those at `endpoint`, by default the settings' own. Configured ones stand as they are.
+        """
         endpoint = endpoint or settings.gemini
         self._is_vertex = endpoint.backend == "vertex"
         self._is_regional = self._is_vertex and (endpoint.location or "global").lower() != "global"
@@ -104,7 +110,10 @@ class Pricer:
     def cost_nano(
         self, model: str, usage: Usage, media: Mapping[str, int] | None = None, terms: Terms = STANDARD
     ) -> int | None:
-        """None if the model has no known price. `media` says how many of the tokens were of each kind in MEDIA."""
+        """A call's cost in nano-USD.
+
+        None if the model has no known price. `media` says how many of the tokens were of each kind in MEDIA.
+        """
         if (rates := self._rates(model, usage.input)) is None:
             return None
         cached = min(usage.cached, usage.input)
@@ -116,7 +125,7 @@ class Pricer:
         return round(rates.request + self._search_nano(model, terms) + tokens_nano * _TIMES[terms.service_tier])
 
     def tariff(self, model: str, input_tokens: int, terms: Terms = STANDARD, *, media_tokens: int = 0) -> Tariff | None:
-        """`media_tokens` of the input are priced as the dearest kind of media."""
+        """The tariff for one call. `media_tokens` of the input are priced as the dearest kind of media."""
         if (rates := self._rates(model, input_tokens)) is None:
             return None
         # A model that can answer in pictures or sound is held as if it would.

@@ -33,7 +33,12 @@ def problems(operation: Path) -> set[str]:
 
 
 def main(folders: list[Path]) -> None:
-    operations = [path for folder in folders for path in folder.glob("**/lua/*.lua") if path.stem != "chain"]
+    operations = [
+        path
+        for folder in folders
+        for path in folder.glob("**/lua/**/*.lua")
+        if path.stem != "chain" and path.parent.name != "lib"
+    ]
     if found := sorted({problem for operation in operations for problem in problems(operation)}):
         sys.exit("\n".join(found))
     print(f"{len(operations)} Lua operations checked")

@@ -80,7 +80,7 @@ class App(OwnRedisApp):
 
     @cached_property
     def AsyncResult(self) -> Any:
-        """So that a result which is asked for by its id counts as read too."""
+        """A result by its id. It is of tokenpace's class, so that reading it counts as a read too."""
         return self.subclass_with_self(InferResult)
 
     @cached_property
@@ -106,7 +106,7 @@ class App(OwnRedisApp):
         return Inbox(self.limiter.store, self.settings, health or ProcessHealth([]), **limits)
 
     def check_model(self, model: str) -> None:
-        """A worker leaves alone a model that it does not know, so a misspelt one would wait for ever."""
+        """Refuse a model that nobody knows. Workers leave such a task alone, so a misspelt one would wait for ever."""
         if model not in self.settings.models and self.inbox is None:
             workers = self.flows.census().workers
             if (workers or self.settings.models) and not any(worker.knows(model) for worker in workers):
@@ -125,7 +125,10 @@ class App(OwnRedisApp):
             raise unavailable(self.settings, error) from None
 
     def on_configure(self) -> None:
-        """A bad file must fail before Celery counts itself configured, or it would keep its stock settings."""
+        """Load the settings.
+
+        A bad file must fail before Celery counts itself configured, or it would keep its stock settings.
+        """
         _ = self.settings
 
     def sort(self, queue: str, message: Any) -> Flow | None:
@@ -191,7 +194,10 @@ class App(OwnRedisApp):
         return result
 
     def _route(self, name: str, *_args: Any, **_options: Any) -> dict[str, str]:
-        """A task that this app does not know, such as the user's own at the end of a chain, goes to Celery's queue."""
+        """Choose a task's queue.
+
+        A task that this app does not know, such as the user's own at the end of a chain, goes to Celery's queue.
+        """
         return {"queue": self.settings.prefix if name in self.tasks else "celery"}
 
     def _celery_settings(self) -> dict[str, Any]:
@@ -231,7 +237,7 @@ class App(OwnRedisApp):
 
 
 def _delay_s(options: dict[str, Any]) -> float:
-    """How long the sender asks the task to wait."""
+    """How many seconds the sender asks the task to wait."""
     if options.get("countdown") or not (eta := options.get("eta")):
         return max(options.get("countdown") or 0, 0)
     return max(epoch_seconds(eta) - time.time(), 0)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from tokenpace.calls.options import CallOptions, check_keywords, check_line, configured_name
 from tokenpace.config import Settings
 from tokenpace.config.models import is_embedding_model
-from tokenpace.gemini.protocols.request import KIND_HEADERS, listed, read
+from tokenpace.gemini.protocols.requests.request import KIND_HEADERS, listed, read
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import LANES
 from tokenpace.limiter.pacer.booking import lane_rank
@@ -64,7 +64,10 @@ class InferArguments(CallOptions):
         return Flow(lane_rank(self.lane), queue, self.model, endpoint, f"{self.customer or ''}\n{rest}")
 
     def _apart(self) -> str:
-        """Calls that may have to wait for a reason of their own have their own flow, so as to hold up no others."""
+        """What sets this call's flow apart.
+
+        Calls that may have to wait for a reason of their own have their own flow, so as to hold up no others.
+        """
         config = self.config or {}
         tools = sorted({name for tool in listed(config.get("tools")) if isinstance(tool, dict) for name in tool})
         apart = [tools, read(config, "serviceTier"), _kind_headers(read(read(config, "httpOptions"), "headers"))]
@@ -77,7 +80,7 @@ class InferArguments(CallOptions):
         return hashlib.sha256(json.dumps(apart).encode()).hexdigest()[:12] if any(apart) else ""
 
     def fingerprint(self, endpoint: str) -> str:
-        """The same for two calls only if either's answer will do for the other."""
+        """A digest that is the same for two calls only if either's answer will do for the other."""
         identity = [endpoint, self.model, self.customer, self.entitlement, self.contents, self.config or None]
         identity += [self.member] if self.member else []
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
@@ -85,7 +88,7 @@ class InferArguments(CallOptions):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class EmbedArguments(InferArguments):
-    """`contents` is a list of inputs, each of which gets one vector."""
+    """The arguments of `embed`. `contents` is a list of inputs, each of which gets one vector."""
 
     task: ClassVar[str] = "embed"
 

@@ -14,12 +14,12 @@ from tokenpace.calls.journal import Journal, Sink
 from tokenpace.calls.protocol import Json, Protocol
 from tokenpace.calls.routing.deadline import Deadline
 from tokenpace.calls.step import run
-from tokenpace.gemini.protocols.answer import answer_of
-from tokenpace.gemini.protocols.blobs import HEAVY_CHARACTERS, characters, has_inline_file
 from tokenpace.gemini.protocols.embed import Embed
 from tokenpace.gemini.protocols.generate import Generate
-from tokenpace.gemini.protocols.reply import Reply
-from tokenpace.gemini.protocols.request import AnswerFormat
+from tokenpace.gemini.protocols.replies.answer import answer_of
+from tokenpace.gemini.protocols.replies.reply import Reply
+from tokenpace.gemini.protocols.requests.blobs import HEAVY_CHARACTERS, characters, has_inline_file
+from tokenpace.gemini.protocols.requests.request import AnswerFormat
 from tokenpace.gemini.sdk.convert import embedding_to_wire, to_wire
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.store import background
@@ -127,7 +127,10 @@ class DeliveredCall:
         return Deadline(store.monotonic() + float(at) - store.clock.steady(), whole_s, ahead + 1)
 
     def _left_to_others(self, failed: Failed) -> Again | None:
-        """In a rolling deploy, a worker with a newer file may know the plan that this one does not."""
+        """Whether to leave this task to other workers.
+
+        In a rolling deploy, a worker with a newer file may know the plan that this one does not.
+        """
         kind, inbox = failed.error.fields.get("kind"), self._inbox
         if kind == "unknown_plan":
             inbox.leave_to_others(self._delivery, str(failed.error), whole_flow=True)
@@ -138,7 +141,10 @@ class DeliveredCall:
         return None
 
     async def _hand_back(self, again: Again) -> None:
-        """Where the reason holds for the task's whole flow, the flow sleeps. Otherwise the task waits alone."""
+        """Put the task back in the broker.
+
+        Where the reason holds for the task's whole flow, the flow sleeps. Otherwise the task waits alone.
+        """
         inbox, delivery = self._inbox, self._delivery
         delivery.send_event("task-queued")
         if again.reason not in ("budget", "kind", "paused"):

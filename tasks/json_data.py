@@ -96,7 +96,10 @@ class Flattener:
         return self.flatten(_object_as_data(value, is_binary), depth, is_binary)
 
     def _schema(self, name: str, kind: Any) -> dict[str, Any]:
-        """A type that the SDK cannot convert, such as one with a tuple, still has a JSON Schema."""
+        """A schema as JSON data.
+
+        A type that the SDK cannot convert, such as one with a tuple, still has a JSON Schema.
+        """
         if "json" not in name.lower():
             from tokenpace.gemini.sdk.convert import schema_of_type
 
@@ -131,7 +134,7 @@ def _utf8_length(text: str) -> int:
 
 
 def _answer_text(value: object) -> object:
-    """In a chain or chord, an earlier `infer`'s result stands for its text."""
+    """The text of an earlier result. In a chain or chord, an earlier `infer`'s result stands for its text."""
     return value["text"] if isinstance(value, dict) and {"text", "usage", "finish_reason"} <= value.keys() else value
 
 
@@ -196,7 +199,10 @@ def _model_as_data(value: BaseModel, is_free_form: bool) -> object:
 
 
 def _declared(tool: Any) -> Any:
-    """A Python function is only declared: the model's calls come back in the result, for the caller to run."""
+    """A tool as its declaration.
+
+    A Python function is only declared: the model's calls come back in the result, for the caller to run.
+    """
     if not (callable(tool) or type(tool).__module__.startswith("mcp")):
         return tool
     from tokenpace.gemini.sdk.convert import as_tool

@@ -85,7 +85,10 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
             self._app.task_events.flush()
 
     def _stop_taking(self, **_: Any) -> None:
-        """Waiting tasks see this and go back to the broker. Calls in flight keep their leases until they end."""
+        """Take no more tasks.
+
+        Waiting tasks see this and go back to the broker. Calls in flight keep their leases until they end.
+        """
         self._inbox.is_closing = True
 
     def _finish(self, **_: Any) -> None:

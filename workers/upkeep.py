@@ -60,7 +60,7 @@ class Heartbeat:
 
 
 class Chores:
-    """These block, so they run in threads."""
+    """A worker's periodic chores. They block, so they run in threads."""
 
     def __init__(self, limiter: Limiter, inbox: Inbox) -> None:
         self._limiter, self._inbox = limiter, inbox

@@ -25,7 +25,7 @@ def demo(
 
 
 def leave_users_environment() -> None:
-    """No variable may lead the demo to the user's Redis, key or proxy."""
+    """Clear every variable that could lead the demo to the user's Redis, key or proxy."""
     for name in list(os.environ):
         if name.upper().startswith(_USERS_OWN) or name.upper().endswith("_PROXY"):
             del os.environ[name]

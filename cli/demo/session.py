@@ -73,7 +73,7 @@ def run_demo(seconds: float, stop: StopSignal) -> None:
 
 
 def _enter_private_folder(stack: ExitStack) -> Path:
-    """It holds the demo's Redis and logs, and hides the files of the user's own folder."""
+    """Change to a new folder, which holds the demo's Redis and logs and keeps the user's own files out of reach."""
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=parent_folder()))
     stack.enter_context(chdir(folder))
     os.environ["TOKENPACE_STATE_DIR"] = folder

@@ -42,7 +42,7 @@ class LogReader:
 
     @property
     def elapsed_s(self) -> float:
-        """From the first call to the last reading."""
+        """The seconds from the first call to the last reading."""
         return 0.0 if self._began_at is None else max(self._read_at - self._began_at, 0.0)
 
     def read(self) -> list[Bin]:

@@ -62,7 +62,10 @@ class _Session:
         self._display.progress(progress)
 
     def _check_quota(self, progress: bulk.Progress) -> None:
-        """Until a row is answered, Redis may still show the quota of a worker that has gone."""
+        """Tell a user who has no file if the fleet's quota differs from theirs.
+
+        Until a row is answered, Redis may still show the quota of a worker that has gone.
+        """
         self._left_at_start = self._left_at_start or progress.left
         if self._settings.path is None and progress.quota_per_minute and progress.left < self._left_at_start:
             (table,) = self._settings.models.values()

@@ -19,7 +19,10 @@ def _end_with_parent(settings_folder: str) -> None:
 
 
 def _mute_lost_output() -> None:
-    """Celery prints as it starts to shut down, and a closed terminal or pipe would turn that into a crash."""
+    """Ignore errors in writing to a closed output.
+
+    Celery prints as it starts to shut down, and a closed terminal or pipe would turn that into a crash.
+    """
     outputs = select.poll()
     for output in (1, 2):
         outputs.register(output, select.POLLERR | select.POLLHUP)

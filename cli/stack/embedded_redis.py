@@ -69,7 +69,10 @@ def ensure_keeper() -> bool:
 
 
 def server_program() -> str:
-    """An older Redis starts well, and fails only when a worker takes its first task."""
+    """The Redis program, checked for its version.
+
+    An older one would start well, and fail only when a worker takes its first task.
+    """
     problem = "neither redis-server nor valkey-server is on PATH; install one"
     for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
         banner = subprocess.run([program, "--version"], capture_output=True, check=False).stdout
@@ -108,7 +111,7 @@ def _wait_for_answer(address: Path) -> None:
 
 
 def _wait_if_last(address: Path) -> None:
-    """The last user leaves once the data is on disk and the server has ended."""
+    """If this is the last user, wait until the data is on disk and the server has ended."""
     folder = address.parent
     deadline, keepers_left, had_users = time.monotonic() + _SILENCE_S, _KEEPER_TRIES, False
     while time.monotonic() < deadline:
@@ -129,5 +132,5 @@ def _wait_if_last(address: Path) -> None:
 
 
 def has_users(folder: Path) -> bool:
-    """Users share the lock. A keeper that is shutting down holds it alone."""
+    """Whether any process is using the server. Users share the lock. A keeper that is shutting down holds it alone."""
     return not can_lock(folder / USERS) and can_lock(folder / USERS, fcntl.LOCK_SH)

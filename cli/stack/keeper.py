@@ -34,7 +34,10 @@ def can_lock(path: Path, mode: int = fcntl.LOCK_EX) -> bool:
 
 
 def ask(address: Path, command: bytes) -> bytes:
-    """The start of the server's reply, or nothing if none comes. The redis package would slow the keeper's start."""
+    """Send a command, and give the start of the reply or nothing.
+
+    It uses a bare socket, since the redis package would slow the keeper's start.
+    """
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(2)
         try:

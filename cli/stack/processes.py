@@ -75,15 +75,18 @@ def is_listening(port: int) -> bool:
 
 
 def page_address(port: int) -> str:
-    """Flower's variables and its file can add a prefix or TLS, so they are read as the child reads them."""
-    from tokenpace.workers.dashboard import flower_options
+    """The address of the quota page.
 
-    flower_options.configure([*flower_command(port)[1:], "--logging=none"], behind_loopback=False)
-    return flower_options.page_url(port)
+    Flower's variables and its file can add a prefix or TLS, so they are read as the child reads them.
+    """
+    from tokenpace.workers.dashboard.flower.options import configure, page_url
+
+    configure([*flower_command(port)[1:], "--logging=none"], behind_loopback=False)
+    return page_url(port)
 
 
 def write_settings(settings: Settings, folder: Path) -> Path:
-    """All but `redis_url`, whose password stays off the disk."""
+    """Write the settings to a file, leaving out `redis_url` so that its password stays off the disk."""
     file = folder / "tokenpace.toml"
     data = settings.model_dump(exclude={"redis_url"}, exclude_none=True)
     file.write_text("\n".join(f"{key} = {_toml(value)}" for key, value in data.items()), encoding="utf-8")

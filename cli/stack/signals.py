@@ -5,7 +5,7 @@ import time
 
 
 class StopSignal:
-    """With `can_force`, Ctrl-C after the first signal raises KeyboardInterrupt."""
+    """Records a request to stop. With `can_force`, Ctrl-C after the first signal raises KeyboardInterrupt."""
 
     def __init__(self, *, can_force: bool = False) -> None:
         # Not a threading.Event, whose lock the interrupted code may be holding.

@@ -87,7 +87,7 @@ def supervise(settings: Settings, worker_count: int, port: int) -> None:
 
 
 def _wait_until(is_ready: Callable[[], bool], services: list[Service], stop: StopSignal) -> bool:
-    """What fails at the first start is a mistake in the set-up, which a restart would not mend."""
+    """Wait for a process's first start. A failure then is a mistake in the set-up, which a restart would not mend."""
     while not stop.wait(0.1):
         for service in services:
             if service.process.poll() == 2:

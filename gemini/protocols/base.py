@@ -6,11 +6,11 @@ from dataclasses import replace
 from tokenpace.calls.protocol import HttpRequest, Json, Measure
 from tokenpace.calls.routing.routes import Route
 from tokenpace.config import TokenpaceError
-from tokenpace.gemini.protocols import ties
-from tokenpace.gemini.protocols.blobs import JsonBody
-from tokenpace.gemini.protocols.reader import ReplyReader
-from tokenpace.gemini.protocols.request import COUNT, GENERATE, VERTEX_TIER_HEADER, WireRequest, read
-from tokenpace.gemini.protocols.sizing import measure_request
+from tokenpace.gemini.protocols.replies.reader import ReplyReader
+from tokenpace.gemini.protocols.requests import ties
+from tokenpace.gemini.protocols.requests.blobs import JsonBody
+from tokenpace.gemini.protocols.requests.request import COUNT, GENERATE, VERTEX_TIER_HEADER, WireRequest, read
+from tokenpace.gemini.protocols.requests.sizing import measure_request
 
 _COUNTED_FIELDS = ("systemInstruction", "tools", "cachedContent")
 _COUNTED_SETTINGS = ("responseSchema", "responseJsonSchema", "responseMimeType", "mediaResolution")

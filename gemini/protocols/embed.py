@@ -14,8 +14,8 @@ from tokenpace.config import TokenpaceError
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.protocols.base import GeminiProtocol
 from tokenpace.gemini.protocols.embed_limits import request_end
-from tokenpace.gemini.protocols.reader import ReplyReader
-from tokenpace.gemini.protocols.request import WireRequest
+from tokenpace.gemini.protocols.replies.reader import ReplyReader
+from tokenpace.gemini.protocols.requests.request import WireRequest
 from tokenpace.limiter.errors import InvalidRequest
 
 _NOTHING_YET: Json = {

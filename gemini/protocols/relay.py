@@ -10,10 +10,10 @@ from google.genai.types import HttpOptions
 from tokenpace.calls.protocol import Advance, Json
 from tokenpace.calls.routing.routes import Route
 from tokenpace.gemini.protocols.base import GeminiProtocol
-from tokenpace.gemini.protocols.blobs import HEAVY_CHARACTERS
-from tokenpace.gemini.protocols.reader import ReplyReader
-from tokenpace.gemini.protocols.request import WireRequest
-from tokenpace.gemini.protocols.wire import measurable, on_wire
+from tokenpace.gemini.protocols.replies.reader import ReplyReader
+from tokenpace.gemini.protocols.requests.blobs import HEAVY_CHARACTERS
+from tokenpace.gemini.protocols.requests.request import WireRequest
+from tokenpace.gemini.protocols.requests.wire import measurable, on_wire
 
 
 class Relay(GeminiProtocol):

@@ -23,8 +23,8 @@ from tokenpace.calls.protocol import HttpRequest
 from tokenpace.calls.runtime import Runtime
 from tokenpace.config import ConfigError, Settings
 from tokenpace.config.endpoint import Endpoint
-from tokenpace.gemini.protocols.redact import redact
-from tokenpace.gemini.protocols.request import COUNT
+from tokenpace.gemini.protocols.replies.redact import redact
+from tokenpace.gemini.protocols.requests.request import COUNT
 from tokenpace.gemini.sdk.capture import Captured, captured
 from tokenpace.limiter.admission import Gates
 from tokenpace.limiter.store.background import in_thread

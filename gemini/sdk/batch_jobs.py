@@ -12,9 +12,9 @@ from google import genai
 from google.genai import errors, types
 
 from tokenpace.config.endpoint import Endpoint
-from tokenpace.gemini.protocols.decoding import decode_reply
-from tokenpace.gemini.protocols.reply import token_count
-from tokenpace.gemini.protocols.request import read
+from tokenpace.gemini.protocols.replies.decoding import decode_reply
+from tokenpace.gemini.protocols.replies.reply import token_count
+from tokenpace.gemini.protocols.requests.request import read
 from tokenpace.gemini.sdk.account import api_keys
 
 _TIMEOUT_MS = 120_000
@@ -44,7 +44,10 @@ class JobStatus(NamedTuple):
 
 
 class BatchJobs:
-    """A job and its input file both go by a `label` of the caller's, so that either can be found after a crash."""
+    """The provider's batch jobs.
+
+    A job and its input file both go by a `label` of the caller's, so that either can be found after a crash.
+    """
 
     def __init__(self, endpoint: Endpoint, api_version: str | None) -> None:
         self._responses: deque[httpx2.Response] = deque(maxlen=1)
@@ -65,7 +68,7 @@ class BatchJobs:
             self._client.files.upload(file=lines, config={"name": label, "display_name": label, "mime_type": "jsonl"})
 
     def create(self, label: str, model: str) -> str:
-        """The provider's name for the new job."""
+        """Start a job, and give the provider's name for it."""
         with self._calling():
             job = self._client.batches.create(model=model, src=f"files/{label}", config={"display_name": label})
             if not job.name:

@@ -12,7 +12,7 @@ from google.genai import errors
 
 from tokenpace.calls.call import Failed
 from tokenpace.calls.failure import ErrorReply
-from tokenpace.gemini.protocols.redact import redact_error
+from tokenpace.gemini.protocols.replies.redact import redact_error
 from tokenpace.limiter.errors import Overloaded, ProviderError
 
 _KEPT_HEADERS = ("retry-after", "date")

@@ -21,7 +21,7 @@ from tokenpace.calls.transport import GatedRequest
 from tokenpace.config import Settings, TokenpaceError
 from tokenpace.config.models import is_embedding_model
 from tokenpace.gemini.protocols.relay import Relay
-from tokenpace.gemini.protocols.request import GENERATE, read
+from tokenpace.gemini.protocols.requests.request import GENERATE, read
 from tokenpace.gemini.sdk.account import Credentials, api_keys, make_runtime, mtls_url, tls_for
 from tokenpace.gemini.sdk.convert import checked_http_options
 from tokenpace.gemini.sdk.errors import sdk_error

@@ -87,7 +87,7 @@ class Gates:
         return replies[steps[0]] if admission.has_hold else Settlement("repeat")
 
     def budget_steps(self, need: BudgetNeed) -> list[Step[Any]]:
-        """What comes before the ledger's decision."""
+        """The steps that come before the ledger's decision."""
         steps: list[Step[Any]] = [self.ledger.account_step(need.customer, need.entitlement, need.member, need.tags)]
         if need.size.value is None:
             ceiling = MAX_AMOUNT if need.ceiling is None else need.ceiling
@@ -213,7 +213,10 @@ class Gates:
         return _pacers_answer(await self.store.achain(book, *filter(None, [waiter.go_step])), book, waiter)
 
     def _no_slot(self, booking: Booking, answer: Answer | None) -> Deferral:
-        """A call that never reached the front of the line goes by what the one at the front was told."""
+        """The deferral for a call that got no slot.
+
+        A call that never reached the front of the line goes by what the one at the front was told.
+        """
         answer = answer or self._rooms[booking.quota].last_refusal or Answer("full")
         if answer.verdict != "parked":
             return Deferral("quota", answer.wait_s)
@@ -233,7 +236,10 @@ class Gates:
         return spawn(give_back(), is_owed=True)
 
     def _finish_steps(self, admission: Admission, outcome: Outcome, also: Sequence[Step[Any]]) -> list[Step[Any]]:
-        """The charge goes first, and the steps after it are optional, so that none can undo it or raise."""
+        """The steps that finish a call.
+
+        The charge goes first, and the steps after it are optional, so that none can undo it or raise.
+        """
         # A hold that expires meanwhile is still settled.
         self.renewer.discard(admission.id)
         books = [self._ledger_step(admission, outcome)] if admission.has_hold else []

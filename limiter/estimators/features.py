@@ -67,7 +67,10 @@ def measure(
     unsized: int = 0,
     cache: str | None = None,
 ) -> Features:
-    """`hidden` says that the provider counts earlier output too; `unsized`, how many files' sizes are guesses."""
+    """Measure a request's features.
+
+    `hidden` says that the provider counts earlier output too; `unsized`, how many files' sizes are guesses.
+    """
     size = chars = words = marks = 0
     for text in filter(None, texts):
         data = text.encode(errors="surrogatepass")

@@ -54,19 +54,22 @@ class HoldEstimator:
         floor: int = 0,
         ceiling: int | None = None,
     ) -> Step[int | None]:
-        """Chain it after the ledger's account step, which resolves the entitlement."""
+        """The step that predicts a hold. It follows the ledger's account step, which resolves the entitlement."""
         args = {"customer": _own(customer), "context": _fields(context), "floor": floor, "ceiling": ceiling}
         return Step(_PREDICT, {"server": self._server, **args}, _value)
 
     def observe_step(self, customer: str | None, context: Mapping[str, Any]) -> Step[None]:
-        """Chain it after the ledger's settle step, which gives the call's size."""
+        """The step that learns from a call. It follows the ledger's settle step, which gives the call's size."""
         args = {"customer": _own(customer), "context": _fields(context), "rules": self._rules}
         return Step(_OBSERVE, {"server": self._server, **args}, self._observed)
 
     def estimate(
         self, customer: str | None, entitlement: str | None, context: Mapping[str, Any], quantile: float | None = None
     ) -> Estimate | None:
-        """None until a call has settled in the context's segment, or if the context lacks the basis."""
+        """The predicted hold.
+
+        It is None until a call has settled in the context's segment, or if the context lacks the basis.
+        """
         if quantile is not None and not (isinstance(quantile, float) and 0 < quantile < 1):
             raise InvalidRequest(f"quantile must lie between 0 and 1, such as 0.95; got {quantile!r}")
         usual = self._settings.quantile
@@ -124,7 +127,10 @@ class HoldEstimator:
 
 
 def _own(customer: str | None) -> str | None:
-    """The unlimited account is everybody, so it has no window besides the segment's."""
+    """The customer under whom sizes are learned.
+
+    The unlimited account is everybody, so it has no window besides the segment's.
+    """
     return None if customer == UNLIMITED else customer
 
 

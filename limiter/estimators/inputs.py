@@ -133,7 +133,7 @@ class InputEstimator:
         }
 
     def _text(self, model: str, features: Features, sizes: Vector) -> _Guess:
-        """The best that is known of this text: by its language, else its kind, else the scripts that it mixes."""
+        """The best fit for this text: that of its language, else of its script, else of the scripts that it mixes."""
         if features.language and (fit := self._fit(model, features.language, NEUTRAL)):
             return _Guess(fit.coefficients, fit.error(sizes), True)
         blended = self._blend(model, features.kind) if "+" in features.kind else None
@@ -151,7 +151,10 @@ class InputEstimator:
         return regression.blend(first, second) if first and second else None
 
     def _without_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
-        """Requests with a `Structure` have their own regression. It starts from that of their text."""
+        """The fit for a request's text and structure.
+
+        Requests with a `Structure` have their own regression. It starts from that of their text.
+        """
         if not any(features.structure):
             return self._text(model, features, sizes)
         text = self._text(model, features, regression.row(features._replace(structure=Structure())))
@@ -162,7 +165,10 @@ class InputEstimator:
         return _Guess(prior, text.error + _UNSIZED_ERROR * regression.dot(structure_prior, features.structure), False)
 
     def _with_extras(self, model: str, features: Features, sizes: Vector) -> _Guess:
-        """Requests with media or unseen content have their own regression. It starts from that of their other parts."""
+        """The fit for a whole request.
+
+        Requests with media or unseen content have their own regression. It starts from that of their other parts.
+        """
         rest = _without_extras(features)
         text = self._without_extras(model, rest, regression.row(rest))
         prior = regression.with_extras(text.coefficients)
@@ -178,7 +184,7 @@ class InputEstimator:
         )
 
     def _key(self, features: Features) -> str:
-        """For a request that is not text alone."""
+        """The key of the regression for a request that is not text alone."""
         if not any(features.structure):
             return _extras_key(features)
         # A call's values would make the kind flip between prose and JSON within one conversation.

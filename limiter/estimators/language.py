@@ -51,7 +51,7 @@ def detect(texts: Sequence[str]) -> str:
 
 
 def _sample(texts: Sequence[str]) -> str:
-    """Runs from the texts as if they were joined. Joining them would copy every inline file."""
+    """Sample stretches of the texts as if they were joined. Joining them would copy every inline file."""
     starts = [0, *accumulate(map(len, texts))]
     if starts[-1] <= 2 * len(_PLACES) * _RUN_CHARS:
         return "".join(texts)

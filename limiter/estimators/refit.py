@@ -60,7 +60,7 @@ class Refitter:
         self._resign(owner)
 
     def run_while_unattended(self) -> None:
-        """Do the daemon's work in a thread, for as long as there is some and no other process has the lease."""
+        """Refit in a thread, for as long as there is work and no other process has the lease."""
         with self._starting:
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run_while_needed, name="tokenpace-refit", daemon=True)
@@ -84,7 +84,7 @@ class Refitter:
             atexit.unregister(finish)
 
     def _pass(self, owner: str, stop: threading.Event) -> int | None:
-        """How many segments were fitted; None without the lease, or on failure."""
+        """Refit once, and give how many segments were fitted. It is None without the lease, or on failure."""
         every_s = self._settings.refit_every
         try:
             args = {"server": self._server, "owner": owner, "ttl_ms": round(3000 * every_s) + 500}

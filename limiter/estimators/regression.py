@@ -34,7 +34,7 @@ def row(features: Features) -> Vector:
 
 
 def with_extras(coefficients: Vector, constant: float = 0.0) -> Vector:
-    """With media as the provider's rules say, and this much more for each request."""
+    """Coefficients that count media by the provider's rules, and add this much to each request."""
     return (*coefficients[:_MEDIA], 1.0, coefficients[_CONSTANT] + constant, *coefficients[_CONSTANT + 1 :])
 
 
@@ -47,7 +47,10 @@ def weight(sizes: Vector) -> float:
 
 
 def _noise_shape(sizes: Vector) -> float:
-    """Errors of single words average out as a text grows; a difference of subject or style does not."""
+    """How an estimate's error grows with its size.
+
+    Errors of single words average out as a text grows; a difference of subject or style does not.
+    """
     tokens = dot(ROUGH, sizes)
     return tokens * (1 + tokens / 1000)
 
@@ -68,7 +71,10 @@ class Fit(NamedTuple):
 
 
 def fit(sums: Vector, prior: Vector, *, open_ended: bool = False) -> Fit:
-    """`sums` is as lua/lib/sums.lua lays it out. `open_ended` requests have a part that no feature measures."""
+    """Fit a regression.
+
+    `sums` is as lua/lib/sums.lua lays it out. `open_ended` requests have a part that no feature measures.
+    """
     width = len(prior)
     totals, products = sums[: width + 1], _square(sums[width + 1 :], width + 1)
     start = _start(totals, prior, open_ended)
@@ -92,7 +98,10 @@ def _noise(coefficients: Vector, products: Sequence[Vector], totals: Vector) -> 
 
 
 def _start(totals: Vector, prior: Vector, open_ended: bool) -> Vector:
-    """One correction of the prior, which is good from the first call. The regression explains what it leaves."""
+    """The starting coefficients: the prior with one correction, which is good from the first call.
+
+    The regression explains what is left.
+    """
     expected = max(dot(prior, totals), 0)
     if open_ended and totals[-1] > expected:
         more = (totals[-1] - expected) / totals[_CONSTANT]

@@ -47,7 +47,7 @@ def member(given: object, customer: object) -> str | None:
 
 
 def tags(given: object) -> dict[str, str]:
-    """Whole numbers become text."""
+    """Check a call's tags. Whole numbers become text."""
     if not isinstance(given, Mapping):
         raise InvalidRequest(f'tags must be a dict such as {{"feature": "chat"}}, not a {type(given).__name__}')
     if len(given) > _MOST_TAGS:
@@ -81,14 +81,14 @@ def optional_amount(what: str, value: object) -> int | None:
 
 
 def count_or_zero(value: Any) -> int:
-    """For a figure that a caller need not give. It may be any kind of number, such as NumPy's."""
+    """Check a figure that a caller need not give. It may be any kind of number, such as NumPy's."""
     if type(value) is int and 0 <= value <= MAX_AMOUNT:
         return value
     return round(float(value)) if _within(value, MAX_AMOUNT) else 0
 
 
 def usage(counts: Usage) -> Usage:
-    """Providers leave out any count that they like, so None is nothing."""
+    """Check a `Usage`. Providers leave out any count that they like, so None counts as zero."""
     return Usage._make(0 if count is None else amount("a token count", count) for count in counts)
 
 

@@ -148,7 +148,7 @@ class Customers:
 
     def spend(self, customer: str | None = None) -> Spend:
         """What the customer's calls have cost, or with no customer what all calls have."""
-        return self._spend(self._purse(None if customer is None else checks.validate_customer(customer)))
+        return self._spend(self._read_spend(None if customer is None else checks.validate_customer(customer)))
 
     def top_customers(self, limit: int, search: str = "") -> list[Balance]:
         """The largest users in their current periods, among ids that contain `search`. An exact match is first."""
@@ -186,13 +186,13 @@ class Customers:
         batches = (meters[start : start + _READ_BATCH] for start in range(0, len(meters), _READ_BATCH))
         return [row for batch in batches for row in self._after_expiry(_BALANCES, meters=batch)["rows"]]
 
-    def _purse(self, customer: str | None) -> LuaTable:
+    def _read_spend(self, customer: str | None) -> LuaTable:
         return self._after_expiry(_SPEND, customer=customer)
 
-    def _spend(self, purse: LuaTable) -> Spend:
-        cap_usd = purse["cap"] / checks.NANO if "cap" in purse else None
-        resets_at = starts_at(purse["to"], self._settings.timezone)
-        return Spend(purse["used"] / checks.NANO, purse["held"] / checks.NANO, cap_usd, resets_at)
+    def _spend(self, spend: LuaTable) -> Spend:
+        cap_usd = spend["cap"] / checks.NANO if "cap" in spend else None
+        resets_at = starts_at(spend["to"], self._settings.timezone)
+        return Spend(spend["used"] / checks.NANO, spend["held"] / checks.NANO, cap_usd, resets_at)
 
     def _entitlements(self, customer: str) -> list[str]:
         with self._store.reachable():
@@ -249,7 +249,7 @@ class Customers:
 
 
 def folded(text: str) -> str:
-    """Without case or accents. Turkish has an i with no dot, whose capital is the plain I."""
+    """The text without case or accents. Turkish has an i with no dot, whose capital is the plain I."""
     if text.isascii():
         return text.lower()
     letters = unicodedata.normalize("NFD", text.casefold().replace("ı", "i"))

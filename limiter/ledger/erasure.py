@@ -43,7 +43,10 @@ class BookEraser:
         return count
 
     def _erase_events(self) -> Counter[str]:
-        """Those that every consumer has read. Most erasures find none, so a first pass only counts."""
+        """Erase the customer's events that every consumer has read.
+
+        Most erasures find none, so a first pass only counts.
+        """
         counts = self._walk_events(dry=True)
         if counts["events"] and not self._dry_run:
             with self._store.reachable(), self._store.redis.lock(self._store.key("events:rewriting"), _REWRITE_S):

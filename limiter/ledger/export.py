@@ -53,7 +53,7 @@ class UsageRow(NamedTuple):
     tags: Mapping[str, str | None] = MappingProxyType({})
 
     def columns(self, group_by: Sequence[str]) -> dict[str, object]:
-        """As a file has them: what the rows are grouped by comes last."""
+        """The export's columns in a file's order, in which those that the rows are grouped by come last."""
         *usual, _, _ = zip(self._fields, self, strict=True)
         return dict(usual) | {column(name): self.member if name == "member" else self.tags[name] for name in group_by}
 
@@ -70,7 +70,7 @@ def usage_rows(
     by: Grouping,
     group_by: Sequence[str] = (),
 ) -> Iterator[UsageRow]:
-    """One period at a time, so memory follows the customers of one period and not the length of the history."""
+    """Give the export's rows one period at a time, so that memory does not grow with the length of the history."""
     if by not in _LABELS:
         raise InvalidRequest(f"by must be one of {', '.join(_LABELS)}; got {by!r}")
     if not (isinstance(since, date | None) and isinstance(until, date | None)):

@@ -59,7 +59,10 @@ class _OverdueHolds(Exception):
 
 
 class Ledger(Customers):
-    """Steps do no I/O while they are built. Those that decide follow `account_step`, in a chain run by `decide`."""
+    """Budgets, holds and charges.
+
+    Steps do no I/O while they are built. Those that decide follow `account_step`, in a chain run by `decide`.
+    """
 
     def __init__(self, store: Store, settings: Settings) -> None:
         super().__init__(store, settings)
@@ -67,12 +70,12 @@ class Ledger(Customers):
         self.events = Events(store)
 
     def reserve_step(self, hold_id: str, model: str | None, size: HoldSize) -> Step[Hold | Denial]:
-        """A denial stops the chain."""
+        """The step that makes a hold. A denial stops the chain."""
         args = {"id": hold_id, "ttl_us": self._ttl_us, "model": checks.optional_name("model", model), **size._asdict()}
         return Step(_RESERVE, args, self._hold_or_denial)
 
     def not_erased_step(self, customer: str, age_s: float) -> Step[None]:
-        """Raises `InvalidRequest` if the customer was erased in the last `age_s`."""
+        """A step that raises `InvalidRequest` if the customer was erased in the last `age_s`."""
 
         def parse(reply: LuaTable) -> None:
             if reply:
@@ -150,13 +153,13 @@ class Ledger(Customers):
             self._store.run(step)
 
     def renew_steps(self, hold_ids: Sequence[str], ttl_s: float | None = None) -> Iterator[Step[None]]:
-        """Each is for a script of its own, so that none keeps Redis for long."""
+        """The steps that renew these holds. Each runs as a script of its own, so that none keeps Redis for long."""
         ttl_us = self._ttl_us if ttl_s is None else round(ttl_s * 1e6)
         for start in range(0, len(hold_ids), _RENEW_BATCH):
             yield Step(_RENEW, {"ids": list(hold_ids[start : start + _RENEW_BATCH]), "ttl_us": ttl_us}, ignore)
 
     def was_erased(self, customer: str, since: float) -> bool:
-        """An erasure is remembered for a day."""
+        """Whether the customer was erased. An erasure's tombstone lasts for a day."""
         with self._store.reachable():
             at_us = self._store.redis.get(self._store.key("erased", hashlib.sha1(customer.encode()).hexdigest()))
         return at_us is not None and int(at_us) >= since * 1e6
@@ -166,7 +169,10 @@ class Ledger(Customers):
         return bool(self._store.run(Step(_DISOWNED, {"id": hold_id}, dict))["is_disowned"])
 
     def shed(self, limit_bytes: int) -> None:
-        """For a Redis that is short of memory: shorten what is kept only in case. A retention that was set stays."""
+        """Free memory for a Redis that is short of it, by trimming what is kept only in case.
+
+        A retention that was set stays.
+        """
         events = self._settings.retention.events
         if events == Retention().events:
             events = min(events, limit_bytes // _LIMIT_BYTES_FOR_AN_EVENT)
@@ -174,8 +180,8 @@ class Ledger(Customers):
 
     def totals(self) -> Totals:
         """Open holds, and the amount that they hold, over all customers."""
-        purse = self._purse(None)
-        return Totals(purse["open"], purse["units"])
+        spend = self._read_spend(None)
+        return Totals(spend["open"], spend["units"])
 
     def unknown_outcomes(self, limit: int = 100) -> list[UnknownOutcome]:
         """The newest of the last thousand estimated charges."""

@@ -15,7 +15,10 @@ from tokenpace.limiter.store.scripts import Common, LuaTable
 
 
 def lua_policy(policy: Policy) -> Common:
-    """Sent with each call, so Redis keeps no copy that could be stale or lost. Hence plans are as short as can be."""
+    """The policy as Lua reads it.
+
+    It is sent with each call, so Redis keeps no copy that could be stale or lost, and it is kept short.
+    """
     fields = {
         "plans": "".join(f"\n{name}\t{_plan_json(policy, plan)}\n" for name, plan in policy.plans.items()),
         "default": policy.default_plan,
@@ -37,7 +40,7 @@ def cap_record(usd: float, reset: str, warn_at: list[float]) -> dict[str, Any]:
 
 
 def policy_digest(policy: Policy) -> str:
-    """The same for two files that have the same plans with the same entitlements."""
+    """A digest that is the same for two files that have the same plans with the same entitlements."""
     names = sorted((name, plan.default, sorted(plan.entitlements)) for name, plan in policy.plans.items())
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:12]
 

@@ -95,7 +95,7 @@ class Denial:
         return f"${figure:,.9f}".rstrip("0").rstrip(".") if self.unit == "usd" else f"{figure:,}"
 
     def checked(self) -> Self:
-        """For callers to whom a strict limit's demand for a size is a mistake in the call, not a lack of room."""
+        """The denial, unless it is a strict limit's demand for a size. That is raised, as a mistake in the call."""
         if self.reason == "needs_exact":
             raise InvalidRequest(f"{self}; pass it as value or as largest")
         return self
@@ -136,7 +136,10 @@ def _clears_at(reply: LuaTable, timezone: str) -> float | None:
 
 
 class Settlement(NamedTuple):
-    """`state` is what the hold was when it was ended; "repeat" means that it had ended before."""
+    """The result of ending a hold.
+
+    `state` is what the hold was when it was ended; "repeat" means that it had ended before.
+    """
 
     state: Literal["open", "expired", "lost", "repeat"]
     used: int | None = None

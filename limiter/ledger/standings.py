@@ -45,7 +45,7 @@ class Standing(NamedTuple):
 
     @property
     def gauge(self) -> Gauge | None:
-        """Whichever is nearer to refusing a call."""
+        """The gauge of the limit or of the cap, whichever is nearer to refusing a call."""
         return max(filter(None, (self.of_limit, self.of_cap)), key=_urgency, default=None)
 
     @property
@@ -68,7 +68,7 @@ class Standing(NamedTuple):
 
 class Standings(Customers):
     def read(self, meters: Sequence[MeterId]) -> list[Standing]:
-        """Leaves out an entitlement that the customer's plan no longer has, unless it was used."""
+        """Read these meters. An entitlement that the customer's plan no longer has is left out, unless it was used."""
         found = []
         for first in range(0, len(meters), _BATCH):
             batch = meters[first : first + _BATCH]
@@ -78,7 +78,7 @@ class Standings(Customers):
         return found
 
     def of(self, customer: str) -> list[Standing]:
-        """Empty for a customer whom the ledger does not know."""
+        """One customer's standings. They are empty for a customer whom the ledger does not know."""
         return self.read(self._own_meters(customer))
 
     def deployment_cap(self) -> Gauge | None:
@@ -92,7 +92,9 @@ class Standings(Customers):
         return [(each.customer, each.entitlement) for each in self.top_customers(count)]
 
     def matching(self, search: str) -> list[MeterId]:
-        """The exact id first, then ids that differ from it only in case or accents, then the largest users."""
+        """Search the customers: the exact id first, then ids that differ only in case or accents, then the largest
+        users.
+        """
         found = [_meter(each) for each in self._ranked(None, search)]
         return list(dict.fromkeys([*self._own_meters(search), *found]))
 
@@ -103,7 +105,7 @@ class Standings(Customers):
         return cursor, [_meter(each) for each, _ in page]
 
     def unlisted(self, meters: list[MeterId]) -> list[MeterId]:
-        """Those that `scan` no longer gives."""
+        """Those of these meters that `scan` no longer gives."""
         with self._store.reachable():
             names = ["\t".join(meter) for meter in meters]
             ranks = self._store.redis.zmscore(self._store.key("ranking"), names) if names else []
@@ -133,7 +135,7 @@ class Standings(Customers):
             if balance.mode != "hard":
                 # It refuses nothing.
                 of_limit = of_limit._replace(level="ok")
-        return Standing(balance, more["drawn"], grants, self._spend(more["purse"]), of_limit, _cap_gauge(more["purse"]))
+        return Standing(balance, more["drawn"], grants, self._spend(more["spend"]), of_limit, _cap_gauge(more["spend"]))
 
 
 def _gauge(used: int, room: int, refused: int) -> Gauge:
@@ -141,10 +143,10 @@ def _gauge(used: int, room: int, refused: int) -> Gauge:
     return Gauge(share, "out" if room < max(refused, 1) else "near" if share >= NEAR_SHARE else "ok")
 
 
-def _cap_gauge(purse: LuaTable) -> Gauge | None:
-    if "cap" not in purse:
+def _cap_gauge(spend: LuaTable) -> Gauge | None:
+    if "cap" not in spend:
         return None
-    return _gauge(purse["used"], max(purse["cap"] - purse["used"], 0), purse.get("refused", 0))
+    return _gauge(spend["used"], max(spend["cap"] - spend["used"], 0), spend.get("refused", 0))
 
 
 def _urgency(gauge: Gauge) -> tuple[bool, float]:

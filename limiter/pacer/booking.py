@@ -42,7 +42,10 @@ class Booking:
 
 
 class Answer(NamedTuple):
-    """`go`: start now. `booked`: sleep, then ask again to confirm. `full` or `parked`: ask again later."""
+    """The pacer's reply to a booking.
+
+    `go`: start now. `booked`: sleep, then ask again to confirm. `full` or `parked`: ask again later.
+    """
 
     verdict: Literal["go", "booked", "full", "parked"]
     wait_s: float = 0.0

@@ -112,7 +112,7 @@ class PacerControl:
             self._change(other, reset_spend=True, operator=True)
 
     def pause(self, model: str, reason: str = "paused by an operator") -> None:
-        """At each of the model's endpoints, as is `resume`."""
+        """Pause the model at each of its endpoints."""
         for control in self._everywhere(model):
             control._change(model, operator=True, pause=reason[:300].encode(errors="replace").decode() or "paused")
 

@@ -29,7 +29,7 @@ class Pacer:
         self.tpm_seen: dict[QuotaId, int] = {quota: limits["tpm"] for quota, limits in self._files.items()}
 
     def fits_step(self, quota: QuotaId, tokens: int) -> Step[None]:
-        """Raises `InvalidRequest` if such a call can never be sent."""
+        """A step that raises `InvalidRequest` if such a call can never be sent."""
         weighted = round(tokens * self._settings.weights(quota.model).input)
         args = {"quota": quota, "file": self._files[quota], "tokens": weighted}
 
@@ -43,7 +43,7 @@ class Pacer:
         return Step(_OUTLOOK, {"quota": quota, "file": self._files[quota]}, lambda reply: Outlook(**reply))
 
     def kind_step(self, booking: Booking) -> Step[KindWait | None]:
-        """A wait stops the chain."""
+        """The step that waits for a kind of call which is backing off. A wait stops the chain."""
 
         def parse(reply: LuaTable) -> KindWait | None:
             if not reply:
@@ -55,7 +55,10 @@ class Pacer:
         return Step(_KIND_TURN, args, parse)
 
     def turn_step(self, booking: Booking) -> Step[None]:
-        """Sets the booking's `turn`. After the ledger's account step, it goes by the share of the customer's plan."""
+        """The step that sets the booking's `turn`.
+
+        After the ledger's account step, it goes by the share of the customer's plan.
+        """
 
         def parse(reply: LuaTable) -> None:
             booking.turn = reply
@@ -115,7 +118,10 @@ class Pacer:
         late_s: float = 0.0,
         refusal: EarlierRefusal | None = None,
     ) -> Step[None]:
-        """`usage` is None when the call was sent but its size is unknown. It left `late_s` after its slot."""
+        """The step that corrects a slot to the call's true size.
+
+        `usage` is None when the call was sent but its size is unknown. It left `late_s` after its slot.
+        """
         args: dict[str, Any] = {"quota": booking.quota, "id": booking.id, "late_us": round(late_s * 1e6)}
         if usage is not None:
             weights = self._settings.weights(booking.quota.model)

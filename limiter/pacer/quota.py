@@ -18,7 +18,7 @@ class QuotaId(NamedTuple):
 
 
 def quota_of(settings: Settings, model: object) -> QuotaId:
-    """At the model's first endpoint."""
+    """The model's quota at its first endpoint."""
     name = check_model(settings, model)
     return QuotaId(settings.models[name].quota_of or name, settings.endpoint(settings.endpoints_of(name)[0]).name)
 

@@ -46,12 +46,15 @@ class FleetClock:
         return self._last.offset_us / 1e6 if self._last else 0.0
 
     def steady(self) -> float:
-        """In seconds, counted on from the last script, so a script must have run. It is never ahead."""
+        """The steady clock in seconds.
+
+        It is counted on from the last script, so a script must have run. It is never ahead.
+        """
         last = self._last
         assert last is not None
         return (last.steady_us + ticks_us() - last.answered_us) / 1e6
 
     def date(self) -> float:
-        """In epoch seconds: the middle one of three clocks, so that no one of them can be wrong by itself."""
+        """The date in epoch seconds. It is the median of three clocks, so that one wrong clock does no harm."""
         steady = self.steady()
         return statistics.median([steady, steady - self.offset_s, time.time()])

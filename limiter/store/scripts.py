@@ -133,10 +133,10 @@ def link(scripts: tuple[Script, ...]) -> LinkedScript:
 
 
 def pieces(operations: Sequence[Path]) -> Iterator[Piece]:
-    """The frame, around the libraries and then the operations."""
+    """The parts of a linked script: the frame, around the libraries and then the operations."""
     opening, _, closing = _read(_OWN_LUA / "chain.lua").partition("--[[steps]]\n")
     yield Piece(_OWN_LUA / "chain.lua", opening)
-    for library in dict.fromkeys(library for path in operations for library in _libraries(path, path.parent)):
+    for library in dict.fromkeys(library for path in operations for library in _libraries(path, _lua_folder(path))):
         if "SHARED" in _read(library):
             raise BrokenChain(f"{library.name} uses SHARED, which only an operation may; pass it the value")
         yield Piece(library, _read(library))
@@ -145,6 +145,11 @@ def pieces(operations: Sequence[Path]) -> Iterator[Piece]:
         yield Piece(path, _read(path))
         yield Piece(None, "end\n")
     yield Piece(None, closing)
+
+
+def _lua_folder(path: Path) -> Path:
+    """An operation is in its package's `lua` folder, or in a group inside that."""
+    return next(folder for folder in path.parents if folder.name == "lua")
 
 
 def _libraries(path: Path, folder: Path) -> Iterator[Path]:

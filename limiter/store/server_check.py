@@ -17,7 +17,10 @@ _UNKNOWN = re.compile(r"unknown (redis )?command", re.IGNORECASE)
 
 
 def check_server(store: Store) -> None:
-    """Raises `ConfigError` with the fix, or `RedisUnavailable` if the server cannot be asked just now."""
+    """Check that the server is fit.
+
+    Raises `ConfigError` with the fix, or `RedisUnavailable` if it cannot be asked just now.
+    """
     try:
         with store.reachable():
             info = store.redis.info()

@@ -58,7 +58,10 @@ class Store:
 
     @property
     def async_connections(self) -> AsyncConnections:
-        """They belong to the process, so a store that is dropped leaves nothing open on the background loop."""
+        """The connections for coroutines.
+
+        They belong to the process, so a store that is dropped leaves nothing open on the background loop.
+        """
         settings, timeout_s = self._settings, self._timeout_s
         return shared((settings.redis_address, timeout_s), lambda: AsyncConnections(settings, timeout_s))
 
@@ -67,7 +70,10 @@ class Store:
         return self.async_connections.client
 
     def key(self, kind: str, name: str = "") -> str:
-        """A user's text goes last, after a fixed kind, so that no text can spell another kind's key."""
+        """The name of a key.
+
+        A user's text goes last, after a fixed kind, so that no text can spell another kind's key.
+        """
         return f"{self.prefix}{kind}:{name}" if name else self.prefix + kind
 
     def run(self, step: Step[T]) -> T:
@@ -144,7 +150,10 @@ class Store:
         return list(answer[0])
 
     def _doubt_s(self) -> float:
-        """A process that has never read the clock cannot tell whether it stepped, so it leaves time for a worker to."""
+        """How long a script may doubt Redis's clock.
+
+        A process that has never read the clock cannot tell whether it stepped, so it leaves time for a worker to.
+        """
         return _WORKERS_HEARD_S if self.clock.hint(ticks_us()) is None else 0.0
 
     def _parse(self, steps: Sequence[Step[Any]], answer: list[Any]) -> Replies:

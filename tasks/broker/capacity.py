@@ -106,7 +106,10 @@ class Capacity:
             _keep(self._quick_until, flow, self._now() + _QUICK_KEPT_S, _MOST_QUICK)
 
     def hold_back(self, flow: Flow, *, for_budget: bool) -> float:
-        """Gives how long the flow should sleep: longer each time that it is handed back with none having passed."""
+        """Slow a flow down, and give how long it should sleep.
+
+        That grows each time it is handed back with no task having passed.
+        """
         flow, now = flow._replace(deaths=0), self._now()
         before = self._held_back.pop(flow, None)
         snooze_s = min(1.5 * before.snooze_s, _LONGEST_SNOOZE_S) if before else 0.0
@@ -115,7 +118,7 @@ class Capacity:
         return held.snooze_s
 
     def passed(self, flow: Flow) -> bool:
-        """Says whether the flow has more room than before."""
+        """Count a task that passed the gates, and say whether its flow has more room than before."""
         if (held := self._held_back.pop(flow, None)) and held.allowance < _MOST_WAITING:
             self._held_back[flow] = held._replace(allowance=held.allowance + 1, snooze_s=0.0)
         return held is not None
@@ -127,7 +130,7 @@ class Capacity:
         _keep(self._avoided_until, flow._replace(deaths=0), self._now() + _AVOID_S, _MOST_FLOWS_KEPT)
 
     def blocked_flows(self) -> list[Flow]:
-        """Those that are still asleep for their budget, or were a moment ago."""
+        """The flows that are waiting for their budget, or were a moment ago."""
         now = self._now()
         return [
             flow for flow, held in self._held_back.items() if now - (held.for_budget_at or -1e9) < held.snooze_s + 2

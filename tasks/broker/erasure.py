@@ -17,13 +17,13 @@ from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 from tokenpace.tasks.broker.flows import Flow, stock_lists
 from tokenpace.tasks.broker.results import CHORD_PARTS, as_stored, result_key
 
-_MESSAGES, _RESULTS = Script(__file__, "erase_messages"), Script(__file__, "erase_results")
+_MESSAGES, _RESULTS = Script(__file__, "erase_messages"), Script(__file__, "results/erase_results")
 # For this long, asking for an erased task's result gives an error where it would hang. Every call has ended by then.
 _TOLD_S = 86400
 
 
 def customer_mark(settings: Settings, customer: str) -> str:
-    """What a result and a stream carry, so that they can be found. Other projects' results lie among this one's."""
+    """The customer's digest, which results and streams carry so that an erasure can find them among others."""
     return hashlib.sha256(f"{settings.prefix}\t{customer}".encode()).hexdigest()[:16]
 
 
@@ -76,7 +76,10 @@ class _TaskEraser:
         return len(own)
 
     def unsorted(self) -> int:
-        """A stock Celery app's messages lie in Celery's own lists until a worker sorts them."""
+        """Erase the customer's unsorted messages.
+
+        A stock Celery app's messages lie in Celery's own lists until a worker sorts them.
+        """
         count = 0
         for name in stock_lists(self._settings.prefix):
             # Messages join at the left and leave at the right, so walking from the left can skip none.
@@ -95,7 +98,7 @@ class _TaskEraser:
         return sum(self._run(_RESULTS, keys=keys, mark=self._mark, dry=self._dry_run)["count"] for keys in pages)
 
     def streams(self) -> None:
-        """Those of tasks that stored no result."""
+        """Erase the streams of tasks that stored no result."""
         for keys in self._store.key_pages(self._store.key("stream", "*")):
             with self._store.reachable():
                 for key in keys:
@@ -103,7 +106,7 @@ class _TaskEraser:
                         self._store.redis.unlink(key)
 
     def marked_hashes(self) -> None:
-        """Vectors that `embed` has paid for and that are in no result, and the notes of when `max_wait` ends."""
+        """Erase the vectors that are in no result, and the records of when `max_wait` ends."""
         for kind in ("vectors", "vectors-spare", "task-wait"):
             for keys in self._store.key_pages(self._store.key(kind, "*")):
                 with self._store.reachable():
@@ -112,7 +115,10 @@ class _TaskEraser:
                             self._store.redis.unlink(key)
 
     def chord_parts(self) -> None:
-        """Until a chord is complete, Celery keeps a second copy of each of its tasks' results."""
+        """Erase the customer's parts of chords.
+
+        Until a chord is complete, Celery keeps a second copy of each of its tasks' results.
+        """
         for keys in self._store.key_pages(CHORD_PARTS):
             for key in keys:
                 with self._store.reachable(), suppress(ValueError, redis.ResponseError):

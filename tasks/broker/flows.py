@@ -14,7 +14,7 @@ from tokenpace.tasks.broker.record import WAITING_KEPT_S, id_taken, stream_keys
 from tokenpace.tasks.broker.results import result_key
 
 _PUT, _CENSUS, _PURGE, _MOVE = (Script(__file__, name) for name in ("put", "census", "purge", "move"))
-_LENGTH, _LOCATE, _RECALL, _AHEAD = (Script(__file__, name) for name in ("length", "locate", "recall", "ahead"))
+_LENGTH, _LOCATE, _RECALL, _AHEAD = (Script(__file__, name) for name in ("length", "locate", "record/recall", "ahead"))
 
 # As many as lua/fetch.lua looks at.
 _GROUPS_SCAN = 1000
@@ -55,7 +55,7 @@ class Flow(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Flow | None":
-        """None for one of stock Celery's own lists."""
+        """The flow that a list holds, or None for one of stock Celery's own lists."""
         if name[0] == "=":
             return None
         home = name.rstrip(_DIED)
@@ -64,7 +64,7 @@ class Flow(NamedTuple):
 
 
 def _split_group(group: str) -> tuple[str, str, str]:
-    """Queue, model and endpoint."""
+    """Split a group's name into its queue, model and endpoint."""
     queue, _, target = group.partition("\n")
     model, _, endpoint = target.partition("\t")
     return queue, model, endpoint
@@ -124,9 +124,10 @@ class Flows:
     def put(
         self, flow: Flow, message: str, publication: str, fingerprints: dict[str, str], *, is_owed: bool = False
     ) -> None:
-        """Raises `InvalidRequest` if one of the task ids in `fingerprints` belongs to another request.
+        """Queue a message.
 
-        Raises `RedisFull`, unless the task `is_owed`: it follows from one that was taken.
+        Raises `InvalidRequest` if one of the task ids in `fingerprints` belongs to another request. Raises `RedisFull`,
+        unless the task `is_owed`: it follows from one that was taken.
         """
         ids = [
             {"task": task, "request": request, "result": result_key(task), "leftovers": stream_keys(self._store, task)}
@@ -154,7 +155,7 @@ class Flows:
             raise id_taken(reply["taken"])
 
     def census(self, queue: str | None = None) -> Census:
-        """Of every queue, unless one is named."""
+        """Count the tasks and workers of every queue, or of the one that is named."""
         reply = self._store.run(Step(_CENSUS, {"stock": stock_lists(queue or self._default_queue)}, dict))
         serving = Counter(report["endpoint"] for report in reply["workers"])
         queued: Counter[str] = Counter()
@@ -193,7 +194,7 @@ class Flows:
         return self._in_batches(_PURGE, {"queue": queue}, "dropped")
 
     def length(self, flow: str) -> int:
-        """How many messages wait for a worker. Here and below, a flow's name covers its marked forms too."""
+        """How many messages wait for a worker. Here and below, a flow includes its lists for large and poison tasks."""
         return self._store.run(Step(_LENGTH, {"flow": flow}, lambda reply: int(reply["length"])))
 
     def ahead_step(self, flow: Flow) -> Step[int]:

@@ -15,7 +15,7 @@ import redis
 
 from tokenpace.calls.health import ProcessHealth
 from tokenpace.config import Settings
-from tokenpace.gemini.protocols.blobs import HEAVY_CHARACTERS
+from tokenpace.gemini.protocols.requests.blobs import HEAVY_CHARACTERS
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.ledger.policy import policy_digest
 from tokenpace.limiter.pacer import quota_of
@@ -90,7 +90,10 @@ class Delivery:
 
 
 class Inbox:
-    """It belongs to the background loop. Only `serve`, `drain` and the two flags are for other threads."""
+    """The messages that one worker has leased.
+
+    It belongs to the background loop. Only `serve`, `drain` and the two flags are for other threads.
+    """
 
     def __init__(
         self, store: Store, settings: Settings, health: ProcessHealth, *, concurrency: int, message_bytes: int

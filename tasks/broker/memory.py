@@ -9,7 +9,7 @@ from tokenpace.limiter.store import Store
 from tokenpace.limiter.store.scripts import Script, Step
 from tokenpace.tasks.broker.results import as_stored, result_key
 
-_MEMORY, _DROP_READ = Script(__file__, "memory"), Script(__file__, "drop_read")
+_MEMORY, _DROP_READ = Script(__file__, "results/memory"), Script(__file__, "results/drop_read")
 
 # Shares of Redis's limit. What is above the last is for settling, storing paid answers, and showing status.
 TIGHT, BULK_WAITS, REFUSES, WORKERS_WAIT = 0.5, 0.6, 0.7, 0.85
@@ -39,7 +39,7 @@ class RedisMemory:
 
     @property
     def results_share(self) -> float:
-        """Of the memory in use."""
+        """The share of the memory in use that results take."""
         return self.results_bytes / self.used_bytes
 
     @property
@@ -58,7 +58,7 @@ class RedisMemory:
 
 
 def redis_memory(store: Store, *, sampled_keys: int = _SAMPLED_KEYS) -> RedisMemory:
-    """Redis's memory figures, in one round trip. It works on a Redis that is full."""
+    """Read Redis's memory figures, in one round trip. It works on a Redis that is full."""
     reply = store.run(Step(_MEMORY, {"result_prefix": result_key(""), "sample": sampled_keys}, dict))
     results = min(max(reply["results"], reply["read"]), reply["used"])
     return RedisMemory(reply["used"], int(reply["limit"]), results, reply["read"])

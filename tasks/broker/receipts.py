@@ -15,12 +15,12 @@ from tokenpace.limiter.store.scripts import Script, Step, ignore
 from tokenpace.tasks.broker.memory import drop_read_results
 from tokenpace.tasks.broker.results import result_key
 
-_MARK_READ = Script(__file__, "mark_read")
+_MARK_READ = Script(__file__, "results/mark_read")
 _EVERY_S, _BATCH = 0.2, 500
 
 
 class Receipts:
-    """A receipt that is lost leaves its result unread, to stay until `result_ttl`."""
+    """Tells Redis which results have been read. A receipt that is lost leaves its result to stay until `result_ttl`."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store, self._settings = store, settings
@@ -43,7 +43,7 @@ class Receipts:
                     atexit.register(self._send_last)
 
     def withdraw(self, task_ids: Iterable[str]) -> None:
-        """These ids may soon have other results, which nobody has read."""
+        """Drop the receipts for these ids, which may soon have other results that nobody has read."""
         with self._sending, self._lock:
             for task_id in task_ids:
                 self._tasks.pop(task_id, None)

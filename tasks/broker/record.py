@@ -1,4 +1,4 @@
-"""A task's record in Redis, which makes a second delivery cost no second call. See `lua/claim.lua`."""
+"""A task's record in Redis, which makes a second delivery cost no second call. See `lua/record/claim.lua`."""
 
 import json
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from tokenpace.limiter.store import Store
 from tokenpace.limiter.store.scripts import LuaTable, Script, Step, ignore
 from tokenpace.tasks.broker.results import result_key
 
-_CLAIM, _SENDING, _CONCLUDE, _CLOSE = (Script(__file__, name) for name in ("claim", "sending", "conclude", "close"))
+_CLAIM, _SENDING, _CONCLUDE, _CLOSE = (
+    Script(__file__, name) for name in ("record/claim", "record/sending", "record/conclude", "record/close")
+)
 
 # How long Redis keeps the notes on a queued task, such as its count of tries. The task itself never expires.
 WAITING_KEPT_S = 30 * 86400
 
 
 class Found(NamedTuple):
-    """What a claim finds in the record. `lua/claim.lua` explains the fields."""
+    """What a claim finds in the record. `lua/record/claim.lua` explains the fields."""
 
     stop: bool = False
     tries: str = "{}"

@@ -9,7 +9,9 @@ from tokenpace.tasks.broker.memory import result_dropped
 from tokenpace.tasks.broker.record import stream_keys
 from tokenpace.tasks.broker.results import as_stored, result_key
 
-_STORE, _FORGET, _FIND_DROPPED = (Script(__file__, name) for name in ("store_result", "forget", "find_dropped"))
+_STORE, _FORGET, _FIND_DROPPED = (
+    Script(__file__, name) for name in ("results/store_result", "results/forget", "results/find_dropped")
+)
 
 
 def store_result(task: str, record: str, ttl_s: int, *, is_unwanted: bool) -> Step[None]:

@@ -11,7 +11,7 @@ from tokenpace.tasks.broker import headers
 
 
 def stamp_times(store: Store, options: dict[str, Any]) -> None:
-    """Celery turns a number of seconds into a date by the sender's clock. This adds it by the steady one."""
+    """Add a task's `eta` and `expires` by the fleet's steady clock. Celery's own dates go by the sender's clock."""
     spans = {"eta": options.get("countdown") or None, "expires": options.get("expires")}
     sent = options["headers"] = dict(options.get("headers") or {})
     sent.pop(headers.TIMES, None)
@@ -21,7 +21,7 @@ def stamp_times(store: Store, options: dict[str, Any]) -> None:
 
 
 def seconds_until(name: str, sent: Mapping[str, Any], clock: FleetClock) -> float | None:
-    """`name` is "eta" or "expires". None if the message has no such time."""
+    """The seconds until a message's "eta" or "expires", or None if it has no such time."""
     if not sent.get(name):
         return None
     if name in (steady := sent.get(headers.TIMES) or {}):
@@ -30,6 +30,6 @@ def seconds_until(name: str, sent: Mapping[str, Any], clock: FleetClock) -> floa
 
 
 def epoch_seconds(moment: str | datetime) -> float:
-    """Celery reads a time with no zone as UTC."""
+    """A time in epoch seconds. Celery reads one with no zone as UTC."""
     moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

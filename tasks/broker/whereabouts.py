@@ -11,7 +11,9 @@ from tokenpace.limiter.store.scripts import LuaTable, Script, Step
 from tokenpace.tasks.broker.flows import Flow, stock_lists
 from tokenpace.tasks.broker.results import result_key, stored_error
 
-_RECORDS, _FIND, _FLOW_NAMES = (Script(__file__, name) for name in ("task_records", "find_message", "flow_names"))
+_RECORDS, _FIND, _FLOW_NAMES = (
+    Script(__file__, name) for name in ("record/task_records", "find_message", "flow_names")
+)
 # As in lua/find_message.lua.
 _SPAN = 200
 _BATCH = 500
@@ -54,7 +56,7 @@ class TaskFinder:
         self._store, self._default_queue = store, settings.prefix
 
     def glance(self, tasks: Sequence[str]) -> list[TaskPlace]:
-        """Without reading the queue, so a task that no worker has is "unknown", though it may be pending."""
+        """Find tasks without reading the queue. One that no worker has is then "unknown", though it may be pending."""
         found: list[TaskPlace] = []
         for first in range(0, len(tasks), _BATCH):
             batch = tasks[first : first + _BATCH]
@@ -118,7 +120,7 @@ class TaskFinder:
         return TaskPlace("unknown", is_certain=is_certain and not (reply["longer"] or reply["is_cut"]))
 
     def _walk(self, task: str, kind: str, names: list[str], skip: int = 0) -> LuaTable:
-        """One span of each list, in scripts that are each short. It replies as `find_message.lua` does."""
+        """Search one span of each list, in scripts that are each short. It replies as `find_message.lua` does."""
         done, read, longer = 0, 0, []
         while done < len(names) and read < 2 * MOST_READ:
             args = {"task": task, kind: names[done : done + _BATCH], "skip": skip}
@@ -134,7 +136,7 @@ class TaskFinder:
 
 
 def _held(record: LuaTable) -> TaskPlace:
-    """Of a message that is behind a lease."""
+    """The place of a message that is leased."""
     flow = Flow.parse(record["lease"].partition(" ")[2])
     if "delay_us" in record:
         return TaskPlace("delayed", flow, due_in_s=max(record["delay_us"] / 1e6, 0))

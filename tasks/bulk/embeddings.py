@@ -10,26 +10,35 @@ from tokenpace.tasks.bulk.verdicts import Line
 
 
 def as_input(contents: Any) -> Any:
-    """A row with files is one turn, and `embed` would take a list of turns for one input's parts."""
+    """A row as one input of `embed`.
+
+    A row with files is one turn, and `embed` would take a list of turns for one input's parts.
+    """
     return contents if isinstance(contents, str) else contents[0]
 
 
 def longest_input(model: str) -> int:
-    """In tokens. The table of prices does not say for every model, and only the second generation takes more."""
+    """The most tokens in one input.
+
+    The price table does not say for every model, and only the second generation takes more.
+    """
     return context_window(model) or (8192 if "gemini-embedding-2" in model.lower() else 2048)
 
 
 def vector_fields(result: dict[str, Any], sizes: Sequence[int]) -> list[Line]:
-    """The provider counts a request as a whole, so its rows share its tokens and its cost by their sizes."""
+    """The output fields for each row of a request.
+
+    The provider counts a request as a whole, so its rows share its tokens and its cost by their sizes.
+    """
     tokens, cost_usd, model = result["usage"]["input"], result["cost_usd"], result["model"]
     costs = [None] * len(sizes) if cost_usd is None else [nano / 1e9 for nano in shares(round(cost_usd * 1e9), sizes)]
     # The Developer API cuts a long text without a word. A row that may be that long goes alone, so its count tells.
     truncated = [0] if len(sizes) == 1 and tokens >= longest_input(model) else result["truncated"]
     lines, losses = [], shares(lost_in(result), sizes)
-    for seat, (vector, share, cost) in enumerate(zip(result["embeddings"], shares(tokens, sizes), costs, strict=True)):
+    for index, (vector, share, cost) in enumerate(zip(result["embeddings"], shares(tokens, sizes), costs, strict=True)):
         usage = {"input": share, "cached": 0, "output": 0, "thinking": 0, "total": share}
-        flags = {"truncated": seat in truncated, "usage_estimated": result["usage_estimated"]}
-        line = {"embedding": vector, "usage": usage, "cost_usd": cost, "model": model, **lost_cost(losses[seat])}
+        flags = {"truncated": index in truncated, "usage_estimated": result["usage_estimated"]}
+        line = {"embedding": vector, "usage": usage, "cost_usd": cost, "model": model, **lost_cost(losses[index])}
         lines.append(line | {name: True for name, applies in flags.items() if applies})
     return lines
 

@@ -24,7 +24,7 @@ def trimmed(name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def folded(name: str) -> str:
-    """Equal for names that differ only in letter case, padding or how an accent is stored."""
+    """A key that is equal for names which differ only in letter case, padding or how an accent is stored."""
     return unicodedata.normalize("NFC", trimmed(name)).casefold()
 
 
@@ -72,12 +72,12 @@ def as_base64(data: bytes) -> str:
 
 
 def is_vector(value: Any) -> bool:
-    """A list of finite floats. An embedding has thousands, which are not worth a look each."""
+    """Whether this is a list of finite floats. An embedding has thousands, which are too many to convert one by one."""
     return type(value) is list and set(map(type, value)) == {float} and math.isfinite(sum(value))
 
 
 def plain(value: Any, from_bytes: Callable[[bytes], str] = as_base64) -> Any:
-    """As JSON data. NaN, and each of pandas's marks for a missing value, become None."""
+    """The value as JSON data. NaN, and each of pandas's marks for a missing value, become None."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -112,7 +112,7 @@ def as_text(value: object, from_bytes: Callable[[bytes], str] = as_base64) -> st
 
 
 def json_line(data: Any) -> bytes:
-    """Always valid JSON: a number that is not finite becomes null, and half of a surrogate pair its escape."""
+    """One line of valid JSON. A number that is not finite becomes null, and half of a surrogate pair its escape."""
     try:
         text = json.dumps(data, ensure_ascii=False, allow_nan=False)
     except (ValueError, TypeError):

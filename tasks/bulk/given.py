@@ -18,7 +18,7 @@ _ARROW_ROWS = 256
 
 
 class GivenRows:
-    """Can be read many times, as a run must. `frame` is the DataFrame, if they came as one."""
+    """Rows from Python, which can be read many times, as a run must. `frame` is the DataFrame, if they came as one."""
 
     def __init__(self, rows: Iterable[Any]) -> None:
         self.frame: Any = rows if _is_pandas(rows, "DataFrame") else None
@@ -38,7 +38,7 @@ class GivenRows:
                     yield pickle.load(file)
 
     def _keep(self, rows: Iterable[Any]) -> Path:
-        """On the disk, in a file that only this user can read, so that memory does not follow the number of rows."""
+        """Copy the rows to a file that only this user can read, so that memory does not grow with their number."""
         descriptor, name = tempfile.mkstemp(prefix="tokenpace-rows-")
         weakref.finalize(self, _remove, Path(name), os.getpid())
         with os.fdopen(descriptor, "wb") as file:
@@ -48,7 +48,7 @@ class GivenRows:
 
 
 def paths_or_rows(given: Any) -> list[Any] | GivenRows:
-    """Raises TypeError for anything else."""
+    """Read a job's input as paths or as rows. Raises TypeError for anything else."""
     if isinstance(given, GivenRows):
         return given
     if _is_pandas(given, "Series"):
@@ -79,7 +79,7 @@ def _is_pandas(value: object, kind: str) -> bool:
 
 
 def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
-    """An index that has a name counts as a column."""
+    """The rows of a DataFrame. An index that has a name counts as a column."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     names = [str(name) for name in (*levels, *frame.columns)]
     columns = [*map(frame.index.get_level_values, levels), *(frame[name] for name in frame.columns)]
@@ -87,7 +87,7 @@ def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
 
 
 def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
-    """A table of Arrow or Polars, which as an iterable would give its columns."""
+    """The rows of an Arrow or Polars table, which as an iterable would give its columns."""
     try:
         arrow = importlib.import_module("pyarrow")
     except ImportError:

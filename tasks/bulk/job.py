@@ -21,7 +21,7 @@ class BulkError(TokenpaceError):
 
 @dataclass(frozen=True, repr=False)
 class Job:
-    """docs/bulk.md describes each field."""
+    """The description of a bulk run. docs/bulk.md describes each field."""
 
     input: str | os.PathLike[str] | Iterable[Any]
     output: str | os.PathLike[str]

@@ -14,7 +14,7 @@ from tokenpace.tasks.bulk.job import BulkError, Job
 from tokenpace.tasks.bulk.reading.documents import as_contents, attached_path, read_document
 from tokenpace.tasks.bulk.reading.inputs import Inputs
 from tokenpace.tasks.bulk.reading.records import Reading, Record, fields_of
-from tokenpace.tasks.bulk.recipe import Recipe
+from tokenpace.tasks.bulk.storage.recipe import Recipe
 from tokenpace.tasks.bulk.template import Template
 from tokenpace.tasks.bulk.verdicts import check_schema
 
@@ -154,7 +154,10 @@ class RowMaker:
         return values
 
     def _with_attachments(self, record: Record, fields: dict[str, Any], values: dict[str, str]) -> Any:
-        """Each column's files stand where the template names it, or else before the text."""
+        """A row's contents with its files.
+
+        Each column's files stand where the template names it, or else before the text.
+        """
         folder, room, recipe = self.inputs.folder_of(record.line), self.recipe.max_bytes, self.recipe
         files: dict[str, list[Any]] = {column: [] for column in self._attach}
         for column, pieces in files.items():

@@ -10,9 +10,6 @@ from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.store.server_check import check_server
 from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.job import Job, file_errors
-from tokenpace.tasks.bulk.journal import Journal
-from tokenpace.tasks.bulk.output import output_of
-from tokenpace.tasks.bulk.routes.book import JobBook, has_book
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.display import Display
 from tokenpace.tasks.bulk.sending.embed_feeder import EmbedFeeder
@@ -23,6 +20,9 @@ from tokenpace.tasks.bulk.sending.progress import NO_WORKER, Progress, Summary, 
 from tokenpace.tasks.bulk.sending.remote import Remote
 from tokenpace.tasks.bulk.sending.spending import Ceiling, require_price
 from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.storage.journal import Journal
+from tokenpace.tasks.bulk.storage.output import output_of
+from tokenpace.tasks.bulk.tiers.book import JobBook, has_book
 from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 
@@ -64,7 +64,9 @@ def run(
         for problem in worklist.problems():
             on_problem(problem)
         output.mend()
-        journal.keep(source.recipe_to_keep(worklist.servers_seen() | {note.server for note in journal.notes.values()}))
+        journal.keep(
+            source.recipe_to_keep(worklist.servers_seen() | {sent.server for sent in journal.in_flight.values()})
+        )
         own_worker = not has_fleet(app) if own_worker is None else own_worker
         queue = queue or (own_queue(app.settings, job) if own_worker else app.settings.prefix)
         remote = Remote(app, source.common, journal.run_id, queue)
@@ -73,7 +75,7 @@ def run(
         files = worklist, output, journal
         if book:
             # It loads the SDK, which is slow.
-            from tokenpace.tasks.bulk.routes.assembly import routed_loop
+            from tokenpace.tasks.bulk.tiers.assembly import routed_loop
 
             loop: Loop = routed_loop(app, job, source, files, book, remote, ceiling, on_problem, display.notice)
         else:
@@ -88,7 +90,7 @@ def run(
                 if stop.is_set():
                     own.stop_worker()
                 own.check()
-                progress = watch.progress(len(journal.notes), outage, loop.routes())
+                progress = watch.progress(len(journal.in_flight), outage, loop.routes())
                 # A callback may look only at the counts, and the run would then wait in silence for ever.
                 if progress.waiting_for == NO_WORKER:
                     display.waiting(NO_WORKER)
@@ -107,7 +109,7 @@ def run(
         if (offsets := worklist.offsets_to_keep()) is not None:
             output.compact(offsets)
         return Summary(
-            **vars(watch.tally(len(journal.notes))),
+            **vars(watch.tally(len(journal.in_flight))),
             truncated=collector.truncated,
             extra=worklist.extra,
             stopped=loop.stopped if worklist.left else "limit" if worklist.past_limit else None,

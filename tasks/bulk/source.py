@@ -11,10 +11,10 @@ from tokenpace.gemini.batch import snake_keys
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments, default_model
 from tokenpace.tasks.bulk.job import BulkError, Job
-from tokenpace.tasks.bulk.recipe import Recipe
 from tokenpace.tasks.bulk.rows import Row, RowMaker
 from tokenpace.tasks.bulk.sending.spending import wire_request
-from tokenpace.tasks.bulk.servers import Servers
+from tokenpace.tasks.bulk.storage.recipe import Recipe
+from tokenpace.tasks.bulk.storage.servers import Servers
 from tokenpace.tasks.bulk.verdicts import check_schema
 from tokenpace.tasks.json_data import Flattener
 
@@ -60,7 +60,10 @@ class Source(RowMaker):
         return None if self.has_own_schemas else self.config.get("response_json_schema")
 
     def recipe_to_keep(self, servers_seen: Iterable[str | None]) -> Recipe:
-        """Headers may hold a secret, and answers that were kept on purpose need not match their rows."""
+        """The recipe to store in the journal.
+
+        Headers may hold a secret, and answers that were kept on purpose need not match their rows.
+        """
         servers = sorted({self.servers.current, *filter(self.servers.matches, filter(None, servers_seen))})
         recipe = replace(self.recipe, servers=None if self._keeps_changed else servers)
         if self._keeps_changed or "http_options" in self.config:

@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from tokenpace.gemini.protocols.schemas import first_violation
+from tokenpace.gemini.protocols.requests.schemas import first_violation
 from tokenpace.tasks.bulk.job import BulkError
 
 Line = dict[str, Any]
@@ -18,9 +18,10 @@ _WORDLESS = {"text", "thought", "thought_signature"}
 
 
 def answer_fields(result: dict[str, Any], schema: Any = None) -> Line:
-    """An answer that was paid for but cannot be used keeps its usage and cost, and gains an error.
+    """The output fields for an answer.
 
-    `schema` judges a result that its worker did not.
+    An answer that was paid for but cannot be used keeps its usage and cost, and gains an error. `schema` judges a
+    result that its worker did not.
     """
     fields = {name: result[name] for name in _ALWAYS}
     fields |= {name: value for name, value in result.items() if name not in (*_ALWAYS, *_NEVER) and value}
@@ -85,7 +86,7 @@ def check_schema(schema: Any) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _schema_problem(text: str) -> str | None:
-    """Kept, since each line of a Batch file repeats its schema."""
+    """What is wrong with a schema, if anything. It is cached, since each line of a Batch file repeats its schema."""
     import jsonschema
     from referencing import Registry, Resource
     from referencing.exceptions import Unresolvable

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from tokenpace.tasks.bulk.index import REPLACE_LINE, KeyIndex
 from tokenpace.tasks.bulk.job import BulkError, Job
-from tokenpace.tasks.bulk.journal import Note
-from tokenpace.tasks.bulk.output import Entry, Output
 from tokenpace.tasks.bulk.reading.inputs import Whereabouts
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.storage.index import REPLACE_LINE, KeyIndex
+from tokenpace.tasks.bulk.storage.journal import SentRow
+from tokenpace.tasks.bulk.storage.output import Entry, Output
 
 _NO_LIMIT = 2**63 - 1
 _NEXT = """
@@ -46,9 +46,10 @@ class Problem(NamedTuple):
 
 
 class Worklist(KeyIndex):
-    """Raises `BulkError` if the run should not start. The counts are of the input's rows, and stay current.
+    """The input's rows, and where each one stands.
 
-    `left` counts the rows that this run may send, and `past_limit` those that its limit keeps for a later one.
+    Raises `BulkError` if the run should not start. The counts are of the input's rows, and stay current. `left` counts
+    the rows that this run may send, and `past_limit` those that its limit keeps for a later one.
     """
 
     def __init__(self, job: Job, source: Source, output: Output, in_flight: Iterable[str] = ()) -> None:
@@ -106,24 +107,27 @@ class Worklist(KeyIndex):
         file, line = self._source.inputs.whereabouts(line)
         return Problem(None if self._source.is_folder else line, key, message, file)
 
-    def position(self, note: Note) -> int:
-        """Files may have come or gone since an earlier run sent the row, so with several it is looked up again."""
-        has_several = len(self._source.inputs.files) > 1
-        found = has_several and self._one("SELECT line FROM rows WHERE key = ?", note.key)
-        return int(found[0]) if found else note.line
+    def position(self, sent: SentRow) -> int:
+        """A row's position in the input.
 
-    def whereabouts(self, note: Note) -> Whereabouts:
-        return self._source.inputs.whereabouts(self.position(note))
+        Files may have come or gone since an earlier run sent the row, so with several it is looked up again.
+        """
+        has_several = len(self._source.inputs.files) > 1
+        found = has_several and self._one("SELECT line FROM rows WHERE key = ?", sent.key)
+        return int(found[0]) if found else sent.line
+
+    def whereabouts(self, sent: SentRow) -> Whereabouts:
+        return self._source.inputs.whereabouts(self.position(sent))
 
     def problems(self) -> Iterator[Problem]:
         for line, key, problem in self._db.execute("SELECT line, key, problem FROM rows WHERE problem NOTNULL"):
             yield self.problem(line, key, problem)
 
-    def unwritten_bad_rows(self) -> Iterator[tuple[Note, str]]:
-        """Those that have a key, and no line yet that says what is wrong with them."""
+    def unwritten_bad_rows(self) -> Iterator[tuple[SentRow, str]]:
+        """The bad rows that have a key, and no line yet that says what is wrong with them."""
         query = "SELECT line, key, fingerprint, problem FROM rows WHERE todo AND problem NOTNULL"
         for line, key, fingerprint, problem in self._db.execute(query):
-            yield Note("", key, fingerprint, line, 0, "", self.servers.current), problem
+            yield SentRow("", key, fingerprint, line, 0, "", self.servers.current), problem
 
     def rows_to_send(
         self, every: int = 1, over_bytes: float = -1, marks: Collection[int] = range(8)
@@ -157,7 +161,7 @@ class Worklist(KeyIndex):
         return row is not None and (row[0] == fingerprint or self._job.changed == "keep")
 
     def mark(self, key: str, *, add: int = 0, drop: int = 0) -> None:
-        """A mark is three bits by which a run with a deadline sorts rows among its routes."""
+        """Set a row's flags: three bits by which a run with a deadline sorts rows among its tiers."""
         self._db.execute("UPDATE rows SET mark = (mark | ?) & ~? WHERE key = ?", (add, drop, key))
 
     def mark_of(self, line: int) -> int:
@@ -206,7 +210,7 @@ class Worklist(KeyIndex):
         return count, most or 0
 
     def latest_answers(self, most: int) -> list[tuple[int, int]]:
-        """Input and generated tokens. An answer to a request that has since changed says nothing of the new one."""
+        """The input and generated tokens of the latest answers. One to a request that has since changed is left out."""
         query = f"""
             SELECT input_tokens, generated {_ANSWERED} AND generated NOTNULL AND {_IS_CURRENT}
             ORDER BY offset DESC LIMIT ?
@@ -214,7 +218,7 @@ class Worklist(KeyIndex):
         return self._db.execute(query, [most]).fetchall()
 
     def offsets_to_keep(self) -> Iterator[int] | None:
-        """None if no line of the output has been replaced."""
+        """The offsets of the output's lines that still count, or None if no line has been replaced."""
         if self._one("SELECT count(*) FROM lines")[0] == self._lines_written:
             return None
         return (offset for (offset,) in self._db.execute("SELECT offset FROM lines ORDER BY offset"))

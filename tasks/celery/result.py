@@ -27,7 +27,7 @@ _OVERDUE_EVERY_S, _DROPPED_EVERY_S = 0.25, 2.0
 
 
 class InferResult(HookedResult):
-    """It never gives the answer to another request than the one that was sent."""
+    """The result of a task. It never gives the answer to another request than the one that was sent."""
 
     # The request's fingerprint, and when its `max_wait` ends by `time.monotonic`. Only the sender's object has them.
     fingerprint: str | None = None
@@ -87,14 +87,17 @@ class InferResult(HookedResult):
         return WatchedStream(self._async_pieces(timeout))
 
     def revoke(self, *args: Any, **options: Any) -> None:
-        """Celery only tells the workers that are running now, so the revocation is stored too."""
+        """Revoke the task. Celery only tells the workers that are running now, so the revocation is stored too."""
         super().revoke(*args, **options)
         if not self.ready():
             request = Context(id=self.id, headers={headers.REQUEST: self.fingerprint})
             self.backend.mark_as_revoked(self.id, "revoked", request=request)
 
     def note_read(self) -> None:
-        """Asking only for the state is not reading. The earlier tasks of a chain or chord are read with its last."""
+        """Record that the result has been read.
+
+        Asking only for the state is not reading. The earlier tasks of a chain or chord are read with its last.
+        """
         if self._is_noted or not ((meta := kept_record(self)) and is_whole(meta)):
             return
         self._is_noted = True
@@ -109,7 +112,7 @@ class InferResult(HookedResult):
         return failure | {"task_id": self.id, "is_foreign": True}
 
     def instead_of_pending(self) -> Meta | None:
-        """To Celery, a task whose result was dropped is pending for ever."""
+        """The error for a result that was dropped. To Celery, such a task is pending for ever."""
         now = time.monotonic()
         # A task that was just sent is spared the round trip.
         self._look_at = self._look_at or now + (_DROPPED_EVERY_S if self.fingerprint else 0)
@@ -168,7 +171,7 @@ class InferResult(HookedResult):
         return None if wait_s == math.inf else max(wait_s, 0.001)
 
     def _end_if_overdue(self) -> None:
-        """Workers do this too, but there may be none."""
+        """End the task if it is past its `max_wait`. Workers do this too, but there may be none."""
         if time.monotonic() >= self.overdue_at:
             with suppress(RedisUnavailable):
                 self.app.waits.end_overdue(self.id)
@@ -198,7 +201,7 @@ class TextStream(Generator[str, None, None]):
         return WatchedStream(self._rest() if self._is_begun else self._async_pieces, ends_with_task=True)
 
     async def _rest(self) -> AsyncGenerator[str, None]:
-        """Of a stream whose first pieces were taken with `next`."""
+        """The rest of a stream whose first pieces were taken with `next`."""
         try:
             while (text := await asyncio.to_thread(next, self._pieces, None)) is not None:
                 yield text
@@ -222,5 +225,5 @@ class _Cursor:
         return text
 
     def rest(self, result: dict[str, Any]) -> list[str]:
-        """What did not come as a stream."""
+        """The text that did not come as a stream."""
         return [text] if (text := result["text"][self._length :]) else []

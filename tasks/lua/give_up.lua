@@ -1,5 +1,5 @@
 -- End an overdue task that no worker has, so that the worker which gets its message will send nothing.
--- Keys:      call:<task> (see broker/lua/claim.lua), which gains overdue; task-waits; task-wait:<task>;
+-- Keys:      call:<task> (see broker/lua/record/claim.lua), which gains overdue; task-waits; task-wait:<task>;
 --            task-request:<task> (read)
 -- Arguments: task, fingerprint, outcome, ttl_s
 -- Reply:     {has_ended}, or {} if it is left to its worker

@@ -1,6 +1,6 @@
 -- Append to a task's stream of text. Chunks that are already there are skipped.
 -- Keys:      stream:<task>  Redis stream; an entry with empty text marks the end
---            call:<task> (read; see broker/lua/claim.lua)
+--            call:<task> (read; see broker/lua/record/claim.lua)
 -- Arguments: task, first (the number of the first chunk, from 0), texts, ttl_s, mark (its customer's, if any)
 -- Reply:     {}
 if redis.call('HEXISTS', P .. 'call:' .. A.task, 'erased') == 1 then return end

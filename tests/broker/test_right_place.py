@@ -15,7 +15,7 @@ from tests.inboxes import HandInbox
 from tokenpace.config import load_settings, parse_settings
 from tokenpace.standin import StandIn, answer_for
 from tokenpace.tasks import App, InvalidRequest
-from tokenpace.workers.dashboard import figures
+from tokenpace.workers.dashboard.display import figures
 from tokenpace.workers.dashboard.monitor import Monitor
 
 

@@ -18,16 +18,16 @@ from tokenpace.standin import Batching, prompt_hash
 from tokenpace.tasks import App, bulk
 from tokenpace.tasks.broker.memory import RedisMemory, redis_full
 from tokenpace.tasks.bulk import runner
-from tokenpace.tasks.bulk.journal import Journal
-from tokenpace.tasks.bulk.output import Output
-from tokenpace.tasks.bulk.routes import jobs
-from tokenpace.tasks.bulk.routes.book import JobBook
-from tokenpace.tasks.bulk.routes.calls import FlexRoute, RoutedFeeder
-from tokenpace.tasks.bulk.routes.margins import Margins
-from tokenpace.tasks.bulk.routes.timetable import Timetable
 from tokenpace.tasks.bulk.sending import loop
 from tokenpace.tasks.bulk.sending.display import progress_line
 from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.storage.journal import Journal
+from tokenpace.tasks.bulk.storage.output import Output
+from tokenpace.tasks.bulk.tiers import jobs
+from tokenpace.tasks.bulk.tiers.book import JobBook
+from tokenpace.tasks.bulk.tiers.calls import FlexRoute, RoutedFeeder
+from tokenpace.tasks.bulk.tiers.margins import Margins
+from tokenpace.tasks.bulk.tiers.timetable import Timetable
 
 SHORT = {"max_output_tokens": 60}
 
@@ -248,7 +248,7 @@ def test_with_no_slack_calls_get_only_the_rows_that_they_can_reach(fleet, files,
 
     def count(feeder, batch):
         send(feeder, batch)
-        queued.append(len(feeder._journal.notes))
+        queued.append(len(feeder._journal.in_flight))
 
     monkeypatch.setattr(RoutedFeeder, "_send", count)
     monkeypatch.setattr(Timetable, "slack_s", -1)

@@ -13,10 +13,10 @@ from tokenpace.standin import vector_for
 from tokenpace.tasks import bulk
 from tokenpace.tasks.bulk import BulkError, runner
 from tokenpace.tasks.bulk.embeddings import shares
-from tokenpace.tasks.bulk.journal import Journal
-from tokenpace.tasks.bulk.output import Output
 from tokenpace.tasks.bulk.sending import embed_feeder
 from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.storage.journal import Journal
+from tokenpace.tasks.bulk.storage.output import Output
 
 
 class Crash(BaseException):
@@ -98,7 +98,7 @@ def test_the_command_resumes_after_a_kill_with_a_bad_row_in_flight(fleet, files)
 def test_rows_in_flight_are_bounded_by_the_room_for_their_vectors(fleet, files, monkeypatch):
     monkeypatch.setattr(embed_feeder, "MAX_BYTES", 200 * 3072 * 24)
     texts, add, most = files.write(files.prompts(500)), Journal.add, []
-    monkeypatch.setattr(Journal, "add", lambda self, notes: (add(self, notes), most.append(len(self.notes))))
+    monkeypatch.setattr(Journal, "add", lambda self, rows: (add(self, rows), most.append(len(self.in_flight))))
     assert bulk.run(files.job(embed=True), app=fleet.app).ok and max(most) == 200
     assert_embedded_once(files, texts)
 
@@ -157,6 +157,6 @@ def test_an_erasure_fails_a_whole_request_and_nothing_is_sent_in_halves(fleet, f
 def test_a_small_redis_gets_only_the_rows_whose_vectors_it_can_take(fleet, files, monkeypatch):
     monkeypatch.setattr(Remote, "room_bytes", lambda *_, **__: 30 * 3 * 3072 * 24)
     texts, add, most = files.write(files.prompts(100)), Journal.add, []
-    monkeypatch.setattr(Journal, "add", lambda self, notes: (add(self, notes), most.append(len(self.notes))))
+    monkeypatch.setattr(Journal, "add", lambda self, rows: (add(self, rows), most.append(len(self.in_flight))))
     assert bulk.run(files.job(embed=True), app=fleet.app).ok and max(most) == 30
     assert_embedded_once(files, texts)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tokenpace.config import parse_settings
 from tokenpace.tasks.bulk import BulkError, Job
-from tokenpace.tasks.bulk.output import Output
 from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.storage.output import Output
 from tokenpace.tasks.bulk.template import Template
 from tokenpace.tasks.bulk.worklist import Worklist
 

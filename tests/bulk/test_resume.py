@@ -15,9 +15,9 @@ from tests.inboxes import HandInbox, dying_inbox
 from tokenpace.standin import answer_for
 from tokenpace.tasks import App, bulk
 from tokenpace.tasks.bulk import BulkError, runner
-from tokenpace.tasks.bulk.journal import Journal
-from tokenpace.tasks.bulk.output import Output
 from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.storage.journal import Journal
+from tokenpace.tasks.bulk.storage.output import Output
 
 
 class Crash(BaseException):

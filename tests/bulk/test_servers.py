@@ -11,8 +11,8 @@ from tests.bulk.conftest import leftovers
 from tests.bulk.test_resume import Crash
 from tokenpace.tasks import bulk
 from tokenpace.tasks.bulk import BulkError, runner
-from tokenpace.tasks.bulk.journal import Journal
-from tokenpace.tasks.bulk.servers import Servers
+from tokenpace.tasks.bulk.storage.journal import Journal
+from tokenpace.tasks.bulk.storage.servers import Servers
 
 ELSEWHERE = "https://gateway.example"
 

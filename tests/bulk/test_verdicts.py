@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tokenpace.gemini.protocols.answer import answer_of
-from tokenpace.gemini.protocols.reply import Reply
-from tokenpace.gemini.protocols.request import AnswerFormat
+from tokenpace.gemini.protocols.replies.answer import answer_of
+from tokenpace.gemini.protocols.replies.reply import Reply
+from tokenpace.gemini.protocols.requests.request import AnswerFormat
 from tokenpace.tasks import bulk
 from tokenpace.tasks.bulk.fields import json_line
 from tokenpace.tasks.bulk.verdicts import answer_fields

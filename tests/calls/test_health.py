@@ -6,7 +6,7 @@ import pytest
 
 from tokenpace.calls.failure import unknown
 from tokenpace.calls.health import Health
-from tokenpace.gemini.protocols.refusals import classify
+from tokenpace.gemini.protocols.replies.refusals import classify
 
 
 def blamed(health, failure, count):

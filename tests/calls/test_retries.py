@@ -5,7 +5,7 @@ import pytest
 from tokenpace.calls.call import State
 from tokenpace.calls.failure import unknown
 from tokenpace.calls.retries import Circumstances, decide
-from tokenpace.gemini.protocols.refusals import classify
+from tokenpace.gemini.protocols.replies.refusals import classify
 
 
 def refusal(status):

@@ -4,7 +4,8 @@ import pytest
 
 from tests.dashboard.test_monitor import families, printed
 from tokenpace.limiter import Limiter
-from tokenpace.workers.dashboard import directory, figures, tables
+from tokenpace.workers.dashboard import directory
+from tokenpace.workers.dashboard.display import figures, tables
 from tokenpace.workers.dashboard.monitor import Monitor
 
 LIMIT = {"credit": "token", "value": 10_000}

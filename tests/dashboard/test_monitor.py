@@ -16,7 +16,7 @@ from tokenpace.limiter import Limiter
 from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.store import Store
 from tokenpace.tasks import App
-from tokenpace.workers.dashboard import chart, figures, metrics
+from tokenpace.workers.dashboard.display import chart, figures, metrics
 from tokenpace.workers.dashboard.monitor import Monitor
 
 PLANS = {"free": {"default": True, "entitlements": {"chat": {"limit": {"value": 100_000}}}}}

@@ -7,8 +7,8 @@ from tokenpace.cli.main import app
 from tokenpace.cli.stack import embedded_redis
 from tokenpace.cli.stack.processes import page_address
 from tokenpace.config import ConfigError
-from tokenpace.workers.dashboard.flower_options import configure
-from tokenpace.workers.dashboard.task_list import ListedTask
+from tokenpace.workers.dashboard.flower.options import configure
+from tokenpace.workers.dashboard.flower.task_list import ListedTask
 
 
 @pytest.fixture(autouse=True)

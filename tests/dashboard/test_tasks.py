@@ -11,13 +11,14 @@ from google.genai.errors import ClientError
 
 from tests.inboxes import HandInbox
 from tokenpace.gemini import Client
-from tokenpace.gemini.protocols.redact import redact
+from tokenpace.gemini.protocols.replies.redact import redact
 from tokenpace.limiter.errors import InvalidRequest, Overloaded
 from tokenpace.limiter.failures import FailedCall
 from tokenpace.standin import StandIn
 from tokenpace.tasks import App, ProviderError
 from tokenpace.tasks.broker import whereabouts
-from tokenpace.workers.dashboard import tables, task_list
+from tokenpace.workers.dashboard.display import tables
+from tokenpace.workers.dashboard.flower import task_list
 from tokenpace.workers.dashboard.monitor import Monitor
 from tokenpace.workers.dashboard.snapshot import Bottleneck
 

@@ -9,7 +9,7 @@ from pypdf import PdfWriter
 
 from tokenpace.calls.bounds import largest_input, shown_input
 from tokenpace.config.endpoint import Endpoint
-from tokenpace.gemini.protocols.sizing import request_features
+from tokenpace.gemini.protocols.requests.sizing import request_features
 from tokenpace.gemini.sdk.convert import to_wire
 from tokenpace.limiter.estimators import InputEstimate
 

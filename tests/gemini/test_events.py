@@ -6,7 +6,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenpace.gemini.protocols.events import EventDecoder
+from tokenpace.gemini.protocols.replies.events import EventDecoder
 
 
 @given(

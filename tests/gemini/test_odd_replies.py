@@ -7,7 +7,7 @@ import pytest
 from tests.gemini.conftest import answer, events, refusal
 from tokenpace.calls.call import Failed
 from tokenpace.calls.journal import Journal
-from tokenpace.gemini.protocols.reply import Reply
+from tokenpace.gemini.protocols.replies.reply import Reply
 from tokenpace.tasks import InvalidRequest, ProviderError
 
 

@@ -9,7 +9,7 @@ import pytest
 from bench import recorded
 from tests.gemini.conftest import answer
 from tokenpace.gemini.batch import from_rest
-from tokenpace.gemini.protocols.request import EMPTY_TURN
+from tokenpace.gemini.protocols.requests.request import EMPTY_TURN
 from tokenpace.standin.fields import check_fields
 from tokenpace.tasks import InvalidRequest
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gemini.conftest import answer
-from tokenpace.gemini.protocols import schemas
+from tokenpace.gemini.protocols.requests import schemas
 
 PERSON = {
     "type": "OBJECT",

@@ -14,7 +14,7 @@ from tests.estimators.test_sizing import features, mp4, pdf, wav
 from tests.gemini.conftest import answer, sender
 from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.batch import from_rest
-from tokenpace.gemini.protocols.sizing import request_features
+from tokenpace.gemini.protocols.requests.sizing import request_features
 from tokenpace.gemini.sdk import account
 from tokenpace.gemini.sdk.convert import to_wire
 from tokenpace.standin import StandIn

@@ -14,7 +14,7 @@ from tests.inboxes import HandInbox, dying_inbox
 from tokenpace.calls.health import Health, ProcessHealth
 from tokenpace.config import parse_settings
 from tokenpace.tasks import App, ProviderError
-from tokenpace.workers.dashboard import figures
+from tokenpace.workers.dashboard.display import figures
 from tokenpace.workers.dashboard.monitor import Monitor
 
 # Each test has a model of its own, at a hundred calls a second.

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fleets import POLICY, ROOMY, answers, billed, limited, sent
 from tokenpace.tasks import BudgetExceeded, InvalidRequest
-from tokenpace.workers.dashboard import figures
+from tokenpace.workers.dashboard.display import figures
 from tokenpace.workers.dashboard.monitor import Monitor
 
 

@@ -5,7 +5,7 @@ import pytest
 from bench.servers import wait_for
 from tests.fleets import POLICY, ROOMY, billed, limited, sent
 from tokenpace.config.endpoint import Endpoint
-from tokenpace.gemini.protocols.sizing import largest_call, request_features
+from tokenpace.gemini.protocols.requests.sizing import largest_call, request_features
 from tokenpace.gemini.sdk.convert import to_wire
 from tokenpace.limiter import Usage
 from tokenpace.standin import answer_for

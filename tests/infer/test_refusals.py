@@ -1,6 +1,7 @@
 """The provider's refusals and faults, met by two real workers. Each test has a model to itself."""
 
 import itertools
+
 import pytest
 
 from bench.servers import free_port, wait_for

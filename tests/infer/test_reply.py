@@ -3,7 +3,7 @@
 import genai_prices
 import pytest
 
-from tokenpace.gemini.protocols.reply import Reply
+from tokenpace.gemini.protocols.replies.reply import Reply
 from tokenpace.limiter.pricing import Pricer, Terms
 from tokenpace.limiter.usage import Usage
 

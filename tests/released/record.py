@@ -1,6 +1,7 @@
-"""Writes v1.json: what release 0.1.0 leaves in Redis and beside a bulk run when all its processes are killed.
+"""Records what a release leaves in Redis and beside a bulk run when all its processes are killed.
 
-Run it from a checkout of that release (commit fbd8281), with that checkout's tokenpace: `python PATH/record.py`.
+Run it from a checkout of that release, with that checkout's tokenpace: `python PATH/record.py v2.json`.
+v1.json is of commit fbd8281, and v2.json of e09e208.
 """
 
 import base64
@@ -119,6 +120,7 @@ def record(fleet, url):
     return {
         "readings": readings(limiter, fleet.control),
         "hold": hold.to_dict(),
+        "base_url": fleet.standin.url,
         "rows_paid": [
             call.prompt_start for call in fleet.standin.log() if call.model == "slow" and call.verb != "count"
         ],
@@ -137,4 +139,4 @@ if __name__ == "__main__":
         text = json.dumps(record(fleet, server.url), separators=(",", ":")).replace(socket.gethostname(), "host")
     for root in (str(Path.cwd()), sys.prefix):
         text = text.replace(root, "")
-    Path(__file__).with_name("v1.json").write_text(f"{text}\n")
+    Path(__file__).with_name(sys.argv[1]).write_text(f"{text}\n")

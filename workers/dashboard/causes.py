@@ -38,7 +38,7 @@ _STREAK_SPAN_S = 60
 
 
 class BudgetRefusal(NamedTuple):
-    """A budget's. The model is empty if the caller named none, and the reason is a `Denial`'s."""
+    """A budget's refusal of a call. The model is empty if the caller named none, and the reason is a `Denial`'s."""
 
     customer: str
     model: str
@@ -89,7 +89,7 @@ def deployment_capped(spend: Spend) -> Bottleneck:
 
 
 def who_refused(refusals: Sequence[BudgetRefusal]) -> str:
-    """Such as "a spend cap has refused calls for “ada”"."""
+    """A phrase such as "a spend cap has refused calls for “ada”"."""
     limited, capped = (
         list(dict.fromkeys(each.whose for each in refusals if each.reason == reason)) for reason in ("limit", "cap")
     )

@@ -66,13 +66,16 @@ class Diagnosis:
 
     @property
     def threads_to_fill(self) -> int | None:
-        """By Little's law: the calls that the quota admits each second, times the seconds that each takes."""
+        """The slots that would fill the quota.
+
+        By Little's law, that is the calls admitted each second, times the seconds that each takes.
+        """
         if self._allowed_calls_per_s is None or self.view.mean_latency_s is None:
             return None
         return math.ceil(self._allowed_calls_per_s * self.view.mean_latency_s * _SLOT_HEADROOM) + 1
 
     def threads_wanted(self, cold: int) -> int:
-        """As many as there is both work and quota for. `cold` stands in until a call has been measured."""
+        """The slots that there is both work and quota for. `cold` stands in until a call has been measured."""
         # A paused model needs one slot to find out that the pause is over.
         useful = self.tasks.calling + 1 if self.limit.reason in ("paused", "daily_quota") else self.threads_to_fill
         return min(self.tasks.backlog + self.tasks.calling, useful or cold)

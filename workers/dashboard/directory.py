@@ -25,9 +25,10 @@ class CustomerPage(NamedTuple):
 
 
 class Directory:
-    """No list in Redis could say who is near a limit, since a new file or a new day changes that with no write.
+    """The list of customers.
 
-    So this surveys every meter, a bounded part at a time, and remembers those that are low.
+    No list in Redis could say who is near a limit, since a new file or a new day changes that with no write. So this
+    surveys every meter, a bounded part at a time, and remembers those that are low.
     """
 
     def __init__(self, standings: Standings) -> None:
@@ -43,7 +44,7 @@ class Directory:
                 self._take_turn()
 
     def low(self, suspects: Iterable[str] = ()) -> list[Standing]:
-        """Those out of budget and then those near it. `suspects` are customers to look at out of their turn."""
+        """The customers who are out of budget, and then those near it. `suspects` are customers to look at first."""
         with self._lock:
             if time.monotonic() >= self._next_turn_at:
                 self._take_turn()

@@ -26,7 +26,7 @@ class Feed:
         self._asked_at = 0.0
 
     async def snapshot(self) -> Snapshot:
-        """One read serves everyone who asks at about the same time."""
+        """The latest snapshot. One read serves everyone who asks at about the same time."""
         if self._latest is None or (self._latest.done() and time.monotonic() - self._asked_at > _FRESH_S):
             self._asked_at = time.monotonic()
             self._latest = asyncio.create_task(_read(self._snapshots, self._monitor.snapshot))

@@ -12,7 +12,10 @@ _LULL_S = 3.0
 
 
 class QuotaLoad(NamedTuple):
-    """Rates are averaged over `span_s`. The share is of the token quota or the request quota, whichever is fuller."""
+    """How much of a quota is in use.
+
+    Rates are averaged over `span_s`. The share is of the token quota or the request quota, whichever is fuller.
+    """
 
     share: float
     span_s: float
@@ -23,12 +26,15 @@ class QuotaLoad(NamedTuple):
 
 
 def span_steps(window_s: float) -> int:
-    """Rates are averaged over the quota's own window, as far as it lies between one step and a minute."""
+    """The steps over which rates are averaged: the quota's own window, kept between one step and a minute."""
     return min(math.ceil(window_s / HISTORY_STEP_S), MINUTE_STEPS)
 
 
 def measure(view: PacerView, history: list[HistoryPoint], windows: GuardWindows) -> QuotaLoad:
-    """An average must not reach back to before the calls began or the quota changed, or it describes neither."""
+    """Measure a quota's load.
+
+    An average must not reach back to before the calls began or the quota changed, or it describes neither.
+    """
     steps = span_steps(view.window_s)
     recent, span_s = history[-1 - steps : -1], float(steps * HISTORY_STEP_S)
     tokens, calls = sum(point.tokens for point in recent), float(sum(point.calls for point in recent))

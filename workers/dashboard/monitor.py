@@ -62,7 +62,10 @@ class _Shared(NamedTuple):
 
 
 class Monitor:
-    """Each method raises `RedisUnavailable` within a few seconds when Redis is stopped or frozen."""
+    """Reads the state of the fleet.
+
+    Each method raises `RedisUnavailable` within a few seconds when Redis is stopped or frozen.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -216,7 +219,7 @@ class Monitor:
         return {flow.model for lease in leases if (flow := Flow.parse(lease.partition(" ")[2]))}
 
     def _refusals(self, now: float) -> list[BudgetRefusal]:
-        """Latest first. The deployment's cap is left out, as it is no customer's doing."""
+        """The budgets' refusals, latest first. The deployment's cap is left out, as it is no customer's doing."""
         since_ms = round((now - _REFUSALS_SPAN_S) * 1000)
         with self.store.reachable():
             events = self.store.redis.xrevrange(self.store.key("events"), "+", since_ms, count=_REFUSALS_SCAN)

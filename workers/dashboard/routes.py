@@ -35,7 +35,7 @@ class QuotaReading:
 
 
 def read_route(store: Store, settings: Settings, model: str) -> QuotaReading:
-    """`settings` are one endpoint's view."""
+    """Read one route's quota. `settings` are one endpoint's view."""
     control = PacerControl(store, settings)
     view, history = control.view(model), control.history(model)
     # The view has the steady clock's times, and everything that they are compared with here is a date.
@@ -47,7 +47,10 @@ def read_route(store: Store, settings: Settings, model: str) -> QuotaReading:
 
 
 def combined(routes: Sequence[QuotaReading]) -> QuotaReading:
-    """The quota is that of the routes that are open. With none open, it is the first's, which says why."""
+    """Several routes as one.
+
+    The quota is that of the routes that are open. With none open, it is the first's, which says why.
+    """
     if len(routes) == 1:
         return routes[0]
     serving = [route for route in routes if route.is_open] or routes[:1]
@@ -75,7 +78,7 @@ def _summed_view(routes: Sequence[QuotaReading], quota_per_minute: float) -> Pac
 
 
 def _summed_history(routes: Sequence[QuotaReading]) -> list[HistoryPoint]:
-    """A step can end between two readings, so points are matched by their time."""
+    """The sum of several histories. A step can end between two readings, so points are matched by their time."""
     by_time = [{point.at: point for point in route.history} for route in routes]
     total = []
     for first in routes[0].history:

@@ -41,7 +41,7 @@ class Tasks:
 
 @dataclass(frozen=True)
 class Traffic:
-    """Rates are averaged over the last `span_s`; the rest are totals of the last hour."""
+    """A model's traffic. Rates are averaged over the last `span_s`; the rest are totals of the last hour."""
 
     span_s: float
     # From 0 to 1. The window can hold more than the quota only if that has been lowered since.
@@ -71,7 +71,7 @@ class EndpointStatus:
 
 @dataclass(frozen=True)
 class ModelStatus:
-    """Its quota and traffic are the sums of its endpoints'."""
+    """One model's status. Its quota and traffic are the sums of its endpoints'."""
 
     name: str
     limit: Bottleneck

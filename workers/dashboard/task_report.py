@@ -8,7 +8,7 @@ from tokenpace.limiter.failures import FailedCall
 from tokenpace.limiter.pacer import LANES
 from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.broker.whereabouts import MOST_READ, Phase, TaskPlace
-from tokenpace.workers.dashboard import figures
+from tokenpace.workers.dashboard.display import figures
 from tokenpace.workers.dashboard.snapshot import Snapshot
 from tokenpace.workers.dashboard.wording import count, duration, outcome, overshoot_advice
 
@@ -53,7 +53,10 @@ class TaskReport:
 
 
 def report(task: str, found: TaskPlace, failure: FailedCall | None, snapshot: Callable[[], Snapshot]) -> TaskReport:
-    """`failure` is the task's entry in the list of failures, which is all there is if its result was not kept."""
+    """The report on one task.
+
+    `failure` is the task's entry in the list of failures, which is all there is if its result was not kept.
+    """
     if found.error and found.error[0] == "ResultDropped":
         return TaskReport(task, "done", "It has ended. Its result was read, and then dropped to save Redis's memory.")
     is_gone = not (found.summary or found.is_pending) and found.state in ("done", "unknown")

@@ -4,6 +4,6 @@
 -- Reply:     empty.
 -- Uses: policy, meters
 local key = A.customer and Ledger.key(A.customer) or Ledger.FLEET
-local purse = Ledger.meter(redis.call('HGET', key, 'purse'))
-purse.cap, purse.refused_us = A.cap, nil
-redis.call('HSET', key, 'purse', cmsgpack.pack(purse))
+local spend = Ledger.meter(redis.call('HGET', key, 'purse'))
+spend.cap, spend.refused_us = A.cap, nil
+redis.call('HSET', key, 'purse', cmsgpack.pack(spend))

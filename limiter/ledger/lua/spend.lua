@@ -4,10 +4,10 @@
 -- Reply:     used, held and cap in nano-USD; to; open (holds); units (held, for the fleet).
 -- Uses: policy, calendar, meters
 Ledger.policy = COMMON[A.policy]
-local purse = A.customer and Ledger.meter(redis.call('HGET', Ledger.key(A.customer), 'purse')) or Ledger.fleet()
-local cap = purse.cap or (not A.customer and Ledger.policy.cap) or {reset = 1}
+local spend = A.customer and Ledger.meter(redis.call('HGET', Ledger.key(A.customer), 'purse')) or Ledger.fleet()
+local cap = spend.cap or (not A.customer and Ledger.policy.cap) or {reset = 1}
 local from, to = Ledger.period(cap.reset, Ledger.today())
 return {
-  used = Ledger.used(purse, from, to), held = Ledger.sum(purse.held, from, to), cap = cap.nano, to = to,
-  open = purse.open, units = purse.units or 0,
+  used = Ledger.used(spend, from, to), held = Ledger.sum(spend.held, from, to), cap = cap.nano, to = to,
+  open = spend.open, units = spend.units or 0,
 }

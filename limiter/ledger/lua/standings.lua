@@ -2,18 +2,18 @@
 -- Keys:      customer:<id>, fleet
 -- Arguments: policy, meters (a list of {customer, entitlement})
 -- Reply:     rows, each with drawn (what grants paid for in the period), grants ([{left, until_us}, ...]), refused
---            (what the last call needed, if it was refused) and purse; and the fleet's purse.
---            A purse is {used, held, cap and refused in nano-USD; to}.
+--            (what the last call needed, if it was refused) and spend; and the fleet's spend.
+--            Each spend is {used, held, cap and refused in nano-USD; to}.
 -- Uses: policy, calendar, meters
 Ledger.policy = COMMON[A.policy]
 
-local function read_purse(packed, default_cap)
-  local purse = Ledger.meter(packed)
-  local cap = purse.cap or default_cap or {reset = 1}
+local function read_spend(packed, default_cap)
+  local spend = Ledger.meter(packed)
+  local cap = spend.cap or default_cap or {reset = 1}
   local from, to = Ledger.period(cap.reset, Ledger.today())
   return {
-    used = Ledger.used(purse, from, to), held = Ledger.sum(purse.held, from, to), cap = cap.nano, to = to,
-    refused = purse.refused,
+    used = Ledger.used(spend, from, to), held = Ledger.sum(spend.held, from, to), cap = cap.nano, to = to,
+    refused = spend.refused,
   }
 end
 
@@ -26,7 +26,7 @@ for i, name in ipairs(A.meters) do
   end
   local from, to = Ledger.period(Ledger.account(name[1], name[2], own[3]).rule.reset, Ledger.today())
   rows[i] = {
-    drawn = Ledger.used(meter.drawn, from, to), grants = grants, refused = meter.refused, purse = read_purse(own[2]),
+    drawn = Ledger.used(meter.drawn, from, to), grants = grants, refused = meter.refused, spend = read_spend(own[2]),
   }
 end
-return {rows = rows, fleet = read_purse(redis.call('HGET', Ledger.FLEET, 'purse'), Ledger.policy.cap)}
+return {rows = rows, fleet = read_spend(redis.call('HGET', Ledger.FLEET, 'purse'), Ledger.policy.cap)}

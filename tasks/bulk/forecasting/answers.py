@@ -24,7 +24,10 @@ class Lengths(NamedTuple):
 
     @classmethod
     def of(cls, answers: list[tuple[int, int]]) -> "Lengths":
-        """From inputs and outputs. The rows that are left may be of other sizes than those that were answered."""
+        """Fit the lengths to inputs and outputs.
+
+        The rows that are left may be of other sizes than those that were answered.
+        """
         inputs = sorted(tokens for tokens, _ in answers)
         count = min(len(inputs) // _BAND_ANSWERS, _MOST_BANDS)
         edges = tuple(sorted({inputs[len(inputs) * band // count] for band in range(1, count)} - {inputs[0]}))
@@ -38,7 +41,7 @@ class Lengths(NamedTuple):
 
 
 def ledger_mean(limiter: Limiter, model: str, customer: str | None) -> float | None:
-    """Over the model's latest days: of this customer's calls if there are enough, else of everybody's."""
+    """The mean output of the model's latest days: this customer's if there are enough calls, else everybody's."""
     since = datetime.fromtimestamp(limiter.store.now(), UTC).date() - timedelta(_DAYS)
     for whose in (customer or UNLIMITED, None):
         calls: Counter[str] = Counter()

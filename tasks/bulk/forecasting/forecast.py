@@ -14,13 +14,13 @@ from tokenpace.tasks.application import App
 from tokenpace.tasks.bulk.forecasting.answers import FEWEST, Lengths, ledger_mean
 from tokenpace.tasks.bulk.forecasting.preview import longest_prompt, prompt_text
 from tokenpace.tasks.bulk.job import Job, file_errors
-from tokenpace.tasks.bulk.output import output_of
-from tokenpace.tasks.bulk.routes.margins import Margins
-from tokenpace.tasks.bulk.routes.offers import has_flex, without_jobs
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.own_stack import OwnStack
 from tokenpace.tasks.bulk.sending.spending import RowSize, price_usd, require_price, size_row
 from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.storage.output import output_of
+from tokenpace.tasks.bulk.tiers.margins import Margins
+from tokenpace.tasks.bulk.tiers.offers import has_flex, without_jobs
 from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
 # A longer input is sampled evenly, and scaled by its size in bytes.
@@ -33,7 +33,10 @@ _GUESS, _GUESS_SPREAD = 500.0, 10.0
 
 @dataclass(frozen=True)
 class Forecast:
-    """Tokens, time and money are for the rows that are `left`. The costs are None if the model has no known price."""
+    """What a run is expected to take.
+
+    Tokens, time and money are for the rows that are `left`. The costs are None if the model has no known price.
+    """
 
     model: str
     rows: int
@@ -191,7 +194,7 @@ def _too_large(app: App, model: str, tokens: int, window: int, view: PacerView) 
 
 
 def _lengths(app: App, job: Job, model: str, worklist: Worklist, view: PacerView) -> Lengths | None:
-    """The run's own answers say most; then the ledger's days; then the pacer's last hundred calls."""
+    """The answers' lengths: from the run's own, else the ledger's days, else the pacer's last hundred calls."""
     if len(answers := worklist.latest_answers(_SAMPLE_ROWS)) >= FEWEST:
         return Lengths.of(answers)
     mean = ledger_mean(app.limiter, model, job.customer)

@@ -3,7 +3,7 @@
 import json
 
 from tokenpace.config import Settings
-from tokenpace.gemini.protocols.request import Json, listed, read
+from tokenpace.gemini.protocols.requests.request import Json, listed, read
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pricing import context_window
 from tokenpace.tasks.bulk.embeddings import longest_input
@@ -19,7 +19,7 @@ def longest_prompt(model: str, *, embeds: bool) -> int:
 
 
 def prompt_text(settings: Settings, model: str, row: Row) -> str:
-    """From the request as it goes on the wire. Turns are labelled only if there are several."""
+    """The prompt's text, from the request as it is sent. Turns are labelled only if there are several."""
     try:
         request = wire_request(settings, model, row)
     except InvalidRequest as error:

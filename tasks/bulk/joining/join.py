@@ -14,14 +14,14 @@ from typing import Any, BinaryIO
 from tokenpace.tasks.bulk.columns import ANSWER, EMBEDDING, ERROR, USAGE, free_suffix
 from tokenpace.tasks.bulk.fields import folded
 from tokenpace.tasks.bulk.given import GivenRows
-from tokenpace.tasks.bulk.index import KeyIndex
 from tokenpace.tasks.bulk.job import BulkError, Job, file_errors, from_extra
 from tokenpace.tasks.bulk.joining.tables import Column, Fields, writer_for
-from tokenpace.tasks.bulk.journal import kept_recipe
-from tokenpace.tasks.bulk.output import Output, holds_results
 from tokenpace.tasks.bulk.reading.parquet import column_types, parquet_records
 from tokenpace.tasks.bulk.reading.records import Record, fields_of
 from tokenpace.tasks.bulk.rows import RowMaker
+from tokenpace.tasks.bulk.storage.index import KeyIndex
+from tokenpace.tasks.bulk.storage.journal import kept_recipe
+from tokenpace.tasks.bulk.storage.output import Output, holds_results
 from tokenpace.tasks.bulk.verdicts import Line, error_fields
 
 # A spreadsheet's limit. Past the second, the answers' keys are data rather than fields, and stay in their JSON.
@@ -98,7 +98,7 @@ def _opened(job: Job, table: Path | None) -> Iterator["_Join"]:
 
 
 class _Join(KeyIndex):
-    """One pass finds the keys, one the columns and their types, and `whole_rows` is the last."""
+    """One join. One pass finds the keys, one the columns and their types, and `whole_rows` is the last."""
 
     def __init__(self, job: Job, table: Path | None, answers: BinaryIO) -> None:
         self._job = job
@@ -192,7 +192,7 @@ class _Join(KeyIndex):
         raise BulkError(f"{self._job.output} was rewritten during the join; run the command again")
 
     def _lacks_prompt(self, problem: str) -> bool:
-        """With no record of the run's template, that is no fault of the row's."""
+        """Whether the row has no prompt. With no record of the run's template, that is no fault of the row's."""
         return self._source.recipe.template is None and problem.startswith("no field 'prompt'")
 
     def _fields(self, record: Record) -> Fields:
@@ -211,7 +211,7 @@ class _Join(KeyIndex):
 
 
 def _answer(line: Line) -> Fields:
-    """Nothing for a failed row, whose text stays in the output: in a table it would pass for an answer."""
+    """A row's answer. A failed row has none, since in a table its text would pass for an answer."""
     if "error" in line:
         return {}
     if "embedding" in line:

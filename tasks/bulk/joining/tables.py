@@ -161,5 +161,5 @@ def _text_or_none(value: Any) -> str | None:
 
 
 def _encodable(text: str) -> str:
-    """Half of a surrogate pair becomes its escape."""
+    """The text as UTF-8 can hold it: half of a surrogate pair becomes its escape."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -27,7 +27,10 @@ def head(path: Path) -> bytes:
 
 
 def encoding_named(label: str | None) -> Any:
-    """By its name on the web or in Python. The web's "latin1" is Windows-1252, as most such files really are."""
+    """An encoding by its name on the web or in Python.
+
+    The web's "latin1" is Windows-1252, as most such files really are.
+    """
     try:
         found = webencodings.lookup(label or "utf-8") or webencodings.Encoding(label, codecs.lookup(label or ""))
         # This refuses the codecs that are not for text, such as base64.
@@ -39,7 +42,10 @@ def encoding_named(label: str | None) -> Any:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Every line end reads as a newline, also inside a quoted cell, so a file from Windows gives the same prompts."""
+    """Open a text file.
+
+    Every line end reads as a newline, also inside a quoted cell, so a file from Windows gives the same prompts.
+    """
     start = head(path)
     try:
         with gzip.open(path) if start.startswith(_GZIP_MARK) else path.open("rb") as data:
@@ -74,7 +80,7 @@ def read_text(path: Path) -> str:
 
 
 def decoded(data: bytes, encoding: str | None) -> str | None:
-    """With its line ends as newlines. None if it is not text in this encoding."""
+    """The text, with its line ends as newlines. None if the bytes are not text in this encoding."""
     try:
         text: str = webencodings.decode(data, encoding_named(encoding), "strict")[0]
     except UnicodeError:

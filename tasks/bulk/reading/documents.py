@@ -22,7 +22,7 @@ _GEMINI_TYPES = {
 
 
 def files_below(folder: Path) -> Iterator[Path]:
-    """At any depth and in a fixed order, without hidden ones."""
+    """The files below a folder, at any depth and in a fixed order, without hidden ones."""
 
     def refuse(error: OSError) -> None:
         raise unreadable(Path(error.filename), error)
@@ -65,7 +65,10 @@ def read_document(path: Path, max_bytes: int, encoding: str | None) -> str | dic
 
 
 def attached_path(name: str, folder: Path, *, allow_outside: bool) -> Path:
-    """Links are followed before the check, so neither `..` nor a link leads out of the folder."""
+    """The path of an attachment.
+
+    Links are followed before the check, so neither `..` nor a link leads out of the folder.
+    """
     # A table that was made on Windows has backslashes.
     path = Path(os.path.realpath(folder / name.strip().replace("\\", "/")))
     if not (allow_outside or path.is_relative_to(folder)):

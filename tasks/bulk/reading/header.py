@@ -50,7 +50,7 @@ def likeliest(candidates: Iterable[Header], reading: Reading) -> Header | None:
 
 
 def below(header: Header, rows: Iterable[Record], reading: Reading, overflow_fix: str) -> Iterator[Record]:
-    """From lists of cells to fields by name, without blank rows and repeats of the header."""
+    """The rows below the header as fields by name, without blank rows and repeats of the header."""
     names, repeat = _unique_names(header.cells), list(map(folded, header.cells))
     needed = [at for name in reading.needed if (at := header.column(name)) is not None]
     fewest, unnamed = max(needed, default=0) + 1, {names[at] for at, name in enumerate(repeat) if not name}
@@ -96,7 +96,10 @@ def _is_filled(cell: Any) -> bool:
 
 
 def _is_total(cells: list[Any], needed: list[int]) -> bool:
-    """A label and amounts, with gaps. Where the prompt is whole and uses the label, the word may well be data."""
+    """Whether a row is a line of totals: a label and amounts, with gaps.
+
+    Where the prompt is whole and uses the label, it may be data.
+    """
     filled = [at for at, cell in enumerate(cells) if _is_filled(cell)]
     if len(filled) == len(cells) or (filled[0] in needed and set(needed) <= set(filled)):
         return False

@@ -69,7 +69,7 @@ class Inputs:
             raise BulkError(f"--sheet is for a workbook, which {job.input_label} is not")
 
     def records(self) -> Iterator[Record]:
-        """Each `line` is a position, and they rise."""
+        """Every record of the input, in the order of their `line`."""
         if self.folder:
             yield from itertools.starmap(Record, enumerate(self._below(self.folder), 1))
         for number, row in enumerate(self._given or (), 1):
@@ -135,14 +135,14 @@ class Inputs:
         raise BulkError(f"the input {name[:300]} {'matches no file' if set(name) & set('*?[') else 'does not exist'}")
 
     def _is_ours(self, path: Path) -> bool:
-        """The output, a run's journal, or a draft."""
+        """Whether this file is the output, a run's journal, or a draft."""
         return path == self._output or path.name.endswith((".tokenpace", ".tokenpace-journal", ".tokenpace-draft"))
 
     def _below(self, folder: Path) -> Iterator[Path]:
         return itertools.filterfalse(self._is_ours, files_below(folder))
 
     def _shards(self, folder: Path) -> list[Path]:
-        """Empty unless all that the folder holds is files of rows."""
+        """The files of a folder, if all that it holds is files of rows. Otherwise none."""
         shards, root = [], folder.resolve()
         for path in self._below(root):
             parts = path.relative_to(root).parts
@@ -154,7 +154,7 @@ class Inputs:
         return shards
 
     def _reader(self, path: Path) -> Reader:
-        """By what the file holds, since its name may say nothing or mislead."""
+        """Choose a reader by what the file holds, since its name may say nothing or mislead."""
         if not path.is_file():
             cause = "is read more than once, so save it to a file" if path.exists() else "does not exist"
             raise BulkError(f"the input {path} {cause}")

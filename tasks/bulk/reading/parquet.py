@@ -42,7 +42,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _columns(path: Path, names: list[str], reading: Reading) -> list[str]:
-    """Those that a run looks at. The others may be far larger."""
+    """The columns that a run looks at. The others may be far larger."""
     present = set(map(folded, names))
     for name in reading.needed:
         if present.isdisjoint(roots(folded(name))) and not (name == "prompt" and "request" in names):

@@ -49,7 +49,7 @@ def lines(path: Path, reading: Reading) -> Iterator[Record]:
 
 
 def fields_of(record: Record) -> dict[str, Any]:
-    """Raises ValueError if it has none."""
+    """A record's fields. Raises ValueError if it has none."""
     fields = record.data
     if isinstance(fields, str):
         try:
@@ -65,7 +65,10 @@ def fields_of(record: Record) -> dict[str, Any]:
 
 
 def array_items(path: Path, reading: Reading) -> Iterator[Record]:
-    """One item in memory at a time, parsed just as a line of JSONL is. Streaming parsers refuse Python's NaN."""
+    """The items of a JSON array.
+
+    One item in memory at a time, parsed just as a line of JSONL is. Streaming parsers refuse Python's NaN.
+    """
     with open_text(path, reading.encoding) as file:
         window = _Window(file, reading.longest)
         window.take("[")

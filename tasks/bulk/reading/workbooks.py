@@ -79,7 +79,10 @@ def _rows(sheet: Any) -> Iterator[Record]:
 
 
 def _cell(value: Any) -> Any:
-    """A workbook has only floats, and shows 3.0 as 3. A cell with an error such as #N/A arrives as empty."""
+    """A cell's value.
+
+    A workbook has only floats, and shows 3.0 as 3. A cell with an error such as #N/A arrives as empty.
+    """
     if isinstance(value, str):
         return value.replace("\r\n", "\n") or None
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value

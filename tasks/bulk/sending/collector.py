@@ -1,6 +1,6 @@
-"""From Redis to the output. A result is written and synced, then forgotten, then struck from the journal.
+"""From Redis to the output. A result is written and synced, then forgotten, then removed from the journal.
 
-A crash between any two of those steps leaves a note, from which the next run finishes the rest.
+A crash between any two of those steps leaves the row in the journal, from which the next run finishes the rest.
 """
 
 import itertools
@@ -11,9 +11,9 @@ from tokenpace.calls.charges import lost_cost, lost_in
 from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.broker.results import Meta, stored_error
 from tokenpace.tasks.bulk.embeddings import vector_fields
-from tokenpace.tasks.bulk.journal import Journal, Note
-from tokenpace.tasks.bulk.output import Output
 from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.storage.journal import Journal, SentRow
+from tokenpace.tasks.bulk.storage.output import Output
 from tokenpace.tasks.bulk.verdicts import Line, answer_fields, error_fields
 from tokenpace.tasks.bulk.worklist import Problem, Worklist
 
@@ -45,66 +45,76 @@ class Collector:
 
     def write_bad_rows(self) -> None:
         for batch in _batches(self._worklist.unwritten_bad_rows()):
-            self._write([(note, error_fields("bad_row", problem)) for note, problem in batch])
+            self._write([(sent, error_fields("bad_row", problem)) for sent, problem in batch])
 
     def collect(self, skip_newest: int = 0) -> None:
-        """Tasks leave the broker in order, so as many of the newest as are still queued need no look."""
+        """Write the results that have come.
+
+        Tasks leave the broker in order, so the newest ones that are still queued need no look.
+        """
         tasks = self._journal.tasks()
         most_rows = max(map(len, tasks.values()), default=1)
         for batch in _batches(list(tasks)[: max(len(tasks) - skip_newest, 0)], max(_BATCH // most_rows, 1)):
-            ended: list[tuple[Note, Line]] = []
+            ended: list[tuple[SentRow, Line]] = []
             denied = []
             for task_id, meta in self._remote.results(batch).items():
-                notes = tasks[task_id]
+                sent_rows = tasks[task_id]
                 if meta["status"] == "FAILURE" and stored_error(meta)[0] == "BudgetExceeded":
                     denied.append(task_id)
                     # An earlier run's denial says nothing of the budget now.
                     if task_id not in self._inherited:
                         self.denial = stored_error(meta)[1]
-                elif self._goes_again(notes[0], meta):
+                elif self._goes_again(sent_rows[0], meta):
                     denied.append(task_id)
                 elif meta["status"] == "SUCCESS" and "embeddings" in meta["result"]:
-                    ended += zip(notes, vector_fields(meta["result"], [note.size_bytes for note in notes]), strict=True)
-                elif len(notes) > 1:
-                    self.fail(notes, _fields(meta, None))
+                    ended += zip(
+                        sent_rows, vector_fields(meta["result"], [sent.size_bytes for sent in sent_rows]), strict=True
+                    )
+                elif len(sent_rows) > 1:
+                    self.fail(sent_rows, _fields(meta, None))
                 else:
-                    ended.append((notes[0], _fields(meta, self._schema)))
-            # These keep their notes until `audit` finds their messages gone.
+                    ended.append((sent_rows[0], _fields(meta, self._schema)))
+            # These stay in the journal until `audit` finds their messages gone.
             self._remote.forget(denied)
             self.finish(ended)
 
-    def fail(self, notes: list[Note], fields: Line) -> None:
-        """For all the rows of one task. If any one of them may be the cause, none gets a line yet."""
-        if len(notes) == 1 or fields["error"]["kind"] in ("erased", "revoked"):
-            self.finish([(note, fields) for note in notes])
+    def fail(self, sent_rows: list[SentRow], fields: Line) -> None:
+        """Fail all the rows of one task. If any one of them may be the cause, none gets a line yet."""
+        if len(sent_rows) == 1 or fields["error"]["kind"] in ("erased", "revoked"):
+            self.finish([(sent, fields) for sent in sent_rows])
         else:
-            self._release(notes)
-            self.failed_together.append(notes[0].task)
+            self._release(sent_rows)
+            self.failed_together.append(sent_rows[0].task)
 
-    def finish(self, ended: list[tuple[Note, Line]]) -> None:
-        """A task's rows must come together, since its result is forgotten."""
+    def finish(self, ended: list[tuple[SentRow, Line]]) -> None:
+        """Write these rows' lines, and forget their tasks.
+
+        A task's rows must come together, since its result is forgotten.
+        """
         if not ended:
             return
-        for flow in {note.flow for note, fields in ended if fields.get("error", {}).get("kind") == "erased"}:
+        for flow in {sent.flow for sent, fields in ended if fields.get("error", {}).get("kind") == "erased"}:
             # An earlier run may have sent the row for another customer than this run's.
             parsed = Flow.parse(flow)
             assert parsed
-            self._journal.note_erasure(parsed.customer)
+            self._journal.record_erasure(parsed.customer)
         self.write(ended)
-        self._release([note for note, _ in ended])
+        self._release([sent for sent, _ in ended])
 
-    def write(self, ended: list[tuple[Note, Line]]) -> None:
-        """Those that the output does not have yet."""
-        fresh = [(note, fields) for note, fields in ended if not self._is_written(note)]
+    def write(self, ended: list[tuple[SentRow, Line]]) -> None:
+        """Write the lines that the output does not have yet."""
+        fresh = [(sent, fields) for sent, fields in ended if not self._is_written(sent)]
         self._write(fresh)
-        for note, fields in fresh:
+        for sent, fields in fresh:
             self.truncated += "truncated" in fields
             if "error" in fields and fields["error"]["kind"] != "erased":
-                position = self._worklist.position(note)
-                self._on_problem(self._worklist.problem(position, note.key, fields["error"]["message"]))
+                position = self._worklist.position(sent)
+                self._on_problem(self._worklist.problem(position, sent.key, fields["error"]["message"]))
 
     def audit(self) -> None:
-        """Strike out the tasks of which Redis has neither a message nor a result, so that their rows are sent again."""
+        """Remove from the journal the tasks of which Redis has neither a message nor a result, so that their rows are
+        sent again.
+        """
         flows, broker = self._journal.flows, self._remote.broker
         # A worker stores the result before it drops the message, so looking in this order misses nothing.
         count = broker.count(flows)
@@ -115,37 +125,37 @@ class Collector:
         tasks = self._journal.tasks()
         lost = tasks.keys() - present
         self._remote.free(lost)
-        self._journal.strike([note.task_id for task in lost for note in tasks[task]])
+        self._journal.remove([sent.task_id for task in lost for sent in tasks[task]])
         self._inherited -= lost
 
-    def _goes_again(self, note: Note, meta: Meta) -> bool:
+    def _goes_again(self, sent: SentRow, meta: Meta) -> bool:
         """Whether a task that has ended leaves its row to be sent by another route."""
         return False
 
-    def _release(self, notes: list[Note]) -> None:
-        tasks = {note.task for note in notes}
+    def _release(self, sent_rows: list[SentRow]) -> None:
+        tasks = {sent.task for sent in sent_rows}
         self._remote.forget(tasks)
-        self._journal.strike([note.task_id for note in notes])
+        self._journal.remove([sent.task_id for sent in sent_rows])
         self._inherited -= tasks
 
-    def _is_written(self, note: Note) -> bool:
-        entry = self._worklist.entry(note.key)
-        return entry is not None and entry.task_id == note.task_id
+    def _is_written(self, sent: SentRow) -> bool:
+        entry = self._worklist.entry(sent.key)
+        return entry is not None and entry.task_id == sent.task_id
 
-    def _write(self, ended: list[tuple[Note, Line]]) -> None:
-        entries = self._output.append(self._line(note, fields) for note, fields in ended)
+    def _write(self, ended: list[tuple[SentRow, Line]]) -> None:
+        entries = self._output.append(self._line(sent, fields) for sent, fields in ended)
         self._worklist.record(entries)
         here = self._worklist.servers.matches
         generated = [entry.generated for entry in entries if entry.generated is not None and here(entry.server)]
         self.answers += len(generated)
         self.most_generated = max([self.most_generated, *generated])
 
-    def _line(self, note: Note, fields: Line) -> Line:
-        file, number = self._worklist.whereabouts(note)
-        line = {"key": note.key, **fields, **({"file": file} if file else {}), "line": number}
-        line |= {"server": note.server} if note.server else {}
-        line |= {"fingerprint": note.fingerprint, "task_id": note.task_id}
-        if (earlier := self._worklist.entry(note.key)) and earlier.cost_usd:
+    def _line(self, sent: SentRow, fields: Line) -> Line:
+        file, number = self._worklist.whereabouts(sent)
+        line = {"key": sent.key, **fields, **({"file": file} if file else {}), "line": number}
+        line |= {"server": sent.server} if sent.server else {}
+        line |= {"fingerprint": sent.fingerprint, "task_id": sent.task_id}
+        if (earlier := self._worklist.entry(sent.key)) and earlier.cost_usd:
             line["earlier_cost_usd"] = round(earlier.cost_usd, 9)
         return line
 

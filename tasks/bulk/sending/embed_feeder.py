@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from tokenpace.gemini.protocols.embed_limits import MOST_INPUTS, high_guess, request_end
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.tasks.bulk.embeddings import as_input, longest_input
-from tokenpace.tasks.bulk.journal import SEAT_MARK, Journal, Note
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.feeder import MAX_BYTES, Feeder, task_id_for
 from tokenpace.tasks.bulk.sending.remote import Remote
 from tokenpace.tasks.bulk.sending.spending import Ceiling
 from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.storage.journal import INDEX_SEPARATOR, Journal, SentRow
 from tokenpace.tasks.bulk.verdicts import error_fields
 from tokenpace.tasks.bulk.worklist import Worklist
 
@@ -27,7 +27,7 @@ _MOST_IN_FLIGHT = 10_000
 # As its task ends, a vector is in Redis as paid for, in the result, and in the command that stores the result.
 _COPIES = 3
 
-Group = list[tuple[Note, Row]]
+Group = list[tuple[SentRow, Row]]
 
 
 class EmbedFeeder(Feeder):
@@ -55,16 +55,16 @@ class EmbedFeeder(Feeder):
         failed, self._collector.failed_together = self._collector.failed_together, []
         groups = [self._groups[task] for task in failed if task in self._groups]
         self._groups = {
-            task: group for task, group in self._groups.items() if group[0][0].task_id in self._journal.notes
+            task: group for task, group in self._groups.items() if group[0][0].task_id in self._journal.in_flight
         }
         self._send_groups([half for group in groups for half in _halves(group)])
         return super().top_up(queued)
 
     def _take(self, room: int) -> tuple[Group, bool]:
-        """`room` is in tasks. Waiting until a whole one fits keeps them full."""
+        """Take the next rows to send. `room` is in tasks, and waiting until a whole one fits keeps them full."""
         if self._pass is None or room <= 0:
             return super()._take(0)
-        in_flight = len(self._journal.notes)
+        in_flight = len(self._journal.in_flight)
         # A row is small until its vector comes, and a paid vector that Redis cannot take would hold up the run.
         fitting = max(int(self._remote.room_bytes(is_idle=not in_flight) / self._redis_bytes), 1)
         if not in_flight:
@@ -72,10 +72,10 @@ class EmbedFeeder(Feeder):
         tasks = min(room, (min(self._most_in_flight, fitting) - in_flight) // self._together)
         return super()._take(tasks * self._together)
 
-    def _note(self, row: Row) -> Note:
-        """Its size is the text's own, by which it will share the request's cost."""
-        note, text = super()._note(row), row.contents
-        return note._replace(size_bytes=len(text.encode(errors="surrogatepass"))) if isinstance(text, str) else note
+    def _sent_row(self, row: Row) -> SentRow:
+        """The journal's entry for a row. Its size is the text's own, by which it will share the request's cost."""
+        sent, text = super()._sent_row(row), row.contents
+        return sent._replace(size_bytes=len(text.encode(errors="surrogatepass"))) if isinstance(text, str) else sent
 
     def _send(self, batch: Group) -> None:
         self._send_groups(list(self._grouped(batch)))
@@ -91,29 +91,32 @@ class EmbedFeeder(Feeder):
                 first = end
 
     def _goes_alone(self, row: Row) -> bool:
-        """Media have prices of their own, and only a request's count shows that a long text was cut."""
+        """Whether a row needs a request to itself.
+
+        Media have prices of their own, and only a request's count shows that a long text was cut.
+        """
         return not isinstance(row.contents, str) or high_guess(row.contents) > self._longest
 
     def _send_groups(self, groups: list[Group]) -> None:
         if not groups:
             return
-        tasks = {task_id_for(note.task_id for note, _ in group): group for group in groups}
-        notes = {
-            task: [note._replace(task_id=f"{task}{SEAT_MARK}{seat}") for seat, (note, _) in enumerate(group)]
+        tasks = {task_id_for(sent.task_id for sent, _ in group): group for group in groups}
+        sent_rows = {
+            task: [sent._replace(task_id=f"{task}{INDEX_SEPARATOR}{index}") for index, (sent, _) in enumerate(group)]
             for task, group in tasks.items()
         }
-        self._journal.add([*itertools.chain(*notes.values())])
+        self._journal.add([*itertools.chain(*sent_rows.values())])
         ended = self._remote.results(list(tasks))
         for task, group in tasks.items():
             rows = [row for _, row in group]
             if len(rows) > 1:
-                self._groups[task] = list(zip(notes[task], rows, strict=True))
+                self._groups[task] = list(zip(sent_rows[task], rows, strict=True))
             if task not in ended:
                 try:
                     self._remote.send(task, rows[0]._replace(contents=[as_input(row.contents) for row in rows]))
                     self._queued += 1
                 except InvalidRequest as error:
-                    self._collector.fail(notes[task], error_fields(error.fields.get("kind", "invalid"), str(error)))
+                    self._collector.fail(sent_rows[task], error_fields(error.fields.get("kind", "invalid"), str(error)))
 
 
 def _halves(group: Group) -> list[Group]:

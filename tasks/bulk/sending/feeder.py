@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.tasks.bulk.job import BulkError
-from tokenpace.tasks.bulk.journal import Journal, Note
 from tokenpace.tasks.bulk.rows import Row
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.remote import Remote
 from tokenpace.tasks.bulk.sending.spending import Ceiling
+from tokenpace.tasks.bulk.storage.journal import Journal, SentRow
 from tokenpace.tasks.bulk.verdicts import error_fields
 from tokenpace.tasks.bulk.worklist import Worklist
 
@@ -48,7 +48,7 @@ class Feeder:
         self.is_capped = False
 
     def top_up(self, queued: int) -> bool:
-        """True if there is more to do at once."""
+        """Queue more rows, and say whether there is more to do at once."""
         room = self._target(queued) - queued
         if self._pass is None:
             self._begin_pass()
@@ -71,20 +71,23 @@ class Feeder:
         return min(MIN_QUEUED + round(self._rate * _AHEAD_S), _MAX_QUEUED)
 
     def _begin_pass(self) -> None:
-        """A later pass picks up the rows that Redis lost, once everything else has ended."""
+        """Start a pass over the input.
+
+        A later pass picks up the rows that Redis lost, once everything else has ended.
+        """
         is_first = self._left_at_pass < 0
-        if not self._worklist.left or (self._journal.notes and not is_first):
+        if not self._worklist.left or (self._journal.in_flight and not is_first):
             return
         self._fruitless_passes = self._fruitless_passes + 1 if self._worklist.left == self._left_at_pass else 0
         if self._fruitless_passes >= _MAX_FRUITLESS_PASSES:
             raise BulkError("tasks keep vanishing from Redis; check that nothing purges the queue or evicts keys")
         self._pass, self._left_at_pass = self._worklist.rows_to_send(), self._worklist.left
 
-    def _take(self, room: int) -> tuple[list[tuple[Note, Row]], bool]:
-        batch: list[tuple[Note, Row]] = []
+    def _take(self, room: int) -> tuple[list[tuple[SentRow, Row]], bool]:
+        batch: list[tuple[SentRow, Row]] = []
         size_bytes, self.is_capped = 0, False
         has_work = self._pass is not None and room > 0
-        free_bytes = self._remote.room_bytes(is_idle=not self._journal.notes) if has_work else 0
+        free_bytes = self._remote.room_bytes(is_idle=not self._journal.in_flight) if has_work else 0
         while self._pass is not None and len(batch) < room:
             if size_bytes * _REDIS_GROWTH + len(batch) * _REDIS_OVERHEAD >= free_bytes:
                 break
@@ -98,13 +101,13 @@ class Feeder:
             if row is None:
                 return batch, True
             if self._is_to_send(row):
-                note, held_bytes = self._note(row), self._journal.size_bytes + size_bytes
+                sent, held_bytes = self._sent_row(row), self._journal.size_bytes + size_bytes
                 if held_bytes and held_bytes + row.size_bytes > MAX_BYTES:
                     break
-                if self._ceiling and not self._ceiling.admit(note.key, row):
+                if self._ceiling and not self._ceiling.admit(sent.key, row):
                     self.is_capped = True
                     break
-                batch.append((note, row))
+                batch.append((sent, row))
                 size_bytes += row.size_bytes
             self._next = None
         return batch, False
@@ -112,27 +115,33 @@ class Feeder:
     def _is_to_send(self, row: Row) -> bool:
         return row.key not in self._journal.keys and self._worklist.is_todo(row.line)
 
-    def _send_one(self, note: Note, row: Row) -> None:
-        self._remote.send(note.task_id, row)
+    def _send_one(self, sent: SentRow, row: Row) -> None:
+        self._remote.send(sent.task_id, row)
 
-    def _note(self, row: Row) -> Note:
-        """The id is the same until the row gets a line, so a worker finds what an earlier delivery left."""
+    def _sent_row(self, row: Row) -> SentRow:
+        """The journal's entry for a row.
+
+        The id is the same until the row gets a line, so a worker finds what an earlier delivery left.
+        """
         assert row.key is not None
         earlier, server = self._worklist.entry(row.key), self._worklist.servers.current
         task_id = task_id_for(
             [self._journal.run_id, server, row.fingerprint, earlier.task_id if earlier else "", row.key]
         )
-        return Note(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow, server)
+        return SentRow(task_id, row.key, row.fingerprint, row.line, row.size_bytes, self._remote.flow, server)
 
-    def _send(self, batch: list[tuple[Note, Row]]) -> None:
-        """If an outage cuts this short, the audit finds out which tasks arrived."""
-        self._journal.add([note for note, _ in batch])
+    def _send(self, batch: list[tuple[SentRow, Row]]) -> None:
+        """Record a batch in the journal, and queue it.
+
+        If an outage cuts this short, the audit finds out which tasks arrived.
+        """
+        self._journal.add([sent for sent, _ in batch])
         # A live worker may have finished a task after Redis lost its message.
-        ended = self._remote.results([note.task_id for note, _ in batch])
-        for note, row in batch:
-            if note.task_id not in ended:
+        ended = self._remote.results([sent.task_id for sent, _ in batch])
+        for sent, row in batch:
+            if sent.task_id not in ended:
                 try:
-                    self._send_one(note, row)
+                    self._send_one(sent, row)
                     self._queued += 1
                 except InvalidRequest as error:
-                    self._collector.finish([(note, error_fields(error.fields.get("kind", "invalid"), str(error)))])
+                    self._collector.finish([(sent, error_fields(error.fields.get("kind", "invalid"), str(error)))])

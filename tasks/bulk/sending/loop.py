@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.tasks.bulk.journal import Journal
 from tokenpace.tasks.bulk.sending.collector import Collector
 from tokenpace.tasks.bulk.sending.feeder import Feeder
 from tokenpace.tasks.bulk.sending.progress import Routes, Stop
 from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.storage.journal import Journal
 from tokenpace.tasks.bulk.worklist import Worklist
 
 _TICK_S, _REPORT_S, _AUDIT_S = 0.05, 0.5, 2.0
@@ -31,14 +31,14 @@ class Loop:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._worklist.left or self._journal.notes)
+        return bool(self._worklist.left or self._journal.in_flight)
 
     def routes(self, *, is_final: bool = False) -> Routes | None:
-        """Only a run with a deadline has any."""
+        """The figures for each tier. Only a run with a deadline has any."""
         return None
 
     def prepare(self) -> None:
-        """Once Redis can be reached, and before `run`. It may find that the run has to stop."""
+        """Get ready, once Redis can be reached and before `run`. It may find that the run has to stop."""
 
     def run(self, stop: threading.Event, report: Callable[[RedisUnavailable | None], object]) -> None:
         # What an earlier run queued may since have changed or left the input, or exceed a lower maximum cost.
@@ -67,7 +67,7 @@ class Loop:
                 time.sleep(_REPORT_S)
             if not has_more:
                 # Each turn asks after every task in flight, so with thousands of them it turns less often.
-                time.sleep(min(_TICK_S * (1 + len(self._journal.notes) / 2000), _REPORT_S))
+                time.sleep(min(_TICK_S * (1 + len(self._journal.in_flight) / 2000), _REPORT_S))
 
     def _turn(self) -> bool:
         if self.stopped:
@@ -93,11 +93,11 @@ class Loop:
         return has_more
 
     def _goes_on(self) -> bool:
-        return bool(self._journal.notes or (self._worklist.left and not self.stopped))
+        return bool(self._journal.in_flight or (self._worklist.left and not self.stopped))
 
     def _is_waiting(self) -> bool:
         """Whether any row is on its way."""
-        return bool(self._journal.notes)
+        return bool(self._journal.in_flight)
 
     def _fed_flows(self) -> set[str]:
         return {self._remote.flow}

@@ -28,9 +28,10 @@ _SHORT_WAIT_S = 0.5
 
 
 def own_queue(settings: Settings, job: Job) -> str:
-    """A run that starts its own worker shares the pacer and the ledger with others, but no tasks.
+    """The queue for a run's own worker.
 
-    Their workers may have another key or other settings. Only one run at a time can write an output, so that names it.
+    A run that starts its own worker shares the pacer and the ledger with others, but no tasks. Their workers may have
+    another key or other settings. Only one run at a time can write an output, so that names it.
     """
     return f"{settings.prefix}.run-{digest(str(job.output_path))[:12]}"
 
@@ -40,7 +41,10 @@ def fleet_workers(census: Census) -> int:
 
 
 def has_fleet(app: App) -> bool:
-    """A `redis_url` means one, whether or not its workers are up yet. So does a running `tokenpace up`."""
+    """Whether there is a fleet.
+
+    A `redis_url` means one, whether or not its workers are up yet, and so does a running `tokenpace up`.
+    """
     if app.settings.redis_url is not None:
         return True
     with suppress(RedisUnavailable):
@@ -87,7 +91,7 @@ class OwnStack:
             self._hear()
 
     def stop_worker(self) -> None:
-        """It finishes its calls, and hands back the rows that it has not sent."""
+        """Stop the worker. It finishes its calls, and hands back the rows that it has not sent."""
         if self._helper and not self._is_stopping:
             self._is_stopping = True
             self._tell("stop")
@@ -96,7 +100,7 @@ class OwnStack:
         """Waits for a warm shutdown. Ctrl-C then kills the worker."""
         if helper := self._helper:
             try:
-                # Said in words, since a child that the user's program forked would keep the pipe open.
+                # Closing the pipe would not do, since a child that the user's program forked may hold it open.
                 helper.communicate(b"leave\n", timeout=None if self.waits_for_calls else _SHORT_WAIT_S)
             except subprocess.TimeoutExpired:
                 helper.send_signal(signal.SIGTERM)
@@ -118,7 +122,7 @@ class OwnStack:
             self._helper.stdin.flush()
 
     def _hear(self) -> None:
-        """Each reply is a line of JSON: null for ready, or else what went wrong."""
+        """Read the helper's next reply. Each reply is a line of JSON: null for ready, or else what went wrong."""
         line = b"".join(iter(lambda: os.read(self._replies.fileno(), 1).strip(b"\n"), b""))
         if problem := json.loads(line) if line else "the process that keeps the run's Redis and worker has ended":
             raise BulkError(problem)

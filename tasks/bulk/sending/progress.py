@@ -42,7 +42,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Routes:
-    """Of a run with a deadline. The counts and sums take in what earlier runs wrote."""
+    """The figures for each tier of a run with a deadline. The counts and sums include what earlier runs wrote."""
 
     # Answers by the route that gave them: "batch", "flex" and "standard".
     rows: dict[str, int]

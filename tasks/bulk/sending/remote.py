@@ -34,7 +34,10 @@ class Remote:
             )
 
     def room_bytes(self, *, is_idle: bool) -> float:
-        """For new messages. A run that has no room and nothing to wait for is told why, with `RedisFull`."""
+        """The bytes that Redis has for new messages.
+
+        A run that has no room and nothing to wait for gets `RedisFull`.
+        """
         memory = redis_memory(self._store, sampled_keys=0)
         if (room := memory.room_bytes(BULK_WAITS)) <= 0 and is_idle:
             raise redis_full(memory.used_bytes, memory.limit_bytes)
@@ -51,5 +54,7 @@ class Remote:
         self._app.backend.forget_all(task_ids)
 
     def free(self, task_ids: Collection[str]) -> None:
-        """For tasks that were taken back or lost: a later run may send their rows for another customer."""
+        """Free the ids of tasks that were taken back or lost, since a later run may send their rows for another
+        customer.
+        """
         self._app.backend.free_ids(task_ids)

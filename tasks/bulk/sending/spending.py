@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tokenpace.calls.bounds import COLD_OUTPUT, largest_input, shown_input
 from tokenpace.config import Settings
 from tokenpace.gemini.batch import as_batch_line
-from tokenpace.gemini.protocols.request import WireRequest
-from tokenpace.gemini.protocols.sizing import largest_call, request_features
+from tokenpace.gemini.protocols.requests.request import WireRequest
+from tokenpace.gemini.protocols.requests.sizing import largest_call, request_features
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pricing import STANDARD, Terms
@@ -41,7 +41,7 @@ class RowSize(NamedTuple):
 
 
 def wire_request(settings: Settings, model: str, row: Row) -> WireRequest:
-    """Raises `InvalidRequest`."""
+    """A row's request as it would be sent. Raises `InvalidRequest`."""
     # The SDK is slow to load, and a run with no maximum cost has no use for it.
     from tokenpace.gemini.sdk.convert import embedding_to_wire, to_wire
 
@@ -83,7 +83,7 @@ def size_row(limiter: Limiter, model: str, row: Row, *, in_job: bool = False) ->
 def price_usd(
     limiter: Limiter, model: str, input_tokens: float, output_tokens: float, terms: Terms = STANDARD
 ) -> float | None:
-    """Tokens may be fractions, as a mean is."""
+    """The price of these tokens. They may be fractions, as a mean is."""
     tariff = limiter.pricer.tariff(model, round(input_tokens), terms)
     return None if tariff is None else tariff.cost_nano(tariff.input_tokens + output_tokens) / 1e9
 
@@ -113,7 +113,7 @@ class Ceiling:
         self.could_overshoot = False
 
     def update(self, spent_usd: float, in_flight: list[str], answers: int, most_generated: int) -> None:
-        """`in_flight` has the rows' keys."""
+        """Bring the reserves up to date. `in_flight` has the keys of the rows that are out."""
         # A task from an earlier run was sized by nobody, so it takes all the room until it ends.
         unknown = Reserve(self._max_usd, self._max_usd)
         self._reserved = {key: self._reserved.get(key, unknown) for key in in_flight}
@@ -129,7 +129,7 @@ class Ceiling:
         return reserve is not None
 
     def admit_to_job(self, row: Row) -> Reserve | None:
-        """The caller adds the reserve to `in_jobs` before the next `update`."""
+        """Admit a row to a batch job. The caller adds the reserve to `in_jobs` before the next `update`."""
         return self._reserve(size_row(self._limiter, self._model, row, in_job=True), may_go_alone=False)
 
     def _reserve(self, size: RowSize, *, may_go_alone: bool) -> Reserve | None:

@@ -30,12 +30,12 @@ local function limit_gate(meter, planned, reset, from, to)
   }
 end
 
-local function cap_gate(reason, purse, cap)
+local function cap_gate(reason, spend, cap)
   if not cap then return end
   local from, to = Ledger.period(cap.reset, Ledger.today())
-  local used, held = Ledger.used(purse, from, to), Ledger.sum(purse.held, from, to)
+  local used, held = Ledger.used(spend, from, to), Ledger.sum(spend.held, from, to)
   return {
-    reason = reason, book = purse, money = true, limit = cap.nano, used = used, held = held, from = from, to = to,
+    reason = reason, book = spend, money = true, limit = cap.nano, used = used, held = held, from = from, to = to,
     room = cap.nano - used, free = cap.nano - used - held,
   }
 end
@@ -163,7 +163,7 @@ function Ledger.admit(account, ask)
   if rule.mode == 'hard' and not is_free then gates[1] = limit_gate(books.meter, rule.limit, rule.reset, from, to) end
   local members_gate = books.member and not is_free and limit_gate(books.member, rule.per_member, rule.reset, from, to)
   if members_gate then gates[#gates + 1], members_gate.is_members = members_gate, true end
-  gates[#gates + 1] = cap_gate('cap', books.purse, books.purse.cap)
+  gates[#gates + 1] = cap_gate('cap', books.spend, books.spend.cap)
   gates[#gates + 1] = cap_gate('deployment_cap', books.fleet, books.fleet.cap or Ledger.policy.cap)
 
   local last = gates[#gates]

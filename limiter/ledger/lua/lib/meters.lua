@@ -3,10 +3,10 @@
 --   tally: {total, day (last added to), latest (its amount), past (day -> amount, left packed as most calls skip it)}
 --   meter: a tally, with held = {day -> amount}, open (holds), and optionally override, grants, drawn (a tally of what
 --          grants paid for), from and to (the last period seen), refused_us, warned (see warnings.lua)
---          Both a meter and a purse may have unheld = {day -> what the open calls could use beyond their holds}
+--          Both a meter and a spend counter may have unheld = {day -> what the open calls could use beyond their holds}
 --          and biggest = {day, size}, the largest possible size of one open call; and refused, what the last call
 --          needed, if there was no room for it.
---   purse: a tally of nano-USD, with held and open, and optionally cap, refused_us, units (held; the fleet's)
+--   spend (stored in the field 'purse'): a tally of nano-USD, with held and open, and optionally cap, refused_us, units (held; the fleet's)
 -- Keys: members:<customer>  hash: "<member>\t<entitlement>" -> a meter, which has no grants
 -- Uses: policy, calendar
 
@@ -17,14 +17,14 @@ function Ledger.meter(packed)
   return packed and cmsgpack.unpack(packed) or {total = 0, held = {}, open = 0}
 end
 
--- The deployment's purse, which every call changes.
+-- The deployment's spend counter, which every call changes.
 function Ledger.fleet()
-  Ledger.fleet_purse = Ledger.fleet_purse or Ledger.meter(redis.call('HGET', Ledger.FLEET, 'purse'))
-  return Ledger.fleet_purse
+  Ledger.fleet_spend = Ledger.fleet_spend or Ledger.meter(redis.call('HGET', Ledger.FLEET, 'purse'))
+  return Ledger.fleet_spend
 end
 
-function Ledger.write_fleet(purse)
-  redis.call('HSET', Ledger.FLEET, 'purse', cmsgpack.pack(purse))
+function Ledger.write_fleet(spend)
+  redis.call('HSET', Ledger.FLEET, 'purse', cmsgpack.pack(spend))
 end
 
 -- `subject` is an account or a hold: it has a customer, an entitlement and perhaps a member.
@@ -33,7 +33,7 @@ function Ledger.load(subject)
   local own = redis.call('HMGET', key, field, 'purse', 'plan')
   local books = {
     key = key, field = field, plan = own[3], new = not own[1], meter = Ledger.meter(own[1]),
-    purse = Ledger.meter(own[2]), fleet = Ledger.fleet(),
+    spend = Ledger.meter(own[2]), fleet = Ledger.fleet(),
   }
   if subject.member then
     books.members = P .. 'members:' .. subject.customer
@@ -44,7 +44,7 @@ function Ledger.load(subject)
 end
 
 function Ledger.save(books)
-  redis.call('HSET', books.key, books.field, cmsgpack.pack(books.meter), 'purse', cmsgpack.pack(books.purse))
+  redis.call('HSET', books.key, books.field, cmsgpack.pack(books.meter), 'purse', cmsgpack.pack(books.spend))
   AT_END[books.fleet] = Ledger.write_fleet
   if books.member then redis.call('HSET', books.members, books.member_field, cmsgpack.pack(books.member)) end
 end
@@ -106,7 +106,7 @@ end
 function Ledger.count_hold(books, hold, sign)
   move_held(books.meter, hold.day, hold.amount, hold.largest, sign)
   if books.member then move_held(books.member, hold.day, hold.amount, hold.largest, sign) end
-  move_held(books.purse, hold.day, hold.nano, hold.largest_nano, sign)
+  move_held(books.spend, hold.day, hold.nano, hold.largest_nano, sign)
   move_held(books.fleet, hold.day, hold.nano, hold.largest_nano, sign)
   books.fleet.units = (books.fleet.units or 0) + sign * hold.amount
 end

@@ -1,5 +1,5 @@
 -- The caller's policy (see policy.py), and the rule that it gives one customer's entitlement.
--- Keys: customer:<id>, a hash: plan, purse (money), and meter:<entitlement>. The key fleet has a purse too.
+-- Keys: customer:<id>, a hash: plan, 'purse' (the spend counter) and meter:<entitlement>. fleet has a 'purse' too.
 -- A script that is given the policy puts it in Ledger.policy.
 -- Scripts of other packages share this scope, so the ledger's libraries keep everything in one table.
 local Ledger = {

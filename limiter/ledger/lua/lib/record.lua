@@ -44,7 +44,7 @@ function Ledger.record(books, rule, hold, use)
   local revenue, estimated = Ledger.unit_cost(hold.price, value) or 0, use.estimated and 1 or 0
   local used, drawn, overage = add_use(books.meter, rule, hold, value)
   if books.member then Ledger.add(books.member, hold.day, value) end
-  Ledger.add(books.purse, hold.day, cost or 0)
+  Ledger.add(books.spend, hold.day, cost or 0)
   Ledger.add(books.fleet, hold.day, cost or 0)
   Ledger.save(books)
   Ledger.add_row(hold, {

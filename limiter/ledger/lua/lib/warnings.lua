@@ -1,5 +1,5 @@
 -- One warning a period for each listed share of a limit or a cap.
--- A meter or a purse may have warned = {from (the period's first day), share (the highest warned of in it)}.
+-- A meter or a spend counter may have warned = {from (the period's first day), share (the highest warned of in it)}.
 -- Uses: calendar, events, meters
 
 -- `suffix` ends the names of the event's figures. A charge of `amount` has just been added to `book`.
@@ -25,9 +25,9 @@ function Ledger.warn(books, rule, hold, value, cost)
   local limit = rule.warn_at and Ledger.limit(books.meter, rule.limit)
   if limit then warn_of(books, books.meter, hold, value, 'limit', limit, rule.warn_at, rule.reset, '') end
   -- A customer's cap that lists no shares follows their plan's limit.
-  local own, all = books.purse.cap, books.fleet.cap or Ledger.policy.cap
+  local own, all = books.spend.cap, books.fleet.cap or Ledger.policy.cap
   if own and (own.warn_at or rule.warn_at) then
-    warn_of(books, books.purse, hold, cost, 'cap', own.nano, own.warn_at or rule.warn_at, own.reset, '_nano')
+    warn_of(books, books.spend, hold, cost, 'cap', own.nano, own.warn_at or rule.warn_at, own.reset, '_nano')
   end
   if all and all.warn_at then
     warn_of(books, books.fleet, hold, cost, 'deployment_cap', all.nano, all.warn_at, all.reset, '_nano')

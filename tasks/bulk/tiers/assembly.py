@@ -1,0 +1,50 @@
+"""Putting together the parts of a run with a deadline."""
+
+from collections.abc import Callable
+
+from tokenpace.tasks.application import App
+from tokenpace.tasks.bulk.job import Job
+from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.sending.spending import Ceiling
+from tokenpace.tasks.bulk.source import Source
+from tokenpace.tasks.bulk.storage.journal import Journal
+from tokenpace.tasks.bulk.storage.output import Output
+from tokenpace.tasks.bulk.tiers.book import JobBook
+from tokenpace.tasks.bulk.tiers.calls import FLEX_SUFFIX, FlexRoute, RoutedCollector
+from tokenpace.tasks.bulk.tiers.drafting import BatchContext
+from tokenpace.tasks.bulk.tiers.loop import RoutedLoop
+from tokenpace.tasks.bulk.tiers.margins import Margins
+from tokenpace.tasks.bulk.tiers.offers import has_flex
+from tokenpace.tasks.bulk.tiers.savings import Savings
+from tokenpace.tasks.bulk.tiers.timetable import Timetable
+from tokenpace.tasks.bulk.worklist import Problem, Worklist
+
+
+def routed_loop(
+    app: App,
+    job: Job,
+    source: Source,
+    files: tuple[Worklist, Output, Journal],
+    book: JobBook,
+    remote: Remote,
+    ceiling: Ceiling | None,
+    on_problem: Callable[[Problem], object],
+    say: Callable[[str], object],
+) -> RoutedLoop:
+    """The loop for a run with tiers.
+
+    With no deadline, the run begins nothing at half price, and only sees an earlier run's work to its end.
+    """
+    worklist, _, journal = files
+    span_s, due_at = book.deadline
+    timetable = Timetable(app, source.model, worklist, Margins(span_s, app.settings.call_timeout), due_at)
+    flex_remote = Remote(app, source.common, journal.run_id + FLEX_SUFFIX, remote.queue)
+    flex = FlexRoute(
+        flex_remote, timetable, is_wanted=job.deadline is not None and has_flex(app.settings, source.model)
+    )
+    savings = Savings(app.limiter.pricer, job.output_path)
+    collector = RoutedCollector(
+        *files, remote, on_problem, source.shared_schema, book=book, timetable=timetable, flex=flex, savings=savings
+    )
+    context = BatchContext(app, source, worklist, journal, book, timetable, collector, ceiling)
+    return RoutedLoop(context, remote, flex, savings, say, has_deadline=job.deadline is not None)

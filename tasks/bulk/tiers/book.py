@@ -1,0 +1,167 @@
+"""What a run with a deadline adds to its journal: when it is due, its batch jobs, and rows that may be paid twice.
+
+A job is recorded before anything of it exists, and removed only when the provider and the ledger have nothing left.
+"""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tokenpace.limiter.ledger import Hold
+from tokenpace.tasks.bulk.storage.journal import Journal, SentRow
+
+_TABLES = """
+    CREATE TABLE IF NOT EXISTS deadline (span_s, due_at);
+    CREATE TABLE IF NOT EXISTS jobs (label PRIMARY KEY, fields);
+    CREATE TABLE IF NOT EXISTS job_rows (
+        label, place, key, fingerprint, line, size_bytes, tokens, form, likely_usd, largest_usd, hold,
+        PRIMARY KEY (label, place)
+    );
+    CREATE TABLE IF NOT EXISTS doubts (key PRIMARY KEY);
+    CREATE TABLE IF NOT EXISTS losses (usd);
+"""
+
+
+@dataclass
+class JobEntry:
+    # The job's display name and its input file's name.
+    label: str
+    server: str
+    api_version: str | None
+    # By Redis's clock, which also dates an erasure.
+    begun_at: float
+    # From "creating" on, the provider may have the job. In "cleaning", its rows have all left it.
+    stage: Literal["drafting", "creating", "running", "cleaning"] = "drafting"
+    asked_at: float | None = None
+    # The provider's, once known.
+    name: str | None = None
+    results_file: str | None = None
+    # The fields of each distinct `LineForm`.
+    forms: list[Any] = field(default_factory=list)
+    # A budget or the maximum cost had no room for more rows.
+    is_short_of_money: bool = False
+
+    def hold_id(self, place: int) -> str:
+        return f"{self.label}-{place}"
+
+
+class JobRow(NamedTuple):
+    # Its position in the job, which is its key there. The user's own keys stay on this machine.
+    place: int
+    key: str
+    fingerprint: str
+    line: int
+    size_bytes: int
+    tokens: int
+    form: int
+    # Its reserve under the maximum cost.
+    likely_usd: float
+    largest_usd: float
+    hold: Hold
+
+    def as_sent(self, server: str) -> SentRow:
+        return SentRow(self.hold.id, self.key, self.fingerprint, self.line, self.size_bytes, "", server)
+
+
+class Load(NamedTuple):
+    """The sums over the rows that a job still has."""
+
+    rows: int = 0
+    tokens: float = 0
+    likely_usd: float = 0.0
+    largest_usd: float = 0.0
+
+
+def has_book(journal: Journal) -> bool:
+    """Whether an earlier run had a deadline and did not finish."""
+    has_table = journal.db.execute("SELECT 1 FROM sqlite_master WHERE name = 'deadline'").fetchall()
+    return bool(has_table and journal.db.execute("SELECT 1 FROM deadline").fetchall())
+
+
+class JobBook:
+    def __init__(self, journal: Journal, span_s: float | None) -> None:
+        self._db: sqlite3.Connection = journal.db
+        self._db.executescript(_TABLES)
+        self.loads: dict[str, Load] = {}
+        self.lost_usd: float = self._db.execute("SELECT total(usd) FROM losses").fetchone()[0]
+        self.deadline = self._deadline(span_s)
+
+    def _deadline(self, span_s: float | None) -> tuple[float, float]:
+        """The span, and when it ends. A resumed run keeps its time, unless it asks for another span or for more."""
+        kept_span_s, due_at = self._db.execute("SELECT * FROM deadline").fetchone() or (0.0, 0.0)
+        if span_s is None:
+            return kept_span_s, due_at
+        if span_s != kept_span_s or due_at <= time.time():
+            due_at = time.time() + span_s
+            with self._db:
+                self._db.execute("REPLACE INTO deadline (rowid, span_s, due_at) VALUES (1, ?, ?)", (span_s, due_at))
+        return span_s, due_at
+
+    def finish(self) -> None:
+        """Forget the deadline once no row is left, so that the next run has its own."""
+        with self._db:
+            self._db.execute("DELETE FROM doubts")
+            self._db.execute("UPDATE deadline SET due_at = min(due_at, ?)", [time.time()])
+            self._db.execute("DELETE FROM deadline WHERE NOT EXISTS (SELECT 1 FROM jobs)")
+
+    def jobs(self) -> list[JobEntry]:
+        rows = self._db.execute("SELECT fields FROM jobs ORDER BY rowid")
+        return [JobEntry(**json.loads(fields)) for (fields,) in rows]
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM jobs").fetchall())
+
+    def keys(self) -> Iterator[str]:
+        return (key for (key,) in self._db.execute("SELECT key FROM job_rows"))
+
+    def save(self, job: JobEntry, more: Iterable[JobRow] = ()) -> None:
+        rows = ((job.label, *row[:-1], json.dumps(row.hold.to_dict())) for row in more)
+        with self._db:
+            self._put(job)
+            self._db.executemany("INSERT INTO job_rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self.weigh(job)
+
+    def rows(self, job: JobEntry) -> list[JobRow]:
+        found = self._db.execute("SELECT * FROM job_rows WHERE label = ? ORDER BY place", [job.label])
+        return [JobRow._make([*fields, Hold.from_dict(json.loads(hold))]) for _, *fields, hold in found]
+
+    def remove(self, job: JobEntry, rows: list[JobRow], *, in_doubt: bool = False, lost_usd: float = 0.0) -> None:
+        """Take rows out of a job, and save the job with that."""
+        with self._db:
+            self._put(job)
+            places = ((job.label, row.place) for row in rows)
+            self._db.executemany("DELETE FROM job_rows WHERE label = ? AND place = ?", places)
+            self._db.executemany("REPLACE INTO doubts VALUES (?)", ([row.key] for row in rows if in_doubt))
+            if lost_usd:
+                self._db.execute("INSERT INTO losses VALUES (?)", [lost_usd])
+        self.lost_usd += lost_usd
+        self.weigh(job)
+
+    def remove_job(self, job: JobEntry) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM jobs WHERE label = ?", [job.label])
+        del self.loads[job.label]
+
+    def weigh(self, job: JobEntry) -> None:
+        sums = "count(*), total(tokens), total(likely_usd), total(largest_usd)"
+        found = self._db.execute(f"SELECT {sums} FROM job_rows WHERE label = ?", [job.label]).fetchone()
+        self.loads[job.label] = Load(*found)
+
+    @property
+    def load(self) -> Load:
+        return Load(*map(sum, zip(*self.loads.values(), strict=True)))
+
+    def doubt(self, keys: Iterable[str]) -> None:
+        with self._db:
+            self._db.executemany("REPLACE INTO doubts VALUES (?)", ([key] for key in keys))
+
+    def is_in_doubt(self, key: str) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM doubts WHERE key = ?", [key]).fetchall())
+
+    def _put(self, job: JobEntry) -> None:
+        query = "INSERT INTO jobs VALUES (?, ?) ON CONFLICT DO UPDATE SET fields = excluded.fields"
+        self._db.execute(query, (job.label, json.dumps(vars(job))))

@@ -1,0 +1,1 @@
+"""How a snapshot of the fleet is shown: as figures, tables, a chart and metrics."""
