@@ -21,7 +21,7 @@ class State(NamedTuple):
     """
 
     attempts: int = 0
-    # Refusals waited out, and tries that were lost with a worker. Neither uses an attempt.
+    # Refusals waited out, and tries that were lost with a worker or cut on the flex tier. Neither uses an attempt.
     waits: int = 0
     losses: int = 0
     # When the provider last denied access.

@@ -168,7 +168,9 @@ class Routing:
             route.shed_flex()
             return decision._replace(retry_in_s=max(min(decision.retry_in_s, self.flex_wait_s), _AT_ONCE_S))
         # Flex may not be offered here. If the request itself is at fault, the standard tier will say so.
-        state = state._replace(no_flex_on=[*state.no_flex_on, route.name])
+        # A try that was cut shows in the result, but leaves the standard tier all of its attempts.
+        losses = state.losses + (decision.charge != "nothing")
+        state = state._replace(no_flex_on=[*state.no_flex_on, route.name], losses=losses)
         return decision._replace(state=state, retry_in_s=_AT_ONCE_S)
 
     def _rerouted(self, decision: RetryDecision, *, is_rejected: bool, is_routes_fault: bool) -> RetryDecision:

@@ -12,6 +12,7 @@ from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.notices import logger
 from tokenpace.limiter.store import Store
+from tokenpace.limiter.store.background import start_blocking
 from tokenpace.limiter.store.forks import reset_after_fork
 from tokenpace.limiter.store.scripts import Script, Step, ignore
 
@@ -61,6 +62,11 @@ class Refitter:
 
     def run_while_unattended(self) -> None:
         """Refit in a thread, for as long as there is work and no other process has the lease."""
+        if self._thread is None or not self._thread.is_alive():
+            with contextlib.suppress(RuntimeError):
+                start_blocking(self._start_thread)
+
+    def _start_thread(self) -> None:
         with self._starting:
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run_while_needed, name="tokenpace-refit", daemon=True)

@@ -39,17 +39,26 @@ class _Background:
     """The loop, and everything that holds a socket on it."""
 
     def __init__(self) -> None:
-        self.loop = _new_loop()
+        self.loop: asyncio.AbstractEventLoop
+        self._make_loop = _loop_factory()
+        self.callers_hub = sys.modules["gevent"].get_hub() if _gevent_monkey() else None
         self.thread_id: int | None = None
         # A loop keeps only weak references to its tasks. Each maps to whether the process's exit waits for it.
         self.tasks: dict[asyncio.Task[Any], bool] = {}
         self.jobs: set[Job[Any]] = set()
         self.shared: dict[Hashable, Any] = {}
         self.stopped: Future[None] = Future()
-        _start_thread(self._run)
+        has_loop = _unpatched("allocate_lock")()
+        has_loop.acquire()
+        _start_thread(lambda: self._run(has_loop.release))
+        has_loop.acquire()
 
-    def _run(self) -> None:
-        self.thread_id = threading.get_native_id()
+    def _run(self, on_ready: Callable[[], object]) -> None:
+        """The loop is made here, since under gevent it belongs to the thread that makes it."""
+        try:
+            self.thread_id, self.loop = threading.get_native_id(), self._make_loop()
+        finally:
+            on_ready()
         self.loop.run_forever()
         self.stopped.set_result(None)
 
@@ -67,16 +76,16 @@ def _current() -> _Background:
     return _background
 
 
-def _new_loop() -> asyncio.AbstractEventLoop:
+def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
     """uvloop is faster, and needs far less memory for a TLS connection.
 
     It cannot run gevent's patched sockets, and it crashes if it is still running when the interpreter ends.
     """
     if _gevent_monkey() or _is_exiting:
-        return asyncio.new_event_loop()
+        return asyncio.new_event_loop
     import uvloop
 
-    return uvloop.new_event_loop()
+    return uvloop.new_event_loop
 
 
 def _gevent_monkey() -> Any:
@@ -86,9 +95,13 @@ def _gevent_monkey() -> Any:
 
 def _start_thread(function: Callable[[], object]) -> None:
     """Start a real daemon thread. In a greenlet, the loop would seem to be running in all the other greenlets too."""
+    _unpatched("start_new_thread")(function, ())
+
+
+def _unpatched(name: str) -> Any:
+    """A function of `_thread`, as it was before gevent replaced it."""
     monkey = _gevent_monkey()
-    start = monkey.get_original("_thread", "start_new_thread") if monkey else _thread.start_new_thread
-    start(function, ())
+    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
 
 
 class Job(Generic[T]):
@@ -268,8 +281,19 @@ def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
             except Exception as error:  # noqa: BLE001 - whoever awaits the future gets it
                 future.set_exception(error)
 
-    _start_thread(work)
+    start_blocking(work)
     return asyncio.wrap_future(future)
+
+
+def start_blocking(work: Callable[[], object]) -> None:
+    """Start blocking work in a new thread.
+
+    Under gevent it is a greenlet beside the callers, since only their thread may use the sockets in Redis's pool.
+    """
+    if (hub := _current().callers_hub) is None:
+        _start_thread(work)
+    else:
+        hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, work)
 
 
 async def in_redis_thread(function: Callable[[], T], undo: Callable[[T], object] = lambda _: None) -> T:

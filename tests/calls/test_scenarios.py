@@ -21,8 +21,8 @@ class Scenario(NamedTuple):
     is_paused: bool = False
     is_count_slow: bool = False
     max_wait: str | None = None
-    # The statuses that the provider answers with. None is a request that it never answered.
-    statuses: tuple[int | None, ...] = (200,)
+    # The statuses that the provider answers with.
+    statuses: tuple[int, ...] = (200,)
     # The names by which the entry points may report the cause, or nothing for a right answer.
     causes: tuple[str | int, ...] = ()
     # Whether a try is charged by estimate, because nobody knows what the provider billed.
@@ -35,8 +35,8 @@ SCENARIOS = {
     "a 503 is waited out": Scenario("unavailable", statuses=(503, 200)),
     "a 500 is retried": Scenario("internal", statuses=(500, 200)),
     "a 500 is retried only max_attempts times": Scenario("internal", 2, statuses=(500, 500), causes=("server", 500)),
-    "a 400 is final, and quotes nothing": Scenario("bad_request_quoting", statuses=(400,), causes=("bad_request", 400)),
-    "a lost reply is charged, and retried": Scenario("drop", statuses=(None, 200), has_unknown_outcome=True),
+    "a 400 is final, and quotes nothing": Scenario("bad_request_quoting", statuses=(400,), causes=("rejected", 400)),
+    "a lost reply is charged, and retried": Scenario("drop", statuses=(200, 200), has_unknown_outcome=True),
     "a spent budget sends nothing": Scenario(plan="spent", statuses=(), causes=("limit", "budget")),
     "max_wait ends a pause": Scenario(is_paused=True, max_wait="0.3s", statuses=(), causes=("paused",)),
     "max_wait ends a count": Scenario(is_count_slow=True, max_wait="0.3s", statuses=(), causes=("count", "queue")),
@@ -93,5 +93,6 @@ def test_scenario(running, outcomes, name, entry_point):
     calls = sent(running, model=MODELS[name, entry_point])
     assert tuple(call.status for call in calls) == scenario.statuses
     wait_for(lambda: running.limiter.held(customer) == 0, what="the hold to end")
-    charged, answered = running.limiter.value(customer), billed(call for call in calls if call.status == 200)
-    assert charged > answered if scenario.has_unknown_outcome else charged == answered
+    charged, answered = running.limiter.value(customer), billed(calls[-1:])
+    # A stream that showed nothing is known to have generated nothing.
+    assert charged > answered if scenario.has_unknown_outcome and "stream" not in entry_point else charged == answered

@@ -187,10 +187,10 @@ def test_a_flex_try_that_is_cut_for_the_deadline_shows_in_the_result(make, first
 def test_limiter_call_uses_the_weights_and_prices_of_a_models_only_endpoint(make, customer):
     name = "gemini-3.5-flash-lite"
     app = make({"m": ROOMY, name: {"count": "estimate", "endpoints": {"us": {"tpm": 10**9}}}}, us={"backend": "vertex"})
-    control = PacerControl(app.limiter.store, app.settings)
+    control = PacerControl(app.limiter.store, app.settings.at("us"))
     by_infer = app.infer("[[input=100 output=900]]", model=name)
-    weighed = control.view(f"{name}@us").window_tokens
+    weighed = control.view(name).window_tokens
     with app.limiter.call(customer, "chat", model=name, input_tokens=100) as call:
         call.record(Usage(input=100, output=900))
     [charged] = app.limiter.export(customer, by="total")
-    assert (control.view(f"{name}@us").window_tokens, float(charged.cost_usd)) == (2 * weighed, by_infer["cost_usd"])
+    assert (control.view(name).window_tokens, float(charged.cost_usd)) == (2 * weighed, by_infer["cost_usd"])

@@ -136,7 +136,8 @@ if __name__ == "__main__":
         StandIn.launch() as standin,
         Fleet(Path(folder), server.url, standin, **SETTINGS) as fleet,
     ):
-        text = json.dumps(record(fleet, server.url), separators=(",", ":")).replace(socket.gethostname(), "host")
+        text = json.dumps(record(fleet, server.url), separators=(",", ":"))
+    text = text.replace(f"@{socket.gethostname()}", "@host")
     for root in (str(Path.cwd()), sys.prefix):
         text = text.replace(root, "")
     Path(__file__).with_name(sys.argv[1]).write_text(f"{text}\n")

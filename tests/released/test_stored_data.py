@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens whole. record.py made v1.json."""
+"""What each release stored opens whole. record.py made the files."""
 
 import base64
 import json
@@ -14,8 +14,6 @@ from tokenpace.limiter import Hold
 from tokenpace.standin import answer_for
 from tokenpace.tasks import ProviderError, bulk
 
-STORED = json.loads(Path(__file__).with_name("v1.json").read_text())
-
 
 def as_bytes(value):
     return [as_bytes(item) for item in value] if isinstance(value, list) else value.encode("latin-1")
@@ -30,23 +28,28 @@ def restore(client, key, kind, value):
         client.execute_command(command, key, *{"string": [value], "zset": value[::-1]}.get(kind, value))
 
 
-@pytest.fixture
-def fleet(open_fleet, tmp_path):
+@pytest.fixture(params=["v1.json", "v2.json"])
+def opened(request, open_fleet, tmp_path):
+    stored = json.loads(Path(__file__).with_name(request.param).read_text())
     with RedisServer(tmp_path, persist=False) as server, open_fleet(0, redis_url=server.url, **SETTINGS) as fleet:
-        for key, (kind, value) in STORED["redis"].items():
+        # The data names the stand-in that it was recorded with. Both ports have five digits, so no length changes.
+        url, recorded_url = fleet.standin.url, stored.get("base_url", fleet.standin.url)
+        for key, (kind, value) in json.loads(json.dumps(stored["redis"]).replace(recorded_url, url)).items():
             restore(server.client, as_bytes(key), kind, as_bytes(value))
-        for name, packed in STORED["files"].items():
-            (fleet.folder / name).write_bytes(zlib.decompress(base64.b64decode(packed)))
-        yield fleet
+        for name, packed in stored["files"].items():
+            content = zlib.decompress(base64.b64decode(packed))
+            (fleet.folder / name).write_bytes(content.replace(recorded_url.encode(), url.encode()))
+        yield fleet, stored
 
 
-def test_books_estimates_quotas_results_queued_tasks_and_a_half_done_run(fleet):
+def test_books_estimates_quotas_results_queued_tasks_and_a_half_done_run(opened):
+    fleet, stored = opened
     limiter, result = fleet.limiter, fleet.infer.AsyncResult
-    assert json.loads(json.dumps(readings(limiter, fleet.control))) == STORED["readings"]
+    assert json.loads(json.dumps(readings(limiter, fleet.control))) == stored["readings"]
     assert result("done-0").get()["usage"]["total"] > 0
     with pytest.raises(ProviderError, match="no quota"):
         result("failed").get()
-    assert limiter.settle(Hold.from_dict(STORED["hold"]), 70).state in ("open", "expired")
+    assert limiter.settle(Hold.from_dict(stored["hold"]), 70).state in ("open", "expired")
     assert not limiter.grant("ada", "chat", 500, key="payment")
 
     fleet.control.set_quota("slow", tpm=10**7)
@@ -58,7 +61,7 @@ def test_books_estimates_quotas_results_queued_tasks_and_a_half_done_run(fleet):
         f"k{n}": answer_for(f"row {n} [[input=40]]") for n in range(30)
     }
     # Only the last call that the killed worker sent can have been lost with it.
-    assert {call.prompt_start for call in sent(fleet, "row")}.isdisjoint(STORED["rows_paid"][:-1])
+    assert {call.prompt_start for call in sent(fleet, "row")}.isdisjoint(stored["rows_paid"][:-1])
 
     assert sent(fleet, "queued") == []
     fleet.control.resume("paused")
