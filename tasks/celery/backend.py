@@ -44,6 +44,7 @@ def is_whole(meta: Meta) -> bool:
 
 
 class Backend(RedisBackend):  # type: ignore[misc]
+    expires: int
     _is_held_up = False
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -51,7 +52,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
         self._store = store = self.app.limiter.store
         self.client = redis.Redis(connection_pool=blocking_pool(self.app.settings, timeout_s=30))
         self.receipts, self.watcher = Receipts(store, self.app.settings), Watcher(store, self.dropped_step)
-        self._result_ttl_s: int = self.expires
+        self._result_ttl_s = self.expires
         # Celery 5.5 has no separate time for a chord's keys. Results do not need its one time, so chords may have it.
         if not hasattr(self, "chord_expires"):
             self.expires = self.app.conf.result_chord_expires

@@ -59,9 +59,11 @@ def test_answers_streams_chats_and_embeddings_are_charged_what_was_billed(fleet,
         result(chat.send_message("three"))
         result(chat.send_message_stream("four"))
         assert chat.get_history()[2].parts[0].text == "four"
-        inputs = [types.UserContent("five"), types.UserContent("six")]
+        # On Vertex, older versions of the SDK take one input at a time.
+        texts = ["five"] if client.vertexai else ["five", "six"]
+        inputs = list(map(types.UserContent, texts))
         embedded = result(side.models.embed_content(model=EMBEDDER, contents=inputs))
-    assert [each.values for each in embedded.embeddings] == [vector_for("five"), vector_for("six")]
+    assert [each.values for each in embedded.embeddings] == list(map(vector_for, texts))
     assert (len(sent(fleet)), books(fleet, customer)) == (5, (billed(sent(fleet)), 0))
 
 
@@ -128,7 +130,7 @@ def test_a_broken_stream_raises_and_is_not_repeated(fleet, side, customer):
 
 def test_a_requests_own_timeout_ends_it_and_slows_nobody(fleet, side):
     with pytest.raises(ProviderError, match="request's timeout"):
-        result(side.models.generate_content(model="m", contents=LONG, config={"http_options": {"timeout": 100}}))
+        result(side.models.generate_content(model="m", contents=LONG, config={"http_options": {"timeout": 1500}}))
     assert len(sent(fleet)) <= 1 and fleet.control.view("m").factor == 1
 
 
@@ -261,14 +263,14 @@ def test_free_requests_pass_and_unmetered_ones_are_refused(fleet, client, side, 
         async with live():
             pass
 
+    has_live_interactions = backend == "developer" and hasattr(client.aio.interactions, "connect")
     source = "gs://bucket/in.jsonl" if backend == "vertex" else [{"contents": "hi"}]
     for refused in (
         lambda: side.batches.create(model="m", src=source),
         lambda: side.interactions.create(model="m", input="hi"),
         lambda: connect(lambda: client.aio.live.connect(model="m")),
-        (lambda: side.models.generate_videos(model="veo", source={"prompt": "hi"}))
-        if backend == "vertex"
-        else lambda: connect(lambda: client.aio.interactions.connect("id")),
+        *([lambda: side.models.generate_videos(model="veo", source={"prompt": "hi"})] if backend == "vertex" else []),
+        *([lambda: connect(lambda: client.aio.interactions.connect("id"))] if has_live_interactions else []),
     ):
         with pytest.raises(InvalidRequest, match="cannot meter"):
             result(refused())

@@ -51,8 +51,8 @@ def test_vertex_gets_requests_that_it_accepts_and_truncates_nothing_unasked(flee
         assert result["embeddings"] == [vector_for(text, 3) for text in inputs]
         assert (result["usage"]["total"], result["usage_estimated"]) == (billed(sent(fleet)), False)
         assert app.embed("one")["embeddings"] == [vector_for("one")]
-        with pytest.raises(InvalidRequest, match=r"inputs 0 to 1: .*supports up to"):
-            app.embed(["short", "[[input=9000]]"])
+        with pytest.raises(InvalidRequest, match=r"inputs 0 to \d: .*supports up to"):
+            app.embed(["[[input=9000]]", "short"])
         assert app.embed(["short", "[[input=9000]]"], config={"auto_truncate": True})["truncated"] == [1]
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from celery.events import EventReceiver
+from celery.events.state import State
 from flower import command, urls
 from flower.api import BaseApiHandler
 from flower.api.tasks import BaseTaskHandler
@@ -205,8 +206,16 @@ async def _reconcile_list(flower: Flower, reconciler: task_list.Reconciler) -> N
 
 
 def _correct(state: EventsState, task_id: str, fields: dict[str, Any]) -> None:
-    evicted = state._eviction_candidate(task_id) if HAS_NEW_PAGES else None
-    task, _ = state.get_or_create_task(task_id)
-    vars(task).update(fields)
+    """Set a task's fields, and list it if it is new."""
     if HAS_NEW_PAGES:
+        evicted = state._eviction_candidate(task_id)
+        task, _ = state.get_or_create_task(task_id)
+        vars(task).update(fields)
         state._index_task(task, evicted)
+        return
+    if task_id not in state.tasks.data:
+        # An older Flower lists only tasks that an event has named. Its own `event` would count this in its metrics.
+        at = fields.get("received", time.time())
+        sent = {"type": "task-sent", "uuid": task_id, "hostname": "", "clock": 0, "timestamp": at, "local_received": at}
+        State.event(state, sent)
+    vars(state.tasks.data[task_id]).update(fields)
