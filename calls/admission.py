@@ -30,6 +30,7 @@ _UNBOUNDED = (
 class Admitted(NamedTuple):
     """A request that may leave now."""
 
+    state: State
     admission: Admission
     routing: Routing
     sizer: Sizer
@@ -38,25 +39,24 @@ class Admitted(NamedTuple):
 
 
 class Admitter:
-    def __init__(
-        self, call: Call, state: State, journal: Journal, sink: Sink, runtime: Runtime, wait_until: float
-    ) -> None:
+    def __init__(self, call: Call, state: State, journal: Journal, sink: Sink, runtime: Runtime) -> None:
         self._call, self._state, self._journal, self._sink, self._runtime = call, state, journal, sink, runtime
-        self._wait_until, self._began_at = wait_until, runtime.now()
+        self._wait_until, self._began_at = call.must_start_by(state), runtime.now()
         self._is_sizing_by: Sizer | None = None
         # Why the call left the gates, once `_should_leave` has said so.
         self._left_for: Result | None = None
 
     async def admit(self, hold_id: str) -> Admitted | Result:
         """Anything but `Admitted` holds nothing."""
-        call, state, routing = self._call, self._state, None
+        call, routing = self._call, None
         left_s = self._wait_until - self._began_at
         timeout = asyncio.timeout(None if left_s == math.inf else max(left_s, 0) + _CUT_AFTER_S)
         try:
-            routing = Routing(call, state, self._runtime, self._wait_until)
-            if (completed := call.protocol.completed(routing.first_route, state.progress)) is not None:
-                return Done(completed)
             async with timeout:
+                state = self._state = self._state._replace(progress=await self._sink.resume(self._state.progress))
+                routing = Routing(call, state, self._runtime, self._wait_until)
+                if (completed := call.protocol.completed(routing.first_route, state.progress)) is not None:
+                    return Done(completed)
                 result = await self._size_and_admit(hold_id, routing)
         except InvalidRequest as error:
             result = Failed(error)
@@ -87,7 +87,8 @@ class Admitter:
             entered = await route.gates.admit(self._demand(hold_id, routing, size), self._waiter(routing, size))
             if isinstance(entered, Admission):
                 now = self._runtime.now()
-                return Admitted(entered._replace(waited_s=now - self._began_at), routing, sizer, size, now)
+                admission = entered._replace(waited_s=now - self._began_at)
+                return Admitted(self._state, admission, routing, sizer, size, now)
             if isinstance(entered, Deferral):
                 return await self._deferred(entered, routing)
             if entered.reason != "needs_exact":
@@ -131,7 +132,7 @@ class Admitter:
             on_stage=lambda stage: journal.report(stage, size.tokens),
             turn_steps=journal.turn_steps(),
             go_step=journal.sending_step(size.tokens),
-            waits_for_redis=journal.insists_on_backing_out,
+            waits_for_redis=journal.retries_release,
         )
 
     async def _should_leave(self, routing: Routing) -> bool:

@@ -61,7 +61,7 @@ class RetryLimit(NamedTuple):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Call:
-    """What a caller has asked for. It does not change from step to step. Times are by the runtime's clock."""
+    """What a caller has asked for. Only `counts` changes from step to step. Times are by the runtime's clock."""
 
     model: str
     protocol: Protocol

@@ -27,6 +27,8 @@ class Failure(NamedTuple):
     status: int | None = None
     pushback: Pushback | None = None
     reply: ErrorReply | None = None
+    # The kind of failure that broke a stream.
+    broken_by: str | None = None
 
     @property
     def may_pass(self) -> bool:

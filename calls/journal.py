@@ -52,7 +52,7 @@ class Journal:
         """A reason to stop waiting at the gates, if there is one. It is asked for often, so it must do no I/O."""
         return None
 
-    def insists_on_backing_out(self) -> bool:
+    def retries_release(self) -> bool:
         """Whether a hold that was taken in vain is freed however long Redis is away, and not left to expire."""
         return False
 

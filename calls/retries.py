@@ -3,7 +3,6 @@
 The blame goes to the smallest thing that explains the failure: the process, the kind of call, the task, the quota last.
 """
 
-import random
 from typing import Literal, NamedTuple
 
 from tokenpace.calls.call import Again, Call, Failed, State
@@ -94,7 +93,7 @@ def decide(failure: Failure, state: State, known: Circumstances) -> RetryDecisio
     return RetryDecision(failure, charge, state, backoff_s if goes_on else None)
 
 
-def next_after(decision: RetryDecision, call: Call, now: float) -> Failed | Again:
+def next_after(decision: RetryDecision, call: Call, now: float, jitter: float) -> Failed | Again:
     """The step's result, within the caller's own limits on retries and on waiting."""
     failure, _, state, retry_in_s = decision
     most_tries, statuses = call.retry_limit
@@ -103,7 +102,7 @@ def next_after(decision: RetryDecision, call: Call, now: float) -> Failed | Agai
     if retry_in_s is None or not is_allowed:
         return Failed(failure.error(state.attempts + state.losses, **lost_cost(state.lost_nano)), failure)
     # Calls that failed together should not all come back together.
-    delay_s = retry_in_s * random.uniform(0.5, 1)
+    delay_s = retry_in_s * jitter
     if now + delay_s > call.must_start_by(state):
         error = overloaded(call.model, "refused", delay_s)
         return Failed(Overloaded(str(error), error.fields, **lost_cost(state.lost_nano)), failure)
@@ -169,7 +168,7 @@ def _as_streamed(failure: Failure, known: Circumstances) -> Failure:
         return Failure("reader_left", "the reader left, so the call was stopped", "fail", "free")
     if known.has_output:
         # The reader has part of an answer, and another try would give them a different one.
-        return failure._replace(kind="stream_broken", then="fail")
+        return failure._replace(kind="stream_broken", then="fail", broken_by=failure.kind)
     if failure.kind != "timeout" and failure.cost == "unknown":
         # A stream shows what it generated, and this one showed nothing.
         return failure._replace(cost="free")

@@ -1,8 +1,12 @@
-"""The life of a call. `step` makes one try at one request: size, admit, send, finish. `run` repeats it."""
+"""The life of a call. `step` makes one try at one request: size, admit, send, finish. `run` repeats it.
+
+The class `Step` is another thing: one operation in a Redis script. Journals and sinks add theirs to a try's scripts.
+"""
 
 import asyncio
 import logging
 import math
+import random
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,7 +25,7 @@ from tokenpace.limiter.admission import Admission, CountedInput, Gates, Outcome
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable, overloaded
 from tokenpace.limiter.pacer import EarlierRefusal, PacerView
 from tokenpace.limiter.store import aretry_while_away
-from tokenpace.limiter.store.background import offload, see_through, spawn
+from tokenpace.limiter.store.background import offload, see_through, spawn, spawn_before_exit
 from tokenpace.limiter.store.ids import unique_id
 from tokenpace.limiter.store.scripts import Step
 from tokenpace.limiter.usage import Usage
@@ -29,8 +33,10 @@ from tokenpace.limiter.usage import Usage
 logger = logging.getLogger(__name__)
 
 _RECORD_TRIES = 4
-# A call that waits in place asks again this often, and is kept from its error for this long by noting its failure.
-_ASK_AGAIN_S, _NOTE_S = 1.0, 0.25
+# How often a call that waits in its caller's process asks again.
+_ASK_AGAIN_S = 1.0
+# The longest that a caller waits for its failure to be recorded for `status`.
+_NOTE_S = 0.25
 
 
 async def run(call: Call, journal: Journal, sink: Sink, runtime: Runtime) -> Result:
@@ -41,7 +47,9 @@ async def run(call: Call, journal: Journal, sink: Sink, runtime: Runtime) -> Res
         await sink.abandon()
         raise
     if isinstance(result, Failed):
-        await sink.abandon()
+        # A Redis that has just outlasted `max_wait` would hold the caller up again.
+        is_redis_stuck = result.error.fields.get("reason") == "redis" and not journal.requeues
+        await asyncio.wait([spawn(sink.abandon(), is_owed=True)], timeout=0 if is_redis_stuck else None)
         if not journal.requeues:
             await asyncio.wait([spawn(_note_failure(call, result, runtime))], timeout=_NOTE_S)
     return result
@@ -74,29 +82,23 @@ async def step(call: Call, state: State, journal: Journal, sink: Sink, runtime: 
         return claim.result
     admitted: Admitted | Result | None = None
     try:
-        state = claim.state._replace(progress=await sink.resume(claim.state.progress))
-        admitter = Admitter(call, state, journal, sink, runtime, call.must_start_by(claim.state))
-        admitted = await admitter.admit(hold_id)
+        admitted = await Admitter(call, claim.state, journal, sink, runtime).admit(hold_id)
     finally:
         if not isinstance(admitted, Admitted):
             await journal.release(hold_id)
-    return (
-        await _Try(call, state, journal, sink, runtime, admitted).run() if isinstance(admitted, Admitted) else admitted
-    )
+    return await _Try(call, journal, sink, runtime, admitted).run() if isinstance(admitted, Admitted) else admitted
 
 
 class _Try:
     """One admitted request: sending it, and recording what came of it."""
 
-    def __init__(
-        self, call: Call, state: State, journal: Journal, sink: Sink, runtime: Runtime, admitted: Admitted
-    ) -> None:
-        self._call, self._state, self._journal, self._sink, self._runtime = call, state, journal, sink, runtime
-        self._admission, self._routing, self._sizer, self._size, self._admitted_at = admitted
+    def __init__(self, call: Call, journal: Journal, sink: Sink, runtime: Runtime, admitted: Admitted) -> None:
+        self._call, self._journal, self._sink, self._runtime = call, journal, sink, runtime
+        self._state, self._admission, self._routing, self._sizer, self._size, self._admitted_at = admitted
         self._route, self._request, self._measure, self._is_flex = self._routing.choice
         self._exchange = Exchange(call.protocol.reader(self._route, self._request), runtime.now)
         # Only an ordinary call's first try can show that this process is at fault.
-        is_ordinary = state == State(progress=state.progress) and self._measure.kind.name is None
+        is_ordinary = self._state == State(progress=self._state.progress) and self._measure.kind.name is None
         self._number = self._route.client.health.number() if is_ordinary else None
 
     async def run(self) -> Result:
@@ -108,7 +110,7 @@ class _Try:
             else:
                 outcome, result, steps = await self._failed(failure)
         except (Exception, asyncio.CancelledError):
-            await _record(gates, self._admission, self._unjudged_charge(), [], waits=False)
+            await _record(gates, self._admission, self._interrupted_charge(), [], waits=False)
             raise
         steps = [*self._journal.save_steps(hold_id, result), *steps]
         await _record(gates, self._admission, outcome, steps, waits=self._journal.waits_for_redis)
@@ -156,7 +158,7 @@ class _Try:
             view = await _view(self._routing, waits=self._journal.waits_for_redis) if needs_view else None
         except RedisUnavailable:
             # No other try could be admitted, so this failure is the last word.
-            return self._unjudged_charge(), Failed(failure.error(state.attempts + 1), failure), []
+            return self._interrupted_charge(), Failed(failure.error(state.attempts + 1), failure), []
         decision = decide(failure, state, self._circumstances(failure, view))
         level = logging.INFO if decision.failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(level, "Task %s on %s: %s: %s", call.task_id, route.model, *decision.failure[:2])
@@ -196,8 +198,8 @@ class _Try:
             outcome = self._estimated_charge(_likely_output(self._state, view))
         return outcome._replace(pushback=decision.failure.pushback, late_s=self._late_s)
 
-    def _unjudged_charge(self) -> Outcome:
-        """The charge for a try that is stopped before it is judged. One that had left costs its input at least."""
+    def _interrupted_charge(self) -> Outcome:
+        """The charge for a try that is stopped before its end. One that had left costs its input at least."""
         exchange, failure = self._exchange, self._exchange.failure
         if exchange.reader.has_output or exchange.reader.has_counts:
             return self._reported_charge()
@@ -250,7 +252,7 @@ async def _take_over(
 
 
 async def _next(call: Call, decision: RetryDecision, routing: Routing, runtime: Runtime) -> Result:
-    result = next_after(decision, call, runtime.now())
+    result = next_after(decision, call, runtime.now(), jitter=random.uniform(0.5, 1))
     return await routing.give_up(result) if isinstance(result, Failed) else result
 
 
@@ -267,14 +269,17 @@ def _likely_output(state: State, view: PacerView | None) -> float:
 async def _record(
     gates: Gates, admission: Admission, outcome: Outcome, steps: Sequence[Step[Any]], *, waits: bool
 ) -> None:
-    """Finish the try in Redis, even if the call is cancelled meanwhile. Without `waits`, an outage delays nobody."""
+    """Finish the try in Redis, even if the call is cancelled meanwhile.
+
+    Without `waits`, the caller waits for one request to Redis, and any further ones follow in the background.
+    """
 
     async def record(waits: bool) -> None:
         for tries_left in reversed(range(_RECORD_TRIES)):
             try:
                 await aretry_while_away(lambda: gates.afinish(admission, outcome, steps), gives_up=lambda: not waits)
             except RedisUnavailable:
-                spawn(record(waits=True), is_owed=True)
+                spawn_before_exit(record(waits=True))
             except Exception:
                 # Another error, such as a damaged key, must not cost the caller a paid answer.
                 if tries_left:

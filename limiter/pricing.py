@@ -46,7 +46,7 @@ class Terms(NamedTuple):
     def cautious(self) -> "Terms":
         """The terms by which to price a hold.
 
-        For a hold. The provider may serve a call on the standard tier, whichever was asked for.
+        The provider may serve a call on the standard tier, whichever was asked for.
         """
         tier = "standard" if self.service_tier == "flex" else self.service_tier
         return Terms(tier, self.searches and _SEARCHES_HELD)

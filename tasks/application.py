@@ -94,12 +94,13 @@ class App(OwnRedisApp):
     @property
     def runtime(self) -> "Runtime":
         """What this process's own calls share. The first use loads the SDK."""
-        with self._runtime_lock:
-            if self._runtime is None:
-                from tokenpace.gemini.sdk.account import make_runtime
+        if self._runtime is None:
+            from tokenpace.gemini.sdk.account import make_runtime
 
-                self._runtime = make_runtime(self.settings, self.limiter.gates_at)
-            return self._runtime
+            # Of two that are made at once, one is dropped. A lock would hang greenlets if gevent patches later.
+            made = make_runtime(self.settings, self.limiter.gates_at)
+            self._runtime = self._runtime or made
+        return self._runtime
 
     def make_inbox(self, concurrency: int, message_bytes: int = 10**8, health: ProcessHealth | None = None) -> Inbox:
         limits = {"concurrency": concurrency, "message_bytes": message_bytes}
@@ -145,7 +146,6 @@ class App(OwnRedisApp):
 
     def _forget_runtime(self) -> None:
         self._runtime = None
-        self._runtime_lock = threading.Lock()
 
     def _prepare(
         self, name: str, args: Any, kwargs: dict[str, Any], options: dict[str, Any]

@@ -54,7 +54,7 @@ class TaskJournal(Journal):
         is_out = self._inbox.health.is_out and not self._delivery.is_probe
         return Again(state, "left") if self._delivery.is_lost or self._inbox.is_closing or is_out else None
 
-    def insists_on_backing_out(self) -> bool:
+    def retries_release(self) -> bool:
         """A worker that is stopping leaves its hold to whoever takes the task over."""
         return not self._inbox.is_closing
 

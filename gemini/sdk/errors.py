@@ -83,7 +83,8 @@ def sdk_error(failed: Failed, request: Callable[[], Any], secrets: Sequence[str]
     # The failure may be of an earlier try, and then the call ended for a reason of tokenpace's own.
     if failure is not None and failure.reply is not None and failure.kind == error.fields.get("kind"):
         return _api_error(failure.reply, request(), secrets)
-    kind = _UNANSWERED.get(str(error.fields.get("kind"))) if isinstance(error, ProviderError) else None
+    cause = "timeout" if failure and failure.broken_by == "timeout" else str(error.fields.get("kind"))
+    kind = _UNANSWERED.get(cause) if isinstance(error, ProviderError) else None
     return kind(str(error), error.fields) if kind else error
 
 

@@ -159,7 +159,7 @@ class Ledger(Customers):
             yield Step(_RENEW, {"ids": list(hold_ids[start : start + _RENEW_BATCH]), "ttl_us": ttl_us}, ignore)
 
     def was_erased(self, customer: str, since: float) -> bool:
-        """Whether the customer was erased. An erasure's tombstone lasts for a day."""
+        """Whether the customer was erased after `since`. An erasure's tombstone lasts for a day."""
         with self._store.reachable():
             at_us = self._store.redis.get(self._store.key("erased", hashlib.sha1(customer.encode()).hexdigest()))
         return at_us is not None and int(at_us) >= since * 1e6

@@ -43,7 +43,7 @@ class Pacer:
         return Step(_OUTLOOK, {"quota": quota, "file": self._files[quota]}, lambda reply: Outlook(**reply))
 
     def kind_step(self, booking: Booking) -> Step[KindWait | None]:
-        """The step that waits for a kind of call which is backing off. A wait stops the chain."""
+        """The step that gives the wait for a kind of call which is backing off. A wait stops the chain."""
 
         def parse(reply: LuaTable) -> KindWait | None:
             if not reply:

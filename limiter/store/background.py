@@ -32,6 +32,7 @@ T = TypeVar("T")
 _CLEAN_UP_S = 2.0
 # How long a process that is ending waits for Redis to take the charges that it still owes.
 _EXIT_WAIT_S = 600.0
+_WAITING_TO_EXIT = "Waiting for Redis to record the last charges before exiting"
 _MOST_OFFLOADED = 4
 
 
@@ -45,6 +46,7 @@ class _Background:
         self.thread_id: int | None = None
         # A loop keeps only weak references to its tasks. Each maps to whether the process's exit waits for it.
         self.tasks: dict[asyncio.Task[Any], bool] = {}
+        self.awaited_at_exit: set[asyncio.Task[Any]] = set()
         self.jobs: set[Job[Any]] = set()
         self.shared: dict[Hashable, Any] = {}
         self.stopped: Future[None] = Future()
@@ -90,7 +92,7 @@ def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
 
 def _gevent_monkey() -> Any:
     monkey = sys.modules.get("gevent.monkey")
-    return monkey if monkey and monkey.is_module_patched("threading") else None
+    return monkey if monkey and monkey.is_module_patched("socket") else None
 
 
 def _start_thread(function: Callable[[], object]) -> None:
@@ -153,7 +155,7 @@ class Job(Generic[T]):
             await await_future(self.future, _CLEAN_UP_S)
 
     def cancel(self) -> bool:
-        """Ask the job to stop, and say whether it will. A forked child must leave its parent's jobs alone."""
+        """Ask the job to stop. In a forked child this gives False, and leaves the parent's job alone."""
         if self._background is not _background:
             return False
         self._background.loop.call_soon_threadsafe(self._cancel)
@@ -235,6 +237,33 @@ def spawn(coroutine: Coroutine[Any, Any, T], *, is_owed: bool = False) -> asynci
     background.tasks[task] = is_owed
     task.add_done_callback(background.tasks.pop)
     return task
+
+
+def spawn_before_exit(coroutine: Coroutine[Any, Any, object]) -> None:
+    """Start a task that may take long, and that the process must not end without.
+
+    A child of `multiprocessing` runs no exit handlers, but it does wait for threads that are not daemons.
+    """
+    background = _current()
+    if not background.awaited_at_exit:
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=_delay_exit, args=[background], name="tokenpace-exit", daemon=False).start()
+    background.awaited_at_exit.add(task := spawn(coroutine, is_owed=True))
+    task.add_done_callback(background.awaited_at_exit.discard)
+
+
+def _delay_exit(background: _Background) -> None:
+    """Run until those tasks have ended, or until the main thread has been over for the longest wait."""
+    gives_up_at = math.inf
+    while time.monotonic() < gives_up_at:
+        time.sleep(0.1)
+        if not background.awaited_at_exit:
+            return
+        if gives_up_at == math.inf and not threading.main_thread().is_alive():
+            logger.warning(_WAITING_TO_EXIT)
+            gives_up_at = time.monotonic() + _EXIT_WAIT_S
+    for task in list(background.awaited_at_exit):
+        background.loop.call_soon_threadsafe(task.cancel)
 
 
 async def see_through(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -396,7 +425,7 @@ async def _wind_up(background: _Background) -> None:
     try:
         while (background.jobs or any(background.tasks.values())) and time.monotonic() < began_at + _EXIT_WAIT_S:
             if not has_warned and (has_warned := time.monotonic() - began_at > _CLEAN_UP_S):
-                logger.warning("Waiting for Redis to record the last charges before exiting")
+                logger.warning(_WAITING_TO_EXIT)
             await asyncio.sleep(0.01)
         for resource in list(background.shared.values()):
             if close := getattr(resource, "aclose", None):

@@ -10,6 +10,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from google.genai import errors
 
 from bench.servers import RedisServer, wait_for
+from tests.client.conftest import EMBEDDER
 from tests.fleets import ROOMY, sent
 from tokenpace.gemini import BudgetExceeded, Client, Overloaded, ProviderError, scope
 from tokenpace.tasks import App
@@ -30,6 +31,13 @@ def test_a_stream_breaks_as_it_does_with_the_sdk(fleet, client, fault, kinds):
     with pytest.raises(kinds[0]) as caught:
         stream(client)
     assert isinstance(caught.value, kinds[-1])
+
+
+def test_a_stream_that_stalls_is_a_timeout(fleet, client):
+    fleet.standin.configure(latency_per_token_s=0.1, chunk_tokens=1)
+    with pytest.raises(httpx2.ReadTimeout) as caught:
+        stream(client, "[[output=1000]]", config={"http_options": {"timeout": 2000}})
+    assert caught.value.kind == "stream_broken"
 
 
 def test_a_call_that_cannot_start_looks_like_an_outage_and_a_spent_budget_does_not(fleet, client, customer):
@@ -95,13 +103,18 @@ def test_an_interruption_reaches_the_caller_and_the_call_is_charged_once(fleet, 
 
 
 def test_max_wait_holds_while_redis_is_frozen(fleet, make_settings, tmp_path):
+    models = {"m": ROOMY, EMBEDDER: ROOMY}
     with RedisServer(tmp_path, persist=False) as redis:
-        settings = make_settings(redis_url=redis.url, models={"m": ROOMY}, gemini={"base_url": fleet.standin.url})
+        settings = make_settings(redis_url=redis.url, models=models, gemini={"base_url": fleet.standin.url})
         with App(settings) as app:
             client = Client(settings, max_wait="0.2s")
             os.kill(redis.process.pid, signal.SIGSTOP)
             try:
-                for ask in (lambda: stream(client), lambda: app.infer("hi", max_wait="0.2s")):
+                for ask in (
+                    lambda: stream(client),
+                    lambda: app.infer("hi", max_wait="0.2s"),
+                    lambda: app.embed("hi", max_wait="0.2s"),
+                ):
                     with pytest.raises(Overloaded) as caught:
                         ask()
                     assert caught.value.reason == "redis"

@@ -5,15 +5,19 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
+from bench.servers import RedisServer, wait_for
 from tests.fleets import ROOMY, billed, sent
 from tokenpace.gemini import Client
 
 
 def run_program(fleet, customer, program):
     source = f"CUSTOMER = {customer!r}\n{textwrap.dedent(program)}"
-    subprocess.run([sys.executable, "-c", source], env=fleet.env, check=True, timeout=100)
+    subprocess.run([sys.executable, "-c", source], cwd=fleet.folder, env=fleet.env, check=True, timeout=100)
 
 
 def test_slow_counts_hold_up_no_other_call(fleet, make_settings):
@@ -70,14 +74,39 @@ def test_a_forked_child_makes_its_own_calls_and_leaves_its_parents_stream_alone(
     )
 
 
-def test_greenlets_call_side_by_side_under_gevent(fleet, customer):
-    fleet.add_workers(wait=False)
+def test_a_child_of_multiprocessing_outlasts_an_outage_to_record_its_charge(open_fleet, tmp_path, customer):
+    program = """
+        import multiprocessing
+        from tokenpace.gemini import Client
+
+        def ask():
+            Client(customer=CUSTOMER).models.generate_content(model="m", contents="[[latency=2]]")
+            open(CUSTOMER, "w").close()
+
+        multiprocessing.get_context("fork").Process(target=ask).start()
+        """
+    with RedisServer(tmp_path) as redis, open_fleet(0, redis_url=redis.url) as fleet, ThreadPoolExecutor() as pool:
+        running = pool.submit(run_program, fleet, customer, program)
+        wait_for(lambda: sent(fleet))
+        redis.stop()
+        wait_for((fleet.folder / customer).exists, what="the answer")
+        redis.start()
+        running.result()
+        assert (fleet.limiter.value(customer), fleet.limiter.held(customer)) == (billed(sent(fleet)), 0)
+
+
+@pytest.mark.parametrize(
+    "patching", ["monkey.patch_all()", "monkey.patch_all(thread=False)", "import tokenpace.tasks; monkey.patch_all()"]
+)
+def test_greenlets_call_side_by_side_under_gevent(fleet, customer, patching):
+    if not fleet.workers:
+        fleet.add_workers()
     run_program(
         fleet,
         customer,
-        """
+        f"""
         from gevent import monkey
-        monkey.patch_all()
+        {patching}
         import gevent
         from tokenpace.gemini import Client
         from tokenpace.standin import answer_for
@@ -90,10 +119,10 @@ def test_greenlets_call_side_by_side_under_gevent(fleet, customer):
             lambda text: infer(text, model="m", customer=CUSTOMER)["text"],
             lambda text: infer.delay(text, model="m", customer=CUSTOMER).get(timeout=60)["text"],
         ]
-        texts = [f"{n} [[latency=1]]" for n in range(20)]
+        texts = [str(n) + " [[latency=2]]" for n in range(20)]
         greenlets = [gevent.spawn(ways[n % 4], text) for n, text in enumerate(texts)]
         assert [each.get() for each in greenlets] == list(map(answer_for, texts))
         """,
     )
     assert (len(sent(fleet)), fleet.limiter.value(customer)) == (20, billed(sent(fleet)))
-    assert fleet.standin.stats().peak_in_flight > 4
+    assert fleet.standin.stats().peak_in_flight > 6

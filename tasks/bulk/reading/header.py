@@ -98,7 +98,7 @@ def _is_filled(cell: Any) -> bool:
 def _is_total(cells: list[Any], needed: list[int]) -> bool:
     """Whether a row is a line of totals: a label and amounts, with gaps.
 
-    Where the prompt is whole and uses the label, it may be data.
+    A row that has every field of the prompt, and whose label is one of them, may be data.
     """
     filled = [at for at, cell in enumerate(cells) if _is_filled(cell)]
     if len(filled) == len(cells) or (filled[0] in needed and set(needed) <= set(filled)):
