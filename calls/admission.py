@@ -10,7 +10,7 @@ from tokenpace.calls.charges import budget_need, share_of
 from tokenpace.calls.failure import Failure
 from tokenpace.calls.journal import Journal, Sink
 from tokenpace.calls.retries import given_up, overdue_error
-from tokenpace.calls.routing.policy import Routing
+from tokenpace.calls.routing_policy import Routing
 from tokenpace.calls.runtime import Runtime
 from tokenpace.calls.sizing import Sizer
 from tokenpace.limiter.admission import Admission, Deferral, Demand, QuotaNeed, Waiter

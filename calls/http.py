@@ -3,16 +3,15 @@
 import asyncio
 import math
 import re
-import ssl
-import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import aiohttp
 
 from tokenpace.calls.failure import Failure, pause, unknown
 from tokenpace.calls.journal import Sink
-from tokenpace.calls.protocol import HttpRequest, Reader
+from tokenpace.calls.protocol import Reader
+from tokenpace.calls.routing.account import Account, Address, CredentialsError, HttpRequest
 from tokenpace.limiter.store.background import offload, shared
 
 _CONNECT_S = 10.0
@@ -28,29 +27,8 @@ _NEVER_ARRIVED = (
 )
 
 
-class Address(NamedTuple):
-    url: Any
-    headers: dict[str, str]
-    tls: ssl.SSLContext
-    proxy: str | None
-
-
-class CredentialsError(Exception):
-    """An account could not get its credentials. The message is fit to show."""
-
-
 class _BadHeader(Exception):
     """One of the caller's own headers cannot be sent. It is not named, since it may be a secret."""
-
-
-class Account(typing.Protocol):
-    """The address of one endpoint, and the credentials with which this process calls it."""
-
-    # Texts that no message may show.
-    secrets: Sequence[str]
-
-    async def address(self, request: HttpRequest) -> Address:
-        """Raises `CredentialsError`."""
 
 
 class Timeouts(NamedTuple):

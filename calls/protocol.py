@@ -1,17 +1,16 @@
 """What the engine needs of a wire format. An implementation does no I/O, so it can be tested on recordings alone."""
 
 import typing
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tokenpace.calls.failure import Failure
+from tokenpace.calls.routing.account import HttpRequest
+from tokenpace.calls.routing.routes import Route
 from tokenpace.config import TokenpaceError
 from tokenpace.limiter.estimators import Features
 from tokenpace.limiter.pricing import Terms
 from tokenpace.limiter.usage import Usage
-
-if TYPE_CHECKING:
-    from tokenpace.calls.routing.routes import Route
 
 Json = dict[str, Any]
 
@@ -46,18 +45,6 @@ class Measure(NamedTuple):
     requests: int = 1
     # The part of the call's input that it carries, as a numerator and a denominator.
     part: tuple[int, int] = (1, 1)
-
-
-class HttpRequest(NamedTuple):
-    """A POST to one of a model's methods. The endpoint's account adds the address and the credentials."""
-
-    model: str
-    method: str
-    api_version: str | None
-    headers: Mapping[str, str]
-    # The body can be read more than once, as a redirect needs.
-    body: Iterable[bytes]
-    length: int
 
 
 class Chunk(NamedTuple):
@@ -129,33 +116,33 @@ class Protocol(typing.Protocol):
     slices_input: bool
     is_streamed: bool
 
-    def completed(self, route: "Route", progress: Json | None) -> Json | None:
+    def completed(self, route: Route, progress: Json | None) -> Json | None:
         """The result, if there is nothing left to request."""
 
-    def next_request(self, route: "Route", progress: Json | None) -> Any:
+    def next_request(self, route: Route, progress: Json | None) -> Any:
         """Raises `InvalidRequest` if the route cannot take the call."""
 
-    def on_flex(self, route: "Route", request: Any) -> Any | None:
+    def on_flex(self, route: Route, request: Any) -> Any | None:
         """The same request on the half-price tier, or None if the route has none for it."""
 
-    def count_request(self, route: "Route", request: Any) -> Any:
+    def count_request(self, route: Route, request: Any) -> Any:
         """A request whose reply has this one's size as its `prompt_tokens`."""
 
-    def measure(self, route: "Route", request: Any, progress: Json | None, language: str | None) -> Measure: ...
+    def measure(self, route: Route, request: Any, progress: Json | None, language: str | None) -> Measure: ...
 
-    def encode(self, route: "Route", request: Any) -> HttpRequest: ...
+    def encode(self, route: Route, request: Any) -> HttpRequest: ...
 
-    def reader(self, route: "Route", request: Any) -> Reader: ...
+    def reader(self, route: Route, request: Any) -> Reader: ...
 
-    def advance(self, route: "Route", request: Any, reader: Any, progress: Json | None, charges: Json) -> Advance:
+    def advance(self, route: Route, request: Any, reader: Any, progress: Json | None, charges: Json) -> Advance:
         """Add an answered request, and the result's fields on what it cost, to the call."""
 
     def give_up(
-        self, route: "Route", request: Any, progress: Json | None, error: TokenpaceError
+        self, route: Route, request: Any, progress: Json | None, error: TokenpaceError
     ) -> Json | TokenpaceError:
         """What the caller gets when this request fails for good: a result made of what was paid for, or an error."""
 
-    def valid_routes(self, request: Any, routes: Sequence["Route"]) -> Sequence["Route"]:
+    def valid_routes(self, request: Any, routes: Sequence[Route]) -> Sequence[Route]:
         """The routes on which the files and caches that the request names exist."""
 
     def names_resources(self, request: Any) -> bool:

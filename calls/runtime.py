@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from tokenpace.calls.health import Health, ProcessHealth
-from tokenpace.calls.http import Account
+from tokenpace.calls.routing.account import Account
+from tokenpace.calls.routing.health import Health, ProcessHealth
 from tokenpace.calls.routing.routes import EndpointClient, Route, Router
 from tokenpace.config import Settings
 from tokenpace.limiter.admission import Gates

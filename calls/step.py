@@ -19,7 +19,7 @@ from tokenpace.calls.http import Exchange, Timeouts
 from tokenpace.calls.journal import Claim, Journal, Orphan, Sink
 from tokenpace.calls.protocol import Advance
 from tokenpace.calls.retries import Circumstances, RetryDecision, decide, next_after
-from tokenpace.calls.routing.policy import Routing
+from tokenpace.calls.routing_policy import Routing
 from tokenpace.calls.runtime import Runtime
 from tokenpace.limiter.admission import Admission, CountedInput, Gates, Outcome
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable, overloaded

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from kombu import Exchange, Queue, pools
 from kombu.exceptions import OperationalError
 
-from tokenpace.calls.health import ProcessHealth
+from tokenpace.calls.routing.health import ProcessHealth
 from tokenpace.config import Settings, load_settings
 from tokenpace.config.redis_url import parse_redis_url
 from tokenpace.limiter import Limiter

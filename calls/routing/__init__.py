@@ -1,1 +1,1 @@
-"""Choosing a call's endpoint, model and tier. A route is one model at one endpoint."""
+"""Routes and their health, from which `routing_policy.py` chooses. A route is one model at one endpoint."""

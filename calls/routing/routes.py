@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tokenpace.calls.health import Health
-from tokenpace.calls.http import Account
+from tokenpace.calls.routing.account import Account
+from tokenpace.calls.routing.health import Health
 from tokenpace.limiter.admission import Gates
 from tokenpace.limiter.pacer import LANES, Outlook, PacerControl, PacerView, quota_of
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenpace.calls.protocol import HttpRequest, Json, Measure
+from tokenpace.calls.protocol import Json, Measure
+from tokenpace.calls.routing.account import HttpRequest
 from tokenpace.calls.routing.routes import Route
 from tokenpace.config import TokenpaceError
 from tokenpace.gemini.protocols.replies.reader import ReplyReader

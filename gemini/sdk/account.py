@@ -18,8 +18,7 @@ import httpx2
 import yarl
 from google.auth.transport import mtls
 
-from tokenpace.calls.http import Address, CredentialsError
-from tokenpace.calls.protocol import HttpRequest
+from tokenpace.calls.routing.account import Address, CredentialsError, HttpRequest
 from tokenpace.calls.runtime import Runtime
 from tokenpace.config import ConfigError, Settings
 from tokenpace.config.endpoint import Endpoint

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import redis
 
-from tokenpace.calls.health import ProcessHealth
+from tokenpace.calls.routing.health import ProcessHealth
 from tokenpace.config import Settings
 from tokenpace.gemini.protocols.requests.blobs import HEAVY_CHARACTERS
 from tokenpace.limiter.errors import RedisUnavailable

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tokenpace.calls.failure import unknown
-from tokenpace.calls.health import Health
+from tokenpace.calls.routing.health import Health
 from tokenpace.gemini.protocols.replies.refusals import classify
 
 

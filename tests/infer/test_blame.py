@@ -11,7 +11,7 @@ import tomli_w
 from bench.servers import wait_for
 from tests.fleets import POLICY, ROOMY, answers, billed, limited, sent, wait_until_idle
 from tests.inboxes import HandInbox, dying_inbox
-from tokenpace.calls.health import Health, ProcessHealth
+from tokenpace.calls.routing.health import Health, ProcessHealth
 from tokenpace.config import parse_settings
 from tokenpace.tasks import App, ProviderError
 from tokenpace.workers.dashboard.display import figures

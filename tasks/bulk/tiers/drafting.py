@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO
 
-from tokenpace.calls.health import Health
+from tokenpace.calls.routing.health import Health
 from tokenpace.calls.routing.routes import EndpointClient, Route
 from tokenpace.gemini.batch_lines import LineForm, fits_a_job, hold_line, request_line
 from tokenpace.gemini.sdk.account import GeminiAccount

@@ -6,7 +6,8 @@
 --          Both a meter and a spend counter may have unheld = {day -> what the open calls could use beyond their holds}
 --          and biggest = {day, size}, the largest possible size of one open call; and refused, what the last call
 --          needed, if there was no room for it.
---   spend (stored in the field 'purse'): a tally of nano-USD, with held and open, and optionally cap, refused_us, units (held; the fleet's)
+--   spend (stored in the field 'purse'): a tally of nano-USD, with held and open, and optionally cap, refused_us,
+--          units (held; the fleet's)
 -- Keys: members:<customer>  hash: "<member>\t<entitlement>" -> a meter, which has no grants
 -- Uses: policy, calendar
 

@@ -1,0 +1,39 @@
+"""What a provider's adapter supplies for each endpoint: where a request goes, and with which credentials."""
+
+import ssl
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class HttpRequest(NamedTuple):
+    """A POST to one of a model's methods. The endpoint's account adds the address and the credentials."""
+
+    model: str
+    method: str
+    api_version: str | None
+    headers: Mapping[str, str]
+    # The body can be read more than once, as a redirect needs.
+    body: Iterable[bytes]
+    length: int
+
+
+class Address(NamedTuple):
+    url: Any
+    headers: dict[str, str]
+    tls: ssl.SSLContext
+    proxy: str | None
+
+
+class CredentialsError(Exception):
+    """An account could not get its credentials. The message is fit to show."""
+
+
+class Account(typing.Protocol):
+    """The address of one endpoint, and the credentials with which this process calls it."""
+
+    # Texts that no message may show.
+    secrets: Sequence[str]
+
+    async def address(self, request: HttpRequest) -> Address:
+        """Raises `CredentialsError`."""
