@@ -27,7 +27,7 @@ class Crash(BaseException):
 @pytest.mark.parametrize("after", [False, True])
 @pytest.mark.parametrize(
     ("owner", "step", "turn"),
-    [(Journal, "add", 1), (Remote, "send", 10), (Output, "append", 1), (Remote, "forget", 1), (Journal, "strike", 1)],
+    [(Journal, "add", 1), (Remote, "send", 10), (Output, "append", 1), (Remote, "forget", 1), (Journal, "remove", 1)],
 )
 def test_a_crash_around_any_step_loses_and_repeats_nothing(fleet, files, monkeypatch, owner, step, turn, after):
     prompts, before = files.write(files.prompts(20)), leftovers(fleet)

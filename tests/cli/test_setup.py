@@ -48,12 +48,14 @@ def test_a_failed_install_stops_the_set_up(machine, bare_path):
 def test_each_import_contract_can_fail(machine):
     shutil.copy(ROOT / "pyproject.toml", machine.folder)
     wrong = {
+        "calls": "",
         "cli": "",
         "config": "",
         "gemini": "import kombu",
         "limiter": "import celery, google.genai",
         "standin": "import tokenpace.config",
         "tasks": "import tokenpace.workers",
+        "tasks/broker": "import kombu",
         "workers": "import tokenpace.standin",
     }
     for name, source in wrong.items():
@@ -62,6 +64,6 @@ def test_each_import_contract_can_fail(machine):
     for name, other in ("ab", "ba"):
         (machine.tmp / "tokenpace/limiter" / f"{name}.py").write_text(f"import tokenpace.limiter.{other}")
     output = machine.run(Path(sys.executable).with_name("lint-imports"), env={"PYTHONPATH": str(machine.tmp)}, code=1)
-    assert "0 kept, 6 broken" in output
+    assert "0 kept, 7 broken" in output
     assert "tokenpace.limiter -> celery" in output
     assert "tokenpace.limiter -> google" in output

@@ -3,9 +3,8 @@
 --            clock  hash: offset (the steady clock less Redis's), last (a recent steady time), watched (set by workers,
 --                   which read the clock every second)
 -- Arguments: each in MessagePack. First {the key prefix, the number of chains, the caller's clock hint (see clock.py)
---            if
---            it has any, whether it is asking again, and optionally the time to use}. Then for each chain {its steps'
---            arguments, whether each step is optional}. Then {number, value} for each common argument.
+--            if it has any, whether it is asking again, and optionally the time to use}. Then for each chain {its
+--            steps' arguments, whether each step is optional}. Then {number, value} for each common argument.
 -- Reply:     a MessagePack list: for each chain, its steps' replies up to the first that says stop; NOW_US; the offset;
 --            and whether that is the stored one. An optional step that failed replies {step_error}.
 --            If the first chain fails, so does the script. A later one that fails is left out, with those after it.
