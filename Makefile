@@ -13,8 +13,8 @@ test: lint redis
 	$(if $(ARGS),,@$(MAKE) --no-print-directory test-oldest)
 
 # The tests of where tokenpace meets its libraries, on the lowest versions that pyproject.toml allows.
-OLDEST_TESTS := tests/calls/test_scenarios.py tests/celery tests/client/test_client.py tests/dashboard/test_contract.py \
-	tests/infer/test_celery.py tests/infer/test_embed.py tests/estimators/test_refit.py
+OLDEST_TESTS := tests/calls/test_scenarios.py tests/celery tests/client/test_client.py tests/client/test_errors.py \
+	tests/dashboard/test_contract.py tests/infer/test_celery.py tests/infer/test_embed.py tests/estimators/test_refit.py
 
 test-oldest: .venv/oldest/.installed redis
 	.venv/oldest/bin/pytest -n 3 --dist loadfile -q $(OLDEST_TESTS)

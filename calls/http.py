@@ -76,6 +76,22 @@ class _Body(aiohttp.Payload):
         return b"".join(self._request.body).decode(encoding, errors)
 
 
+async def _next_data(body: aiohttp.StreamReader) -> bytes:
+    """The next bytes of a reply, or none at its end.
+
+    Once a connection breaks, aiohttp raises the error ahead of the bytes that it has buffered. Those were paid for, so
+    the error is set aside while they are read.
+    """
+    if (error := body.exception()) is None:
+        return await body.readany()
+    body.set_exception(None)  # type: ignore[arg-type]
+    data = body.read_nowait()
+    body.set_exception(error)
+    if not data:
+        raise error
+    return data
+
+
 class Exchange:
     """One request and its reply. What it knows stays readable if it is cancelled."""
 
@@ -109,7 +125,7 @@ class Exchange:
         ) as response:
             self.reader.start(response.status, response.headers)
             while not self.reader.has_failed:
-                data = await response.content.readany()
+                data = await _next_data(response.content)
                 if chunks := self.reader.feed(data):
                     if self.reader.has_output:
                         on_output()

@@ -1,5 +1,6 @@
 """The client's errors are of the classes that the SDK's users catch, and its callers' own limits hold."""
 
+import asyncio
 import os
 import pickle
 import signal
@@ -12,6 +13,7 @@ from google.genai import errors
 from bench.servers import RedisServer, wait_for
 from tests.client.conftest import EMBEDDER
 from tests.fleets import ROOMY, sent
+from tokenpace.calls import transport
 from tokenpace.gemini import BudgetExceeded, Client, Overloaded, ProviderError, scope
 from tokenpace.tasks import App
 
@@ -123,3 +125,19 @@ def test_max_wait_holds_while_redis_is_frozen(fleet, make_settings, tmp_path):
             assert stream(Client(settings))
             wait_for(lambda: app.limiter.ledger.totals().holds == 0)
     assert len(sent(fleet)) == 1
+
+
+def test_what_came_before_a_cut_is_delivered_however_slowly_it_is_read(fleet, client, monkeypatch):
+    write = transport._RelayedStream.write
+
+    async def slowly(*args):
+        await write(*args)
+        await asyncio.sleep(0.5)
+
+    monkeypatch.setattr(transport._RelayedStream, "write", slowly)
+    fleet.standin.configure(latency_per_token_s=0.02, chunk_tokens=1)
+    fleet.standin.fault("stream_cut", after_chunks=3)
+    chunks = []
+    with pytest.raises(ProviderError):
+        chunks.extend(client.models.generate_content_stream(model="m", contents="[[output=100]]"))
+    assert len(chunks) == 3
