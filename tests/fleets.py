@@ -1,6 +1,11 @@
 """Settings and readings that the tests with real workers share."""
 
+from google import genai
+
 from bench.servers import wait_for
+
+# On Vertex, the oldest supported SDK sends some embedding models one input at a time.
+IS_OLDEST_SDK = genai.__version__.startswith("2.34.")
 
 ROOMY = {"tpm": 10**9, "count": "estimate", "prices": {"input": 1.0, "output": 2.0}}
 

@@ -12,7 +12,7 @@ from google.oauth2.credentials import Credentials
 
 from bench.servers import RedisServer, wait_for
 from tests.client.conftest import EMBEDDER
-from tests.fleets import ROOMY, billed, sent
+from tests.fleets import IS_OLDEST_SDK, ROOMY, billed, sent
 from tokenpace.gemini import BudgetExceeded, Client, InvalidRequest, Overloaded, ProviderError, scope
 from tokenpace.limiter import Limiter
 from tokenpace.standin import answer_for, vector_for
@@ -59,8 +59,7 @@ def test_answers_streams_chats_and_embeddings_are_charged_what_was_billed(fleet,
         result(chat.send_message("three"))
         result(chat.send_message_stream("four"))
         assert chat.get_history()[2].parts[0].text == "four"
-        # On Vertex, older versions of the SDK take one input at a time.
-        texts = ["five"] if client.vertexai else ["five", "six"]
+        texts = ["five"] if client.vertexai and IS_OLDEST_SDK else ["five", "six"]
         inputs = list(map(types.UserContent, texts))
         embedded = result(side.models.embed_content(model=EMBEDDER, contents=inputs))
     assert [each.values for each in embedded.embeddings] == list(map(vector_for, texts))

@@ -3,7 +3,7 @@
 import pytest
 
 from bench.servers import wait_for
-from tests.fleets import POLICY, ROOMY, billed, limited, sent, wait_until_idle
+from tests.fleets import IS_OLDEST_SDK, POLICY, ROOMY, billed, limited, sent, wait_until_idle
 from tests.inboxes import HandInbox
 from tokenpace.calls.call import Failed
 from tokenpace.limiter.store import background
@@ -51,8 +51,9 @@ def test_vertex_gets_requests_that_it_accepts_and_truncates_nothing_unasked(flee
         assert result["embeddings"] == [vector_for(text, 3) for text in inputs]
         assert (result["usage"]["total"], result["usage_estimated"]) == (billed(sent(fleet)), False)
         assert app.embed("one")["embeddings"] == [vector_for("one")]
-        with pytest.raises(InvalidRequest, match=r"inputs 0 to \d: .*supports up to"):
-            app.embed(["[[input=9000]]", "short"])
+        first = 1 if IS_OLDEST_SDK and model == "gemini-embedding-2" else 0
+        with pytest.raises(InvalidRequest, match=rf"inputs {first} to 1: .*supports up to"):
+            app.embed(["short", "[[input=9000]]"])
         assert app.embed(["short", "[[input=9000]]"], config={"auto_truncate": True})["truncated"] == [1]
 
 
