@@ -12,7 +12,8 @@ from tokenpace.calls.protocol import Chunk, Reader
 from tokenpace.calls.runtime import Runtime
 from tokenpace.calls.step import run
 from tokenpace.calls.streams import closed_with_stream
-from tokenpace.limiter.store.background import Job, Mailbox
+from tokenpace.limiter.store.background import Job
+from tokenpace.limiter.store.mailbox import Mailbox
 
 # These describe the body as it travelled, and it is handed on decoded.
 _FRAMING_HEADERS = {"content-encoding", "content-length", "transfer-encoding"}

@@ -127,7 +127,7 @@ class DeliveredCall:
         return Deadline(store.monotonic() + float(at) - store.clock.steady(), whole_s, ahead + 1)
 
     def _left_to_others(self, failed: Failed) -> Again | None:
-        """Whether to leave this task to other workers.
+        """The retry that leaves this task to other workers, if there should be one.
 
         In a rolling deploy, a worker with a newer file may know the plan that this one does not.
         """

@@ -15,7 +15,7 @@ from tokenpace.calls.journal import Sink
 from tokenpace.calls.protocol import Advance, Chunk, Json, Reader
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.store import Store
-from tokenpace.limiter.store.background import Periodic
+from tokenpace.limiter.store.periodic import Periodic
 from tokenpace.limiter.store.scripts import Script, Step, ignore
 
 _PUSH = Script(__file__, "push_chunks")

@@ -9,7 +9,7 @@ from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.ledger import Ledger
 from tokenpace.limiter.store import Store
-from tokenpace.limiter.store.background import Periodic
+from tokenpace.limiter.store.periodic import Periodic
 
 logger = logging.getLogger(__name__)
 

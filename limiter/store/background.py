@@ -15,17 +15,15 @@ import os
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from tokenpace.config import TokenpaceError
-from tokenpace.limiter.store.forks import reset_after_fork, reset_all
+from tokenpace.limiter.store.forks import reset_all
 
 logger = logging.getLogger(__name__)
 
-K = TypeVar("K")
 T = TypeVar("T")
 
 # How long a caller that gives up waits for its call to be charged and its hold to be freed.
@@ -335,86 +333,6 @@ async def in_redis_thread(function: Callable[[], T], undo: Callable[[T], object]
     except asyncio.CancelledError:
         pool.submit(lambda: undo(future.result()))
         raise
-
-
-class Mailbox(Generic[T]):
-    """Items on their way from the background loop to one reader, which may be a thread or a coroutine on any loop."""
-
-    def __init__(self) -> None:
-        self.items: deque[T] = deque()
-        self.is_closed = False
-        self._change: Future[None] | None = None
-
-    def put(self, item: T) -> None:
-        self.items.append(item)
-        self._wake()
-
-    def close(self) -> None:
-        self.is_closed = True
-        self._wake()
-
-    def wait(self, timeout_s: float = math.inf) -> None:
-        """Block until there is an item, the mailbox is closed, or the time is up."""
-        while (change := self._next_change()) is not None:
-            wait_for_future(change, timeout_s)
-            if not change.done():
-                return
-
-    async def await_more(self, timeout_s: float = math.inf) -> None:
-        while (change := self._next_change()) is not None:
-            await await_future(change, timeout_s)
-            if not change.done():
-                return
-
-    def _next_change(self) -> Future[None] | None:
-        """The future is in place before the second look, so an item that comes in between cannot be missed."""
-        if self.items or self.is_closed:
-            return None
-        self._change = change = Future[None]()
-        return None if self.items or self.is_closed else change
-
-    def _wake(self) -> None:
-        if (change := self._change) is not None and not change.done():
-            change.set_result(None)
-
-
-class Periodic(Generic[K, T]):
-    """A table of items, with a coroutine that is run on them at intervals for as long as there are any.
-
-    Any thread may add and remove items.
-    """
-
-    def __init__(self, every_s: float, tick: Callable[[dict[K, T]], Awaitable[object]]) -> None:
-        self._every_s, self._tick = every_s, tick
-        self._reset()
-        reset_after_fork(self._reset)
-
-    def _reset(self) -> None:
-        self._items: dict[K, T] = {}
-        self._is_running = False
-
-    def add(self, key: K, item: T) -> None:
-        self._items[key] = item
-        if not self._is_running:
-            call_soon(self._start)
-
-    def discard(self, key: K) -> bool:
-        """Remove an item, and say whether it was there."""
-        return self._items.pop(key, self) is not self
-
-    def _start(self) -> None:
-        if self._items and not self._is_running:
-            self._is_running = True
-            spawn(self._run())
-
-    async def _run(self) -> None:
-        await asyncio.sleep(self._every_s)
-        try:
-            if self._items:
-                await self._tick(self._items.copy())
-        finally:
-            self._is_running = False
-            self._start()
 
 
 async def _wind_up(background: _Background) -> None:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.store import Store
-from tokenpace.limiter.store.background import Mailbox, call_soon, spawn
+from tokenpace.limiter.store.background import call_soon, spawn
 from tokenpace.limiter.store.forks import reset_after_fork
+from tokenpace.limiter.store.mailbox import Mailbox
 from tokenpace.limiter.store.scripts import Step
 from tokenpace.tasks.broker.results import is_final, result_key
 
