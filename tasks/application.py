@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from celery.local import Proxy
 from kombu import Exchange, Queue, pools
 from kombu.exceptions import OperationalError
 
@@ -55,8 +56,18 @@ class App(OwnRedisApp):
         reset_after_fork(self._forget_runtime)
         self.add_defaults(self._celery_settings)
         options = {"base": InferTask, "bind": True, "shared": False, "typing": False}
-        self.infer = self.task(name=TASK_NAME, **options)(InferTask.execute)
-        self.embed = self.task(name=EMBED_NAME, **options)(InferTask.execute)
+        for name in (TASK_NAME, EMBED_NAME):
+            self.task(name=name, **options)(InferTask.execute)
+        self.infer, self.embed = (Proxy(self._bound_task, (name,)) for name in (TASK_NAME, EMBED_NAME))
+
+    def _bound_task(self, name: str) -> Any:
+        """One of this app's tasks, ready to be called.
+
+        Celery's own proxy binds its task with no lock, so a second thread could get it half made. `tasks` has a lock.
+        It binds only once, so a bad file must fail before it.
+        """
+        _ = self.settings
+        return self.tasks[name]
 
     @cached_property
     def settings(self) -> Settings:

@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from celery import Celery
@@ -20,6 +22,7 @@ from tokenpace.tasks.broker.flows import stock_lists
 from tokenpace.tasks.broker.record import TaskRecord
 from tokenpace.tasks.broker.results import CHORD_PARTS, result_key, stored_error
 from tokenpace.tasks.celery import app, backend, private, request, transport
+from tokenpace.tasks.celery.task import InferTask
 from tokenpace.workers.pool import AsyncioPool
 
 
@@ -115,3 +118,21 @@ def test_backend_an_error_is_stored_with_its_fields(ours, error):
         "no",
         {"kind": "a"},
     )
+
+
+def test_a_second_thread_never_gets_a_task_that_is_half_bound(ours, monkeypatch):
+    is_binding, may_bind, bind = threading.Event(), threading.Event(), InferTask.bind.__func__
+
+    def slow_bind(cls, app):
+        is_binding.set()
+        may_bind.wait(10)
+        return bind(cls, app)
+
+    monkeypatch.setattr(InferTask, "bind", classmethod(slow_bind))
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(lambda: ours.infer.request_stack)
+        is_binding.wait(10)
+        second = pool.submit(lambda: ours.infer.request_stack)
+        wait([second], timeout=0.1)
+        may_bind.set()
+    assert first.result() is second.result() is not None
