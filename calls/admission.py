@@ -14,7 +14,7 @@ from tokenpace.calls.routing_policy import Routing
 from tokenpace.calls.runtime import Runtime
 from tokenpace.calls.sizing import Sizer
 from tokenpace.limiter.admission import Admission, Deferral, Demand, QuotaNeed, Waiter
-from tokenpace.limiter.errors import InvalidRequest, ProviderError, overloaded
+from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, ProviderError, overloaded
 
 # A longer pause is waited out away from the gates, where it costs no hold.
 _LONGEST_PAUSE_S = 3.0
@@ -68,14 +68,17 @@ class Admitter:
         finally:
             if routing is not None:
                 routing.leave_queue()
-        return await routing.give_up(result) if routing and isinstance(result, Failed | Dropped) else result
+        if routing is None or not isinstance(result, Failed | Dropped):
+            return result
+        is_denied = isinstance(result, Failed) and isinstance(result.error, BudgetExceeded | InvalidRequest)
+        return (is_denied and routing.back_from_detour()) or await routing.give_up(result)
 
     async def _size_and_admit(self, hold_id: str, routing: Routing) -> Admitted | Result:
         call = self._call
         if self._is_overdue:
             return await self._overdue(routing, None)
         route, request, measure, _ = await routing.choose()
-        sizer = self._is_sizing_by = Sizer(call.protocol, route, request, measure)
+        sizer = self._is_sizing_by = Sizer(call.protocol, route, request, measure, call.options.lane)
         counts = call.counts if self._state.progress is None else {}
         size = counts.get(route.name) or await sizer.size(share_of(call.options.input_tokens, measure))
         while isinstance(size, InputSize):
@@ -118,6 +121,7 @@ class Admitter:
             requests=measure.requests,
             model=route.model,
             turns_of=routing.turns_of,
+            account=measure.kind.account,
         )
         return Demand(budget_need(route.gates.pricer, measure, size, options), quota, hold_id, self._call.began_at)
 

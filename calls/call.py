@@ -11,26 +11,18 @@ from tokenpace.calls.options import CallOptions
 from tokenpace.calls.protocol import Json, Protocol
 from tokenpace.calls.routing.deadline import Deadline
 from tokenpace.config import TokenpaceError
-from tokenpace.limiter.pacer import QuotaId
 
 
 class State(NamedTuple):
-    """All that a call has been through. It is JSON data, so another worker can go on from it.
-
-    Times are by Redis's clock.
-    """
+    """All that a call has been through. It is JSON data, so another worker can go on from it."""
 
     attempts: int = 0
-    # Refusals waited out, and tries that were lost with a worker or cut on the flex tier. Neither uses an attempt.
+    # Refusals waited out, and tries that were lost with a worker, or on a tier or route that it need not have taken.
+    # Neither uses an attempt.
     waits: int = 0
     losses: int = 0
-    # When the provider last denied access.
-    denied_at: float | None = None
-    # The fields of the first `EarlierRefusal` that might have been the quota's fault.
-    first_refusal: tuple[str, str, bool, float, QuotaId | None] | None = None
-    # Since when the call has been refused with no sign that others get through, and how long it was with such a sign.
-    refused_since: float | None = None
-    alone_s: float = 0.0
+    # Its own circuit breaker, which only the pacer reads.
+    breaker: Json | None = None
     # The routes on which it has failed, those that will never take it, and those on which it must leave the flex tier.
     failed_on: Sequence[str] = ()
     rejected_on: Sequence[str] = ()
@@ -48,7 +40,7 @@ class State(NamedTuple):
     @classmethod
     def from_json(cls, text: str) -> "State":
         fields = json.loads(text)
-        return cls(progress=fields.pop("hops", None), **fields)
+        return cls(progress=fields.get("hops"), **{name: fields[name] for name in fields.keys() & cls._fields})
 
 
 class RetryLimit(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from tokenpace.limiter.errors import InvalidRequest, ProviderError
-from tokenpace.limiter.pacer import Pushback
+from tokenpace.limiter.pacer.booking import Action, Pushback
 
 _PROBE_S = 2.0
 
@@ -43,9 +43,14 @@ class Failure(NamedTuple):
 
 def pause(kind: str, message: str, status: int | None = None, gap_s: float = _PROBE_S) -> Failure:
     """A fault that every call would meet. The model is paused until a probe succeeds."""
-    return Failure(kind, message, "wait", "unsent", status, Pushback("probe", kind, message, status, gap_s))
+    return refusal("stop", kind, message, status, gap_s=gap_s)
+
+
+def refusal(action: Action, kind: str, message: str, status: int | None = None, **more: Any) -> Failure:
+    """A request that was turned away at no cost. Its call waits, and `more` are further fields of its `Pushback`."""
+    return Failure(kind, message, "wait", "unsent", status, Pushback(action, kind, message, status, **more))
 
 
 def unknown(kind: str, message: str, status: int | None = None) -> Failure:
     """A request that left and got no answer, so the provider may have billed it."""
-    return Failure(kind, message, "retry", "unknown", status, Pushback("overload", kind, message, status, counted=True))
+    return Failure(kind, message, "retry", "unknown", status, Pushback("load", kind, message, status, counted=True))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from tokenpace.calls.failure import Failure, pause, unknown
+from tokenpace.calls.failure import Failure, pause, refusal, unknown
 from tokenpace.calls.journal import Sink
 from tokenpace.calls.protocol import Reader
 from tokenpace.calls.routing.account import Account, Address, CredentialsError, HttpRequest
@@ -157,7 +157,7 @@ class Exchange:
             return pause("credentials", "the credentials were not refreshed within call_timeout")
         if isinstance(error, aiohttp.ClientError | OSError):
             cause = getattr(error, "strerror", None) or ""
-            return pause("unreachable", f"cannot reach the provider: {type(error).__name__} {cause}", gap_s=0.5)
+            return refusal("unreachable", "unreachable", f"cannot reach the provider: {type(error).__name__} {cause}")
         if isinstance(error, _BadHeader):
             return Failure("rejected", "a header has characters that HTTP does not allow", "invalid", "unsent")
         return Failure("rejected", f"the request cannot be sent ({type(error).__name__})", "invalid", "unsent")

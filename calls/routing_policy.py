@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tokenpace.calls.call import Call, Done, Dropped, Failed, State
+from tokenpace.calls.call import Again, Call, Done, Dropped, Failed, State
 from tokenpace.calls.failure import Failure
 from tokenpace.calls.protocol import Measure, Reader
 from tokenpace.calls.retries import RetryDecision
@@ -15,7 +15,7 @@ from tokenpace.calls.runtime import Runtime
 from tokenpace.calls.sizing import estimated_size
 from tokenpace.config import TokenpaceError
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer import QuotaId
+from tokenpace.limiter.pacer import Blame, QuotaId
 from tokenpace.limiter.pacer.booking import lane_rank
 from tokenpace.limiter.store.background import offload
 from tokenpace.limiter.store.scripts import Step
@@ -51,7 +51,7 @@ class Routing:
         # The route in whose queue this try is counted, and for how much of the quota's time.
         self._queued_at: Route | None = None
         self._duration_s = 0.0
-        self._looked_at = self._sent_at = self._now()
+        self._looked_at = self._now()
 
     @property
     def first_route(self) -> Route:
@@ -108,48 +108,52 @@ class Routing:
         is_late = self._wait_until - self._now() < _LAST_MOMENT_S + _LOOK_EVERY_S and here in self._router.own
         return bool(here.outlook.stopped) or ((is_stuck or is_late) and other.has_room(self._need))
 
-    def sending(self) -> float:
-        """Note that the request leaves now, and give the time within which it must show output.
+    @property
+    def first_output_s(self) -> float:
+        """The time within which a request that leaves now must show output.
 
         A flex call can queue at the provider, so it is cut while there is still time for a standard one.
         """
-        self._sent_at = self._now()
-        if self.choice.is_flex and self._call.deadline:
-            return max(self._call.deadline.slack_s(self._now(), self._duration_s), _LOOK_EVERY_S)
-        if self._has_choices:
-            self.choice.route.sent()
-        return math.inf
+        return max(self._flex_wait_s(self._duration_s), _LOOK_EVERY_S) if self.choice.is_flex else math.inf
 
     def answered(self, reader: Reader) -> list[Step[None]]:
-        """Note an answer on the route, and give the steps that remember its signatures."""
+        """The steps that remember an answer's signatures."""
         route = self.choice.route
         if not self._has_choices:
             return []
-        route.answered(None if self.choice.is_flex else self._now() - self._sent_at)
         if signatures.is_remembered(route, self._router.routes[0]) and (digests := reader.signatures()):
             return [signatures.note_step(digests, route, is_bulk=self._call.options.lane == "bulk")]
         return []
 
-    def failed(self, failure: Failure, decision: RetryDecision) -> tuple[RetryDecision, list[Step[None]]]:
-        """Note a failure on the route. Gives the decision as other routes and tiers change it, and steps to run."""
+    def failed(self, failure: Failure, decision: RetryDecision, blame: Blame) -> RetryDecision:
+        """The decision after a failure, as other routes and tiers change it."""
         if not self._has_choices or decision.failure.kind in ("stream_broken", "reader_left"):
-            return decision, []
+            return decision
         if self.choice.is_flex:
-            return self._after_flex_failed(decision), []
-        route, pushback = self.choice.route, decision.failure.pushback
-        is_not_found = failure.status == 404 or failure.kind == "zero_quota"
-        # A file or a cache that is gone must not send other people's calls elsewhere.
-        is_resource = failure.status == 404 and self._call.protocol.names_resources(self.choice.request)
-        lacks_model = is_not_found and not is_resource
-        may_pass = failure.pushback is not None and decision.retry_in_s is not None
-        if lacks_model or (may_pass and not (pushback and pushback.blame == "kind")):
-            route.failed(failure.kind, is_certain=lacks_model or failure.kind == "unreachable")
-        # Nothing else would show a missing model: the pacer is not slowed, and the call may be answered elsewhere.
-        cause = "not_found" if failure.status == 404 else failure.kind
-        steps = [self._runtime.failures.route_fault_step(route.name, cause)] if lacks_model else []
-        # Regions and models differ in what they take. A call must not fail for having been moved to this one.
-        is_rejected = is_not_found or (failure.then == "invalid" and route is not self.first_route)
-        return self._rerouted(decision, is_rejected=is_rejected, is_routes_fault=lacks_model or may_pass), steps
+            return self._after_flex_failed(decision)
+        route, state = self.choice.route, decision.state
+        is_routes_fault = failure.pushback is not None and blame.scope != "kind"
+        if self._is_detour and failure.then != "wait":
+            # A call must be no worse off for having been moved here, so this costs it no attempt.
+            losses = state.losses + (failure.then == "retry")
+            state = state._replace(attempts=self._state.attempts, losses=losses)
+            is_rejected = failure.then != "retry" or route.name in state.failed_on
+            decision = decision._replace(retry_in_s=decision.retry_in_s or _AT_ONCE_S)
+        else:
+            # Regions differ in what they offer.
+            is_rejected = failure.status == 404 or failure.kind == "zero_quota"
+        state = state._replace(failed_on=sorted({*state.failed_on, route.name}))
+        if is_rejected and (without := self._without_route(state)):
+            return decision._replace(state=without, retry_in_s=_AT_ONCE_S)
+        if decision.retry_in_s is None or not is_routes_fault:
+            return decision._replace(state=state) if self._is_detour else decision
+        is_untried = self._best(state).name not in state.failed_on
+        return decision._replace(state=state, retry_in_s=_AT_ONCE_S if is_untried else decision.retry_in_s)
+
+    def back_from_detour(self) -> Again | None:
+        """The next step for a call that may not go on the chosen route, if it has a route that it would prefer."""
+        state = self._without_route(self._state) if hasattr(self, "choice") and self._is_detour else None
+        return None if state is None else Again(state, "next")
 
     async def give_up(self, end: Failed | Dropped) -> Done | Failed | Dropped:
         """Let the protocol make what it can of the requests that are paid for, when this one cannot be had."""
@@ -173,17 +177,18 @@ class Routing:
         state = state._replace(no_flex_on=[*state.no_flex_on, route.name], losses=losses)
         return decision._replace(state=state, retry_in_s=_AT_ONCE_S)
 
-    def _rerouted(self, decision: RetryDecision, *, is_rejected: bool, is_routes_fault: bool) -> RetryDecision:
+    @property
+    def _is_detour(self) -> bool:
+        """Whether the chosen route is one that the call would not have if it had only its first."""
+        return self.choice.route is not self.first_route
+
+    def _without_route(self, state: State) -> State | None:
+        """The state of a call that is to keep off the chosen route, if its model has another."""
         route = self.choice.route
-        state = decision.state._replace(failed_on=sorted({*decision.state.failed_on, route.name}))
         has_others = any(other is not route and other in self._router.own for other in self._allowed)
-        if is_rejected and route.name not in state.rejected_on and has_others:
-            state = state._replace(rejected_on=[*state.rejected_on, route.name])
-            return decision._replace(state=state, retry_in_s=_AT_ONCE_S)
-        if not is_routes_fault:
-            return decision
-        is_untried = self._best(state).name not in state.failed_on
-        return decision._replace(state=state, retry_in_s=_AT_ONCE_S if is_untried else decision.retry_in_s)
+        if not has_others or route.name in state.rejected_on:
+            return None
+        return state._replace(rejected_on=[*state.rejected_on, route.name])
 
     def _listed(self) -> list[Route]:
         """The routes that the caller allows. An answer that has begun can go on only where it began."""
@@ -204,7 +209,12 @@ class Routing:
             request = flex_request or protocol.next_request(route, progress)
             return Choice(route, request, protocol.measure(route, request, progress, language), bool(flex_request))
 
-        return await offload(prepare, when=protocol.is_heavy)
+        choice = await offload(prepare, when=protocol.is_heavy)
+        kind, credentials = choice.measure.kind, route.client.account.given_credentials
+        account = await route.client.keys.other_account(kind.account)
+        if not (account or credentials or kind.account):
+            return choice
+        return choice._replace(measure=choice.measure._replace(kind=kind.of_account(account, credentials)))
 
     async def _first_that_takes_it(self, routes: Sequence[Route]) -> Choice:
         first = routes[0]
@@ -252,7 +262,6 @@ class Routing:
 
     def _join_queue(self, route: Route) -> None:
         self._queued_at, self._duration_s = route, route.duration_s(self._need.tokens)
-        route.taken()
         route.count(self._need, self._duration_s, 1)
 
     def _flex_wait_s(self, call_s: float) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from tokenpace.calls.routing.account import Account
-from tokenpace.calls.routing.health import Health, ProcessHealth
+from tokenpace.calls.routing.health import ProcessHealth
 from tokenpace.calls.routing.routes import EndpointClient, Route, Router
 from tokenpace.config import Settings
 from tokenpace.limiter.admission import Gates
@@ -20,7 +20,7 @@ class Runtime:
         self.settings, self.gates = settings, gates_at(settings.label)
         self.store, self.now = self.gates.store, self.gates.store.monotonic
         self.failures = Failures(self.store)
-        clients = {label: EndpointClient(gates_at(label), accounts[label], Health(self.now)) for label in accounts}
+        self.clients = clients = {label: EndpointClient(gates_at(label), accounts[label]) for label in accounts}
         self.health = ProcessHealth([client.health for client in clients.values()])
         routes = {
             model: [Route(clients[label], model) for label in settings.endpoints_of(model) if label in clients]

@@ -12,14 +12,18 @@ from tokenpace.calls.journal import Sink
 from tokenpace.calls.protocol import Measure, Protocol
 from tokenpace.calls.routing.routes import Route
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
+from tokenpace.limiter.pacer import LANES
 from tokenpace.limiter.store.background import offload, shared
 from tokenpace.limiter.store.scripts import Script, Step
 
 logger = logging.getLogger(__name__)
 
 _TURN = Script(__file__, "count_turn")
-# The pacer leaves 1% of the quota free. A 25% error in a call of this share would use half of that.
+# Estimates are checked by a count for each such share of the quota, since answers may take minutes to show an error.
+# A 25% error in that much would use the room that the pacer leaves.
 _RISKY_SHARE = 0.02
+# After a count is above its cautious estimate, every call is counted until this many in a row are not.
+_DOUBTS = 5
 _LONGEST_WAIT_S, _COUNT_TIMEOUT_S = 5.0, 15.0
 # After a count fails, calls go by the estimate for this long, so that they do not each wait for one to fail.
 _REST_S = 3.0
@@ -41,8 +45,9 @@ async def estimated_size(route: Route, measure: Measure, stated: int | None = No
 class Sizer:
     """Sizes one request. Where there is no size to be had, its methods give the `Failure` that says why."""
 
-    def __init__(self, protocol: Protocol, route: Route, request: Any, measure: Measure) -> None:
+    def __init__(self, protocol: Protocol, route: Route, request: Any, measure: Measure, lane: str) -> None:
         self._protocol, self._route, self._request, self._measure = protocol, route, request, measure
+        self._is_urgent = lane == LANES[0]
         # Whether it has waited for a count, which may be why its call is late.
         self.has_counted = False
 
@@ -54,7 +59,7 @@ class Sizer:
             return size
         if mode == "api" or measure.features.unsized or size.cautious > _RISKY_SHARE * route.tpm:
             return await self._count_or_keep(size)
-        return size if size.known else await self._count_first_of_its_kind()
+        return await self._count_if_wanted(size) if self._wants_count(size) or self._is_counting else self._take(size)
 
     async def count(self, size: InputSize) -> InputSize | Failure:
         route, measure, store = self._route, self._measure, self._route.gates.store
@@ -82,7 +87,9 @@ class Sizer:
         gates = self._route.gates
         try:
             if not size.counted and isinstance(counted := await self.count(size), InputSize):
-                await gates.store.arun(gates.pacer.fits_step(self._route.quota, counted.tokens))
+                await gates.store.arun(
+                    gates.pacer.fits_step(self._route.quota, counted.tokens, self._measure.kind.account)
+                )
         except InvalidRequest as error:
             return Failure("too_large", str(error), "invalid", "unsent", 429)
         except RedisUnavailable:
@@ -102,23 +109,52 @@ class Sizer:
     async def _count_or_keep(self, size: InputSize) -> InputSize | Failure:
         counted = await self.count(size)
         # An estimate over the quota would fail the call for good, and may be wrong, so that call waits for its count.
-        must_wait = isinstance(counted, Failure) and counted.may_pass and size.tokens > self._route.tpm
+        must_wait = isinstance(counted, Failure) and counted.may_pass and self._is_over_quota(size)
         return counted if must_wait or isinstance(counted, InputSize) else size
 
-    async def _count_first_of_its_kind(self) -> InputSize | Failure:
-        """Calls in a language that has not been seen wait for one count, which teaches the estimator for them all."""
-        features = self._measure.features
-        counting: dict[object, asyncio.Event] = shared("first counts", dict)
-        key = (self._route, features.language, features.kind)
+    def _is_over_quota(self, size: InputSize) -> bool:
+        return size.tokens > self._route.tpm and self._route.settings.models[self._route.model].tpm != "auto"
+
+    def _wants_count(self, size: InputSize) -> bool:
+        sample = self._route.sample
+        return not size.known or sample.doubts > 0 or sample.unchecked + size.tokens > _RISKY_SHARE * self._route.tpm
+
+    def _take(self, size: InputSize) -> InputSize:
+        self._route.sample.unchecked += size.tokens
+        return size
+
+    @property
+    def _counting(self) -> dict[object, asyncio.Event]:
+        """The counts under way for which similar calls wait."""
+        return shared("sample counts", dict)
+
+    @property
+    def _similar(self) -> object:
+        return self._route, self._measure.features.language, self._measure.features.kind
+
+    @property
+    def _is_counting(self) -> bool:
+        return self._similar in self._counting
+
+    async def _count_if_wanted(self, size: InputSize) -> InputSize | Failure:
+        """Count one call for all those like it. They wait, since its count teaches the estimator."""
+        route, sample = self._route, self._route.sample
+        if size.known and self._is_urgent:
+            return size
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT_S):
-                while key in counting:
+                while self._is_counting and not sample.doubts:
                     self.has_counted = True
-                    await counting[key].wait()
-        done = counting.setdefault(key, asyncio.Event())
+                    await self._counting[self._similar].wait()
+        done = self._counting.setdefault(self._similar, asyncio.Event())
         try:
-            size = await estimated_size(self._route, self._measure)
-            return size if size.known else await self._count_or_keep(size)
+            if not self._wants_count(size := await estimated_size(route, self._measure)):
+                return self._take(size)
+            sample.unchecked, counted = 0, await self._count_or_keep(size)
+            if size.known:
+                is_wrong = isinstance(counted, InputSize) and counted.tokens > 1.01 * size.cautious
+                sample.doubts = _DOUBTS if is_wrong else max(sample.doubts - 1, 0)
+            return counted
         finally:
-            counting.pop(key, None)
+            self._counting.pop(self._similar, None)
             done.set()

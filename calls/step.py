@@ -7,9 +7,9 @@ import asyncio
 import logging
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenpace.calls import charges
 from tokenpace.calls.admission import Admitted, Admitter
@@ -18,12 +18,12 @@ from tokenpace.calls.failure import Failure, unknown
 from tokenpace.calls.http import Exchange, Timeouts
 from tokenpace.calls.journal import Claim, Journal, Orphan, Sink
 from tokenpace.calls.protocol import Advance
-from tokenpace.calls.retries import Circumstances, RetryDecision, decide, next_after
+from tokenpace.calls.retries import Circumstances, RetryDecision, concerns_kind, decide, next_after
 from tokenpace.calls.routing_policy import Routing
 from tokenpace.calls.runtime import Runtime
 from tokenpace.limiter.admission import Admission, CountedInput, Gates, Outcome
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable, overloaded
-from tokenpace.limiter.pacer import EarlierRefusal, PacerView
+from tokenpace.limiter.pacer import Blame, Suspects
 from tokenpace.limiter.store import aretry_while_away
 from tokenpace.limiter.store.background import offload, see_through, spawn, spawn_before_exit
 from tokenpace.limiter.store.ids import unique_id
@@ -31,6 +31,8 @@ from tokenpace.limiter.store.scripts import Step
 from tokenpace.limiter.usage import Usage
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _RECORD_TRIES = 4
 # How often a call that waits in its caller's process asks again.
@@ -119,7 +121,7 @@ class _Try:
     async def _send(self) -> None:
         call, route = self._call, self._route
         self._journal.report("calling", self._size.tokens)
-        timeouts = Timeouts(route.settings.call_timeout, call.timeout_s or math.inf, self._routing.sending())
+        timeouts = Timeouts(route.settings.call_timeout, call.timeout_s or math.inf, self._routing.first_output_s)
         request = await offload(lambda: call.protocol.encode(route, self._request), when=call.protocol.is_heavy)
         await self._exchange.run(route.client.account, request, timeouts, self._sink)
 
@@ -130,7 +132,6 @@ class _Try:
         teaches_input = not size.counted and measure.known_input is None
         outcome = charges.reported_charge(self._route.gates.pricer, measure.model, reported, call.task_id)._replace(
             late_s=self._late_s,
-            earlier_refusal=state.first_refusal and EarlierRefusal(*state.first_refusal),
             context=None if reported.is_estimate else charges.hold_context(measure, size, call.options),
             counted_input=CountedInput(measure.model, measure.features, reported.prompt_tokens, size.estimated)
             if reported.prompt_tokens and teaches_input
@@ -151,52 +152,65 @@ class _Try:
 
     async def _failed(self, failure: Failure) -> tuple[Outcome, Result, list[Step[Any]]]:
         call, state, route = self._call, self._state, self._route
-        if failure.status == 429 and state.waits:
+        # A 429 that keeps coming, or that names a quota, may be for a call that is larger than its estimate.
+        if failure.status == 429 and state.waits >= (1 if failure.kind == "minute_quota" else 3):
             failure = await self._sizer.too_large(self._size) or failure
         try:
-            needs_view = failure.pushback is not None or failure.cost == "unknown"
-            view = await _view(self._routing, waits=self._journal.waits_for_redis) if needs_view else None
+            blame = await self._blame(failure)
         except RedisUnavailable:
             # No other try could be admitted, so this failure is the last word.
             return self._interrupted_charge(), Failed(failure.error(state.attempts + 1), failure), []
-        decision = decide(failure, state, self._circumstances(failure, view))
+        decision = decide(failure, state, blame, self._circumstances())
         level = logging.INFO if decision.failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(level, "Task %s on %s: %s: %s", call.task_id, route.model, *decision.failure[:2])
-        outcome = self._failed_charge(decision, view)
-        decision, steps = self._routing.failed(failure, decision)
+        outcome = self._failed_charge(decision, blame)
+        decision = self._routing.failed(failure, decision, blame)
         result = await _next(call, decision.having_cost(state, outcome.cost_nano), self._routing, self._runtime)
-        return outcome, result, [*self._sink.save_steps(result, None), *steps]
+        return outcome, result, [*self._sink.save_steps(result, None)]
 
-    def _circumstances(self, failure: Failure, view: PacerView | None) -> Circumstances:
-        reader, settings, kind = self._exchange.reader, self._route.settings, self._measure.kind
-        known = Circumstances(
+    async def _blame(self, failure: Failure) -> Blame:
+        """Tell the pacer of the failure, and learn whose fault it is."""
+        call, gates, health, kind = self._call, self._route.gates, self._route.client.health, self._measure.kind
+        pushback, booking, reader = failure.pushback, self._admission.booking, self._exchange.reader
+        assert booking is not None
+        # A file or a cache that is gone must not send other people's calls elsewhere.
+        is_resource = failure.status == 404 and call.protocol.names_resources(self._request)
+        if pushback is None or is_resource or reader.has_output or reader.has_counts or self._sink.reader_left:
+            needs_output = failure.cost == "unknown" and not reader.has_output
+            view = await self._while_redis_is_away(self._route.view) if needs_output else None
+            return Blame(mean_output=(view and view.mean_output) or 0)
+        is_kinds = concerns_kind(failure, kind)
+        # A caller who limits the tries wants each of them counted, whatever is to blame.
+        is_suspect = call.retry_limit.tries == math.inf and not (is_kinds and kind.account)
+        worker = health.as_suspect(failure, self._number) if is_suspect else None
+        step = gates.pacer.blame_step(booking, pushback, Suspects(worker, self._state.breaker, is_kinds))
+        blame = await self._while_redis_is_away(lambda: gates.store.arun(step))
+        if worker is not None:
+            health.judged(worker, failure, blame)
+        return blame
+
+    async def _while_redis_is_away(self, ask: Callable[[], Awaitable[T]]) -> T:
+        return await aretry_while_away(ask, gives_up=lambda: not self._journal.waits_for_redis)
+
+    def _circumstances(self) -> Circumstances:
+        reader, settings = self._exchange.reader, self._route.settings
+        return Circumstances(
             settings.max_attempts,
             # A call on the flex tier has another tier to turn to, so it never fails for being refused.
             math.inf if self._is_flex else settings.give_up_after,
-            kind,
-            quota=self._route.quota,
             has_output=reader.has_output,
             has_counts=reader.has_counts,
             is_streamed=self._call.protocol.is_streamed,
             reader_left=self._sink.reader_left,
         )
-        if view is None or failure.pushback is None:
-            return known
-        known = known.beside(view)
-        # A caller who limits the tries wants each of them counted, whatever is to blame.
-        is_limited = self._call.retry_limit.tries < math.inf
-        if is_limited or known.reader_left or (kind.has_own_key and failure.kind != "unreachable"):
-            return known
-        health = self._route.client.health
-        return known._replace(is_process_to_blame=health.is_to_blame(failure, self._number, known.answered_within_s))
 
-    def _failed_charge(self, decision: RetryDecision, view: PacerView | None) -> Outcome:
+    def _failed_charge(self, decision: RetryDecision, blame: Blame) -> Outcome:
         if decision.charge == "arrived":
             return self._reported_charge()
         outcome = Outcome(was_sent=decision.failure.cost != "unsent")
         if decision.charge == "estimate":
-            outcome = self._estimated_charge(_likely_output(self._state, view))
-        return outcome._replace(pushback=decision.failure.pushback, late_s=self._late_s)
+            outcome = self._estimated_charge(_likely_output(self._state, blame.mean_output))
+        return outcome._replace(late_s=self._late_s)
 
     def _interrupted_charge(self) -> Outcome:
         """The charge for a try that is stopped before its end. One that had left costs its input at least."""
@@ -236,7 +250,8 @@ async def _take_over(
             routing = Routing(call, resumed, runtime, math.inf)
             route, _, measure, _ = await routing.choose()
             routing.leave_queue()
-            output = _likely_output(state, await _view(routing, waits=True))
+            view = await aretry_while_away(route.view, gives_up=lambda: False)
+            output = _likely_output(state, view.mean_output or 0)
             outcome = charges.estimated_charge(route.gates.pricer, measure, sent, output, call.task_id)
             failure = unknown("worker_lost", "the worker died during the call")
             # A reader who has part of an answer would get a different one from another try.
@@ -256,14 +271,9 @@ async def _next(call: Call, decision: RetryDecision, routing: Routing, runtime: 
     return await routing.give_up(result) if isinstance(result, Failed) else result
 
 
-async def _view(routing: Routing, *, waits: bool) -> PacerView:
-    """What the other calls of the chosen route's quota have lately met."""
-    return await aretry_while_away(routing.choice.route.view, gives_up=lambda: not waits)
-
-
-def _likely_output(state: State, view: PacerView | None) -> float:
+def _likely_output(state: State, mean_output: float) -> float:
     """Only a request's first try is taken to have generated anything, so that a run of timeouts costs little."""
-    return 0 if state.attempts or state.losses or view is None else view.mean_output or 0
+    return 0 if state.attempts or state.losses else mean_output
 
 
 async def _record(

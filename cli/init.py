@@ -23,3 +23,4 @@ def init() -> None:
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     typer.echo(f"Wrote {path}. Put your model's quota in it, set GEMINI_API_KEY, and run `tokenpace up`.")
+    typer.echo('For Vertex\'s pay-as-you-go, which has no fixed quota, write tpm = "auto".')

@@ -13,7 +13,12 @@ Model = Annotated[str, typer.Argument(help="A model in the configuration.")]
 
 Place = Annotated[str | None, typer.Option("--endpoint", help="Only at this one: gemini, or a name under endpoints.")]
 
-_SOURCES = {"file": "the configuration file", "operator": "an operator", "provider": "the provider's refusal"}
+_SOURCES = {
+    "file": "the configuration file",
+    "operator": "an operator",
+    "provider": "the provider's refusal",
+    "auto": "what the provider has been found to take",
+}
 
 
 def quota(

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from tokenpace.config.fields import Count, NonNegative, Positive, Seconds, Section, suggest
 
@@ -37,10 +37,19 @@ class Weights(Section):
         )
 
 
+def _tpm(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """One message for a bad quota, where pydantic would give one for each of its two forms."""
+    try:
+        return check(value)
+    except ValueError:
+        raise ValueError('must be a whole number of tokens from 1 to 10^13, or "auto"') from None
+
+
 class Offer(Section):
     """A model's quota and prices at one endpoint."""
 
-    tpm: Count
+    # "auto" finds what the provider takes. A number is a ceiling.
+    tpm: Annotated[Count | Literal["auto"], WrapValidator(_tpm)]
     rpm: Count | None = None
     rpd: Count | None = None
     spend_per_10m: Positive | None = None

@@ -10,9 +10,8 @@ from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded,
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.store.scripts import Script, Step, ignore
 
-_NOTE, _COUNTS, _LATEST, _ERASE, _ROUTE_FAULT = (
-    Script(__file__, name)
-    for name in ("note_failure", "failure_counts", "latest_failures", "erase_failures", "route_fault")
+_NOTE, _COUNTS, _LATEST, _ERASE = (
+    Script(__file__, name) for name in ("note_failure", "failure_counts", "latest_failures", "erase_failures")
 )
 # For each model and cause, so that a flood of one cause cannot push out another.
 KEPT = 100
@@ -37,13 +36,6 @@ class FailureCount(NamedTuple):
     model: str
     cause: str
     calls: int
-
-
-class RouteFault(NamedTuple):
-    """What calls met on one route before they went to another."""
-
-    at: float
-    cause: str
 
 
 def cause_of(error: BaseException) -> str:
@@ -103,13 +95,6 @@ class Failures:
         """The latest failures, newest first: up to `each` for every model and cause."""
         reply = self._store.run(Step(_LATEST, {"each": each}, dict))
         return sorted((FailedCall(**entry) for entry in reply["failures"]), key=lambda call: -call.at)
-
-    def route_fault_step(self, route: str, cause: str) -> Step[None]:
-        return Step(_ROUTE_FAULT, {"route": route, "cause": cause}, ignore)
-
-    def route_fault(self, route: str) -> RouteFault | None:
-        reply = self._store.run(Step(_ROUTE_FAULT, {"route": route}, dict))
-        return RouteFault(**reply) if reply else None
 
     def erase(self, customer: str) -> None:
         """Remove a customer's failures. The counts name nobody, so they stay."""

@@ -16,11 +16,13 @@ class Slot:
         self.model, self.id, self.waited_s = admission.booking.quota.model, admission.id, admission.waited_s
         self._gates, self._admission = gates, admission._replace(has_hold=False)
 
-    def correct(self, input: int, *, cached: int = 0, output: int = 0, thinking: int = 0) -> None:
+    def correct(self, input: int, *, cached: int = 0, output: int | None = None, thinking: int = 0) -> None:
         """Tell the pacer the call's true counts."""
-        usage = Usage(*map(whole_tokens, (input, cached, output, thinking)))
+        usage = Usage(*map(whole_tokens, (input, cached, 0 if output is None else output, thinking)))
         cost_nano = self._gates.pricer.cost_nano(self.model, usage)
-        self._gates.finish(self._admission, Outcome(counted=usage, cost_nano=cost_nano))
+        self._gates.finish(
+            self._admission, Outcome(counted=usage, cost_nano=cost_nano, is_output_known=output is not None)
+        )
 
     def cancel(self) -> None:
         """Give the slot back: the call was never sent."""
@@ -30,7 +32,7 @@ class Slot:
         await self._gates.afinish(self._admission, Outcome(was_sent=False))
 
     def refused(self, status: int = 429, *, retry_after: float | None = None) -> None:
-        """The provider turned the call away, so the whole fleet eases off."""
+        """The provider turned the call away, so the whole fleet eases off if that helps."""
         self._gates.finish(self._admission, Outcome(was_sent=False, pushback=reported_refusal(status, retry_after)))
 
 
@@ -49,9 +51,8 @@ def reported_refusal(status: int, retry_after: float | None) -> Pushback:
     if retry_after is not None and not (isinstance(retry_after, int | float) and 0 <= retry_after <= 86400):
         raise InvalidRequest("retry_after must be a number of seconds, up to a day")
     detail = f"HTTP {status}, as a caller reported it"
-    if status == 429:
-        return Pushback("window", "busy", detail, status, retry_after)
-    return Pushback("overload", "overload", detail, status, retry_after)
+    reason = "busy" if status == 429 else "overload"
+    return Pushback("load" if retry_after is None else "delay", reason, detail, status, retry_after)
 
 
 def whole_tokens(tokens: object) -> int:

@@ -75,6 +75,10 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         }
         loops = [repeat(heartbeat.beat, heartbeat.every_s, "send the heartbeat")]
         loops += [
+            repeat(client.keys.other_account, _CHORES_EVERY_S, "note the deployment's keys")
+            for client in app.runtime.clients.values()
+        ]
+        loops += [
             repeat(partial(background.in_thread, job), every_s, what) for what, (job, every_s) in blocking.items()
         ]
         self._upkeep = [background.spawn(each) for each in loops]

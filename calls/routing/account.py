@@ -34,6 +34,10 @@ class Account(typing.Protocol):
 
     # Texts that no message may show.
     secrets: Sequence[str]
+    # Digests: of the keys in this process's environment, and of any key or credentials that a caller gave in code.
+    usual_keys: Sequence[str]
+    given_key: str | None
+    given_credentials: str | None
 
     async def address(self, request: HttpRequest) -> Address:
         """Raises `CredentialsError`."""

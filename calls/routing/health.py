@@ -1,40 +1,49 @@
-"""Whether this process itself is why its calls to an endpoint fail, as with a bad key, a dead proxy or no network."""
+"""This process as a suspect when its calls fail, as with a bad key, a dead proxy or no network.
+
+Its circuit breaker is in Redis with the others (see `limiter/pacer/lua/blame.lua`). Here is what only it can know.
+"""
 
 import itertools
+import math
 from collections.abc import Callable
 
 from tokenpace.calls.failure import Failure
+from tokenpace.limiter.pacer import Blame, Worker
+from tokenpace.limiter.store.ids import unique_id
 
-# How many calls in a row must fail so. The first kinds say nothing of the request, and the last often do.
-_STREAKS = {"unreachable": 1, "credentials": 1, "no_answer": 3, "timeout": 3, "server": 8, "overload": 8, "access": 8}
-_FIRST_PROBE_S, _LONGEST_PROBE_S = 1.0, 15.0
-# A backlog of bad tasks makes short streaks in any process. So one that has lately had an answer, and whose failures
-# are replies too, needs a streak this many times as long.
-_TIMES_IF_ANSWERED = 8
-_FAILURES_KEPT = 2 * _TIMES_IF_ANSWERED * max(_STREAKS.values())
+# How many calls in a row must fail so: as a rule, if the process has lately had an answer, and if it has never had one
+# while others have. A failure with a reply may well be the request's fault, as in a backlog of bad tasks.
+_NO_REPLY, _REPLY = (3, 3, 1), (8, 64, 8)
+_RUNS = {
+    "credentials": (1, 1, 1),
+    "unreachable": (1, 3, 1),
+    "no_answer": _NO_REPLY,
+    "timeout": _NO_REPLY,
+    "server": _REPLY,
+    "overload": _REPLY,
+    "access": _REPLY,
+}
 _LATELY_S = 30.0
 
 
 class Health:
-    """A circuit breaker for this process at one endpoint. It opens when only this process keeps failing there."""
+    """How this process's calls to one endpoint fare."""
 
     def __init__(self, now: Callable[[], float]) -> None:
-        self._now = now
-        # What this process's calls keep meeting, until one is answered.
+        self._now, self._name = now, unique_id()
+        # What this process's calls keep meeting, while its breaker is open.
         self.fault: str | None = None
         # A worker's heartbeat sets it: another worker of this endpoint has no fault.
         self.has_healthy_peer = False
         # Whether a call that meets the fault may hang first, so that no urgent one should be the probe.
         self.fails_slowly = True
-        self._numbers = itertools.count()
-        self._failed: dict[int, None] = {}
-        self._answered_at: float | None = None
+        self._numbers = itertools.count(1)
+        self._answered_at = -math.inf
         self._fault_at = self._probe_at = 0.0
-        self._probe_gap_s = _FIRST_PROBE_S
 
     @property
     def is_answering(self) -> bool:
-        return self.fault is None and self._answered_at is not None and self._now() - self._answered_at < _LATELY_S
+        return self.fault is None and self._now() - self._answered_at < _LATELY_S
 
     @property
     def is_probe_due(self) -> bool:
@@ -46,42 +55,28 @@ class Health:
 
     def answered(self, began_at: float) -> None:
         self._answered_at = self._now()
-        if began_at >= self._fault_at:
-            self.fault = None
+        if self.fault is not None and began_at >= self._fault_at:
+            # A new name is a new breaker, so closing one costs no round trip.
+            self.fault, self._name = None, unique_id()
 
-    def is_to_blame(self, failure: Failure, number: int | None, answered_within_s: float | None) -> bool:
-        """Count a failure. It is this process's own if the fleet had an answer within `answered_within_s`."""
-        if (needed := _STREAKS.get(failure.kind)) is None:
-            return False
-        now = self._now()
-        has_lately_answered = self._answered_at is not None and now - self._answered_at < (answered_within_s or 0)
-        others_answer = answered_within_s is not None and not has_lately_answered
-        if others_answer and self._answered_at is None and needed <= _STREAKS["no_answer"]:
-            needed = 1
-        elif has_lately_answered and failure.status is not None and needed > 1:
-            needed *= _TIMES_IF_ANSWERED
-        if self.fault is not None:
-            if now >= self._probe_at:
-                self._probe_gap_s = min(2 * self._probe_gap_s, _LONGEST_PROBE_S)
-        elif needed == 1 or self._streak(number) >= needed:
-            self.fault, self._fault_at, self._probe_gap_s = failure.message, now, _FIRST_PROBE_S
-        else:
-            return False
-        self._probe_at = now + self._probe_gap_s
+    def as_suspect(self, failure: Failure, number: int | None) -> Worker | None:
+        """What the pacer needs in order to judge this process, if it could be why a call failed so."""
+        if (runs := _RUNS.get(failure.kind)) is None:
+            return None
+        run, if_answered, if_new = (3, 24, 1) if runs is _NO_REPLY and failure.status else runs
+        ago_s = self._now() - self._answered_at
+        ago_us = None if ago_s == math.inf else round(ago_s * 1e6)
+        is_unsent = failure.cost == "unsent"
+        return Worker(self._name, number, run, if_answered, if_new, ago_us, self.has_healthy_peer, is_unsent)
+
+    def judged(self, suspect: Worker, failure: Failure, blame: Blame) -> None:
+        """Take note of what the breaker did."""
+        if blame.worker_out_s is None or suspect.name != self._name:
+            return
+        if self.fault is None:
+            self.fault, self._fault_at = failure.message, self._now()
+        self._probe_at = self._now() + blame.worker_out_s
         self.fails_slowly = failure.status is None or failure.kind == "timeout"
-        # Outside a worker there is nobody to hand the call to, so only a fault that costs nothing is waited out.
-        return self.has_healthy_peer or (others_answer and failure.cost == "unsent")
-
-    def _streak(self, number: int | None) -> int:
-        """How many tries in a row have failed, in the order of their starts, since failures come back sooner."""
-        if number is None:
-            return 0
-        self._failed[number] = None
-        if len(self._failed) > _FAILURES_KEPT:
-            del self._failed[next(iter(self._failed))]
-        before = itertools.takewhile(self._failed.__contains__, itertools.count(number, -1))
-        after = itertools.takewhile(self._failed.__contains__, itertools.count(number + 1))
-        return len([*before, *after])
 
 
 class ProcessHealth:

@@ -19,6 +19,7 @@ import yarl
 from google.auth.transport import mtls
 
 from tokenpace.calls.routing.account import Address, CredentialsError, HttpRequest
+from tokenpace.calls.routing.keys import key_digest
 from tokenpace.calls.runtime import Runtime
 from tokenpace.config import ConfigError, Settings
 from tokenpace.config.endpoint import Endpoint
@@ -33,21 +34,25 @@ logger = logging.getLogger(__name__)
 Credentials = google.auth.credentials.Credentials
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_KEY_VARIABLES = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
 _CREDENTIAL_HEADERS = ("x-goog-api-key", "authorization")
 # Google's hosts that have a twin for clients with a certificate. Those of a multi-region have none.
 _HAS_MTLS_TWIN = re.compile(r"^(https://[\w-]+)(\.googleapis\.com)(?=[/:])")
 
 
+def _environments_keys(place: Endpoint) -> list[str]:
+    names = (place.api_key_env,) if place.api_key_env else _KEY_VARIABLES
+    return [key for name in names if (key := os.environ.get(name, "").strip())]
+
+
 def api_keys(place: Endpoint, own: str | None = None) -> list[str]:
     """The keys that this process knows, with the one to use first."""
-    names = (place.api_key_env,) if place.api_key_env else ("GOOGLE_API_KEY", "GEMINI_API_KEY")
-    given = (own or "", *(os.environ.get(name, "") for name in names))
-    keys = [key for text in given if (key := text.strip())]
+    keys = [key for key in ((own or "").strip(), *_environments_keys(place)) if key]
     if not keys and place.needs_key:
         other = (
             ", or give the endpoint a project and location" if place.backend == "vertex" and not place.project else ""
         )
-        raise ConfigError(f"no API key: set {names[-1]}{other}")
+        raise ConfigError(f"no API key: set {place.api_key_env or _KEY_VARIABLES[-1]}{other}")
     if place.needs_key and not (keys[0].isascii() and keys[0].isprintable()):
         raise ConfigError("the API key has a character that no key has, such as a curly quote; copy it again")
     return keys
@@ -82,6 +87,13 @@ class GeminiAccount:
         self.secrets: Sequence[str] = api_keys(place, api_key)
         self._uses_key = bool(api_key) or place.backend == "developer" or (place.needs_key and credentials is None)
         self._credentials = credentials
+        # A project's default credentials stand where a key from the environment would.
+        self.usual_keys: Sequence[str] = (
+            [*map(key_digest, _environments_keys(place))] if place.needs_key else ["default"]
+        )
+        self.given_key = key_digest(api_key.strip()) if api_key else None
+        holder = getattr(credentials, "service_account_email", None) or id(credentials)
+        self.given_credentials = None if self._uses_key or credentials is None else key_digest(str(holder))
         self._refreshing: asyncio.Future[Credentials] | None = None
         self._tls, self._has_certificate = tls_for(place)
         self._headers = {"x-server-timeout": str(math.ceil(settings.call_timeout))}

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tokenpace.limiter.estimators import Features
 from tokenpace.limiter.ledger import Denial, Hold, HoldSize
-from tokenpace.limiter.pacer import Booking, EarlierRefusal, KindWait, Pushback, QuotaId
+from tokenpace.limiter.pacer import Booking, KindWait, Pushback, QuotaId
 from tokenpace.limiter.pricing import STANDARD, Terms
 from tokenpace.limiter.store.ids import unique_id
 from tokenpace.limiter.store.scripts import Step
@@ -45,6 +45,7 @@ class QuotaNeed(NamedTuple):
     # The model that is called, if it draws on another's quota; and see `Booking`.
     model: str | None = None
     turns_of: QuotaId | None = None
+    account: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +133,8 @@ class Outcome(NamedTuple):
     # How long after its slot the request left.
     late_s: float = 0.0
     pushback: Pushback | None = None
-    earlier_refusal: EarlierRefusal | None = None
+    # False if `counted` leaves out an output that the caller did not report.
+    is_output_known: bool = True
     # What the estimators may learn from.
     context: Mapping[str, Any] | None = None
     counted_input: CountedInput | None = None

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from tokenpace.config import Settings
 from tokenpace.config.policy import MAX_AMOUNT
@@ -42,6 +43,8 @@ class Gates:
         self.pricer = Pricer(settings)
         self.renewer = Renewer(store, self.ledger, settings)
         self._rooms = {quota_of(settings, model): WaitingRoom() for model in settings.models}
+        # Those of other accounts last only while a call waits there.
+        self._accounts_rooms: WeakValueDictionary[tuple[object, str], WaitingRoom] = WeakValueDictionary()
 
     async def admit(self, demand: Demand, waiter: Waiter) -> Admission | Denial | Deferral:
         """Hold room in the budget, then wait for a slot. A call that is not admitted has taken neither.
@@ -107,6 +110,7 @@ class Gates:
             lane=need.lane,
             customer=(demand.budget and demand.budget.customer) or "",
             kind=need.kind,
+            account=need.account,
             turns_of=need.turns_of,
             requests=need.requests,
             output_max=need.output_max,
@@ -116,6 +120,11 @@ class Gates:
             since=since,
         )
 
+    def _room(self, booking: Booking) -> WaitingRoom:
+        if booking.account is None:
+            return self._rooms[booking.quota]
+        return self._accounts_rooms.setdefault((booking.quota, booking.account), WaitingRoom())
+
     async def _enter(
         self, demand: Demand, booking: Booking | None, waiter: Waiter
     ) -> tuple[Hold | None, Answer | Deferral | None] | Denial | Deferral:
@@ -123,7 +132,7 @@ class Gates:
         need, now, pause_s = demand.budget, self.store.monotonic, 0.02
         reserve = need and self.ledger.reserve_step(demand.id, need.model, need.size)
         budget = [*self.budget_steps(need), reserve] if need and reserve else []
-        fits = [self.pacer.fits_step(booking.quota, booking.tokens)] if booking else []
+        fits = [self.pacer.fits_step(booking.quota, booking.tokens, booking.account)] if booking else []
         turn = [self.pacer.turn_step(booking), *waiter.turn_steps] if booking else []
         kind = self.pacer.kind_step(booking) if booking and booking.kind else None
         began_at, budget_until = demand.began_at, min(now() + waiter.budget_s, waiter.until)
@@ -132,7 +141,7 @@ class Gates:
             if need and need.customer is not None and began_at is not None:
                 first.append(self.ledger.not_erased_step(need.customer, now() - began_at))
             began_at = began_at or now()
-            is_next = booking is not None and self._rooms[booking.quota].is_open()
+            is_next = booking is not None and self._room(booking).is_open()
             asks = booking is not None and (is_next or booking.lane == LANES[0])
             book = self.pacer.book_step(booking, only_borrows=not is_next) if booking and asks else None
             pacing = filter(None, [book, waiter.go_step]) if book else ()
@@ -177,7 +186,7 @@ class Gates:
         self, booking: Booking, refusal: Answer | None, waiter: Waiter, until: float
     ) -> Answer | Deferral:
         """Ask the pacer, whenever nobody in this process is ahead, until it gives a slot."""
-        room, now = self._rooms[booking.quota], self.store.monotonic
+        room, now = self._room(booking), self.store.monotonic
         assert booking.turn is not None
         with room.join(lane_rank(booking.lane), booking.turn["own"], booking.tokens) as place:
             while True:
@@ -217,7 +226,7 @@ class Gates:
 
         A call that never reached the front of the line goes by what the one at the front was told.
         """
-        answer = answer or self._rooms[booking.quota].last_refusal or Answer("full")
+        answer = answer or self._room(booking).last_refusal or Answer("full")
         if answer.verdict != "parked":
             return Deferral("quota", answer.wait_s)
         return Deferral("paused", OPEN_PAUSE_S if answer.reason == "operator" else answer.wait_s)
@@ -263,11 +272,11 @@ class Gates:
             hold=admission.hold,
         )
 
-    def _slot_steps(self, admission: Admission, outcome: Outcome) -> list[Step[None]]:
+    def _slot_steps(self, admission: Admission, outcome: Outcome) -> list[Step[Any]]:
         if (booking := admission.booking) is None:
             return []
         if outcome.pushback is not None:
-            return [self.pacer.refused_step(booking, outcome.pushback)]
+            return [self.pacer.blame_step(booking, outcome.pushback)]
         if not outcome.was_sent:
             return [self.pacer.cancel_step(booking)]
         return [
@@ -276,7 +285,7 @@ class Gates:
                 outcome.counted,
                 cost_nano=outcome.cost_nano,
                 late_s=outcome.late_s,
-                refusal=outcome.earlier_refusal,
+                is_output_known=outcome.is_output_known,
             )
         ]
 

@@ -1,6 +1,6 @@
 """The gate that protects the provider's quota."""
 
-from tokenpace.limiter.pacer.booking import LANES, Answer, Booking, EarlierRefusal, KindWait, Outlook, Pushback
+from tokenpace.limiter.pacer.booking import LANES, Answer, Blame, Booking, KindWait, Outlook, Pushback, Suspects, Worker
 from tokenpace.limiter.pacer.control import HistoryPoint, PacerControl, PacerView
 from tokenpace.limiter.pacer.pacer import Pacer
 from tokenpace.limiter.pacer.quota import QuotaId, quota_of
@@ -8,8 +8,8 @@ from tokenpace.limiter.pacer.quota import QuotaId, quota_of
 __all__ = [
     "LANES",
     "Answer",
+    "Blame",
     "Booking",
-    "EarlierRefusal",
     "HistoryPoint",
     "KindWait",
     "Outlook",
@@ -18,5 +18,7 @@ __all__ = [
     "PacerView",
     "Pushback",
     "QuotaId",
+    "Suspects",
+    "Worker",
     "quota_of",
 ]

@@ -28,6 +28,8 @@ class Booking:
     customer: str = ""
     # What sets the call apart from ordinary ones, such as a tool. A kind that is refused backs off by itself.
     kind: str | None = None
+    # Names the account that the call draws on, if that is not the deployment's.
+    account: str | None = None
     # Its place among the lane's customers, once `turn_step` has run.
     turn: dict[str, Any] | None = None
     # A model with several endpoints has one order of customers for them all, kept under this quota.
@@ -79,31 +81,70 @@ class Outlook(NamedTuple):
     rpm: float | None = None
     rpd: float | None = None
     stopped: str | None = None
+    avoided: str | None = None
+    is_confirmed: bool = False
 
 
-class EarlierRefusal(NamedTuple):
-    """What a task met before it was answered, and when by Redis's clock."""
-
-    action: str
-    reason: str
-    counted: bool
-    at: float
-    # The answer may have come from another.
-    quota: QuotaId | None = None
+# "load": slowing down may help. "delay": a quota is full, for `delay_s`. "daily": the day's quota is used up.
+# "stop": every call would meet it, so only probes go. "unreachable": the same, unless others are getting through.
+# "denial": the same, and otherwise it is the task's own. "missing": the route lacks the model.
+# "task": it concerns this task alone.
+Action = Literal["load", "delay", "daily", "stop", "unreachable", "denial", "missing", "task"]
 
 
 class Pushback(NamedTuple):
-    """A provider's refusal, as what the fleet should do about it. `lua/refused.lua` explains the actions."""
+    """A provider's refusal or failure, as what the fleet should do about it."""
 
-    action: Literal["window", "overload", "daily", "probe"]
+    action: Action
     reason: str
     detail: str = ""
     status: int | None = None
+    # The wait that the provider asked for.
     delay_s: float | None = None
+    # The limit that it named.
     meter: Literal["tpm", "rpm"] | None = None
     limit: int | None = None
     # The call failed at the provider, yet may have used quota.
     counted: bool = False
-    blame: Literal["worker", "task", "kind", "quota"] = "quota"
-    # The task had not been refused before.
-    is_first: bool = True
+    # The first gap between probes, if a circuit breaker opens for it. The longest is 25 times that, or a minute.
+    gap_s: float = 0.2
+
+
+class Worker(NamedTuple):
+    """A process that may itself be why a call failed."""
+
+    name: str
+    # The try's place among the process's ordinary first tries.
+    number: int | None
+    # The run of failures that opens its breaker: as a rule, if it has lately had an answer, and if it never has.
+    run: int
+    run_if_answered: int
+    run_if_new: int
+    answered_ago_us: int | None
+    has_healthy_peer: bool
+    # The failure cost nothing.
+    is_unsent: bool
+
+
+class Suspects(NamedTuple):
+    """The scopes, smaller than the route, that may be to blame for a failure."""
+
+    worker: Worker | None = None
+    # The task's circuit breaker, as the last `Blame` gave it.
+    task: dict[str, Any] | None = None
+    concerns_kind: bool = False
+
+
+class Blame(NamedTuple):
+    """What the pacer made of a failure."""
+
+    scope: Literal["worker", "task", "kind", "route"] = "task"
+    # The task's circuit breaker, to be kept with the task.
+    task: dict[str, Any] | None = None
+    retry_in_s: float = 0.25
+    # How long the task has been failing while others got through. None if it has not.
+    alone_s: float | None = None
+    # If the worker's breaker is open: the time until its next probe.
+    worker_out_s: float | None = None
+    # Of the quota's answered calls.
+    mean_output: float = 0.0

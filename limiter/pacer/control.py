@@ -32,7 +32,8 @@ class PacerView:
     rpd: int | None
     spend_per_10m: float | None
     window_s: float
-    # Whose figure is in force: "file", "operator", or "provider" (a lower one named in a 429).
+    # Whose figure is in force: "file", "operator", "provider" (a lower one named in a 429), or "auto" (none is
+    # stated, and `tpm` is what the provider has been found to take).
     source: str
     # The share of the quota in force: below 1 after the refusal named in `slowed_by`.
     factor: float
@@ -50,6 +51,10 @@ class PacerView:
     mean_latency_s: float | None
     last_answer_began_at: float | None = None
     kinds: tuple[KindView, ...] = ()
+    # The share of calls that is refused at random, which slowing down would not change.
+    random_share: float = 0.0
+    # The failure for which calls that have another route lately take that.
+    avoided_for: str | None = None
     # Redis's clock.
     at: float = 0.0
 
@@ -132,10 +137,11 @@ class PacerControl:
         views = []
         for control in self._everywhere(model):
             view, table = control.view(model, kinds=0), control._settings.models[model]
-            if by_file and view.source == "file":
-                spend = control._named(model)["file"]["spend"]
-                view = replace(view, tpm=table.tpm, rpm=table.rpm, rpd=table.rpd, window_s=table.window)
-                view = replace(view, spend_per_10m=spend and spend / 1e9)
+            if by_file and view.source in ("file", "auto"):
+                file = control._named(model)["file"]
+                view = replace(view, tpm=file["tpm"] or view.tpm, rpm=table.rpm, rpd=table.rpd, window_s=table.window)
+                view = replace(view, spend_per_10m=file["spend"] and file["spend"] / 1e9)
+                view = replace(view, source="file" if file["tpm"] else "auto")
             views.append(view)
         return summed([view for view in views if not view.paused_for] or views[:1])
 
@@ -229,6 +235,8 @@ def _parse_view(reply: LuaTable) -> PacerView:
         calls_today=reply["calls_today"],
         last_answer_began_at=scaled("answered_us", 1e6),
         kinds=tuple(KindView(**kind) for kind in reply["kinds"]),
+        random_share=reply["random_share"],
+        avoided_for=reply.get("avoided_for"),
         at=reply["now_us"] / 1e6,
         mean_tokens=reply.get("mean_tokens"),
         mean_output=reply.get("mean_output"),

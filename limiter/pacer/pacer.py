@@ -1,17 +1,18 @@
 """Spaces calls evenly by tokens, across every process that shares the Redis."""
 
+import math
 from typing import Any
 
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer.booking import Answer, Booking, EarlierRefusal, KindWait, Outlook, Pushback, lane_rank
+from tokenpace.limiter.pacer.booking import Answer, Blame, Booking, KindWait, Outlook, Pushback, Suspects, lane_rank
 from tokenpace.limiter.pacer.quota import QuotaId, file_limits, pacific_midnights_us, quota_of
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.store.scripts import LuaTable, Script, Step, ignore
 from tokenpace.limiter.usage import Usage
 
-_FITS, _BOOK, _CORRECT, _CANCEL, _REFUSED = (
-    Script(__file__, name) for name in ("fits", "book", "correct", "cancel", "refused")
+_FITS, _BOOK, _CORRECT, _CANCEL, _BLAME = (
+    Script(__file__, name) for name in ("fits", "book", "correct", "cancel", "blame")
 )
 _TURN, _KIND_TURN, _OUTLOOK = (Script(__file__, name) for name in ("turn", "kind_turn", "outlook"))
 
@@ -26,12 +27,12 @@ class Pacer:
         quotas = {quota_of(view, model): view for model, view in views.items()}
         self._files = {quota: file_limits(view, quota) for quota, view in quotas.items()}
         # The token limit in force when this process last asked.
-        self.tpm_seen: dict[QuotaId, int] = {quota: limits["tpm"] for quota, limits in self._files.items()}
+        self.tpm_seen: dict[QuotaId, float] = {quota: file["tpm"] or math.inf for quota, file in self._files.items()}
 
-    def fits_step(self, quota: QuotaId, tokens: int) -> Step[None]:
+    def fits_step(self, quota: QuotaId, tokens: int, account: str | None = None) -> Step[None]:
         """A step that raises `InvalidRequest` if such a call can never be sent."""
         weighted = round(tokens * self._settings.weights(quota.model).input)
-        args = {"quota": quota, "file": self._files[quota], "tokens": weighted}
+        args = {"quota": quota, "account": account, "file": self._files[quota], "tokens": weighted}
 
         def parse(reply: LuaTable) -> None:
             self.tpm_seen[quota] = reply["in_force"]
@@ -49,9 +50,15 @@ class Pacer:
             if not reply:
                 return None
             has_turn, is_hopeless = "has_turn" in reply, bool(reply.get("is_hopeless"))
-            return KindWait(reply["wait_us"] / 1e6, has_turn, is_hopeless, reply["detail"], reply.get("status"))
+            return KindWait(reply["wait_us"] / 1e6, has_turn, is_hopeless, reply.get("detail", ""), reply.get("status"))
 
-        args = {"quota": booking.quota, "kind": booking.kind, "give_up_us": self._settings.give_up_after * 1e6}
+        args = {
+            **_named(booking),
+            "file": self._files[booking.quota],
+            "kind": booking.kind,
+            "tokens": booking.tokens * self._settings.weights(booking.quota.model).input,
+            "give_up_us": self._settings.give_up_after * 1e6,
+        }
         return Step(_KIND_TURN, args, parse)
 
     def turn_step(self, booking: Booking) -> Step[None]:
@@ -77,9 +84,8 @@ class Pacer:
         weights = self._settings.weights(model)
         tokens = round(booking.tokens * weights.input)
         args = {
-            "quota": booking.quota,
+            **_named(booking),
             "file": self._files[booking.quota],
-            "id": booking.id,
             "rank": lane_rank(booking.lane),
             "waited_us": 0 if booking.since is None else round((self._store.monotonic() - booking.since) * 1e6),
             "ttl_ms": round((self._settings.call_timeout + 120) * 1000),
@@ -116,13 +122,13 @@ class Pacer:
         *,
         cost_nano: int | None = None,
         late_s: float = 0.0,
-        refusal: EarlierRefusal | None = None,
+        is_output_known: bool = True,
     ) -> Step[None]:
         """The step that corrects a slot to the call's true size.
 
         `usage` is None when the call was sent but its size is unknown. It left `late_s` after its slot.
         """
-        args: dict[str, Any] = {"quota": booking.quota, "id": booking.id, "late_us": round(late_s * 1e6)}
+        args: dict[str, Any] = {**_named(booking), "late_us": round(late_s * 1e6)}
         if usage is not None:
             weights = self._settings.weights(booking.quota.model)
             args |= {
@@ -130,25 +136,38 @@ class Pacer:
                 "input": round(usage.input * weights.input),
                 "output": usage.output + usage.thinking,
                 "cost_nano": cost_nano,
-                "refusal": refusal and {**refusal._asdict(), "at_us": refusal.at * 1e6},
+                "is_output_known": is_output_known,
             }
         return Step(_CORRECT, args, ignore)
 
     def cancel_step(self, booking: Booking) -> Step[None]:
-        return Step(_CANCEL, {"quota": booking.quota, "id": booking.id}, ignore)
+        return Step(_CANCEL, _named(booking), ignore)
 
-    def refused_step(self, booking: Booking, pushback: Pushback) -> Step[None]:
+    def blame_step(self, booking: Booking, pushback: Pushback, suspects: Suspects | None = None) -> Step[Blame]:
+        """The step that ends the slot of a call that failed, and slows or stops whatever is to blame."""
+        suspects = suspects or Suspects()
         args = {
             **pushback._asdict(),
-            "quota": booking.quota,
-            "id": booking.id,
+            **suspects._asdict(),
+            **_named(booking),
+            "worker": suspects.worker and suspects.worker._asdict(),
             "midnights_us": self._midnights_us(),
             "delay_us": None if pushback.delay_s is None else round(pushback.delay_s * 1e6),
+            "gap_us": round(pushback.gap_s * 1e6),
         }
-        return Step(_REFUSED, args, ignore)
+        return Step(_BLAME, args, _parse_blame)
 
     def _midnights_us(self) -> tuple[int, ...]:
         return pacific_midnights_us(int(self._store.local_now() // 86400))
+
+
+def _named(booking: Booking) -> dict[str, Any]:
+    return {"quota": booking.quota, "account": booking.account, "id": booking.id}
+
+
+def _parse_blame(reply: LuaTable) -> Blame:
+    waits = {name.replace("_us", "_s"): value / 1e6 for name, value in reply.items() if name.endswith("_us")}
+    return Blame(reply["scope"], reply.get("task"), mean_output=reply.get("mean_output", 0), **waits)
 
 
 def _check_size(reply: LuaTable, model: str, tokens: int) -> None:

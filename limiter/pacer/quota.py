@@ -39,7 +39,7 @@ def file_limits(settings: Settings, quota: QuotaId) -> dict[str, Any]:
     # The spend rate is the endpoint's, whichever of its models states it.
     spend = max((each.spend_per_10m or 0 for each in settings.models.values() if each.on_gemini), default=0)
     limits = {
-        "tpm": table.tpm,
+        "tpm": None if table.tpm == "auto" else table.tpm,
         "rpm": table.rpm,
         "rpd": table.rpd,
         "spend": round(spend * 1e9) or None,

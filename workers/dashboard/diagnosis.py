@@ -159,7 +159,8 @@ class Diagnosis:
             return Bottleneck(
                 "spend_rate", f"The spend rate is the limit: {money(view.spend_per_10m)} every ten minutes."
             )
-        return Bottleneck("token_quota", f"The token quota is the limit: {view.tpm:,} tokens {window}.")
+        what = "What the provider has been found to take" if view.source == "auto" else "The token quota"
+        return Bottleneck("token_quota", f"{what} is the limit: {view.tpm:,} tokens {window}.")
 
     def _budget(self) -> Bottleneck | None:
         if self.bounded_customers:

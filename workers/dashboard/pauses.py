@@ -23,12 +23,14 @@ def paused(model: str, view: PacerView) -> Bottleneck | None:
     if view.paused_for == "operator":
         return Bottleneck("paused", f"Paused until an operator runs {resume}: {view.pause_detail}")
     if view.paused_for == "daily":
-        return Bottleneck("daily_quota", f"The daily quota is used up; calls resume in {wait}, at midnight Pacific.")
+        return Bottleneck("daily_quota", f"The daily quota is used up; calls resume in {wait}.")
     trial = f"next trial call in {wait}" if view.resumes_in_s else "the next call will show if that is still so"
     if view.paused_for == "spend_rate":
         return Bottleneck("spend_rate", f"The provider's limit on the spend rate is reached; {trial}.")
+    if view.paused_for == "minute_quota":
+        return Bottleneck("slowed", f"Slowed after a 429: the provider asked for a wait, which ends in {wait}.")
     if cause := _SLOWDOWNS.get(view.paused_for):
-        return Bottleneck("slowed", f"Slowed after {cause}: the provider asked for a wait, which ends in {wait}.")
+        return Bottleneck("slowed", f"Slowed after {cause}: no call gets through, so only probes are sent; {trial}.")
     cause = _PAUSES.get(view.paused_for) or view.pause_detail or view.paused_for
     hint = f" Once that is mended, {resume} tries at once." if view.resumes_in_s else ""
     return Bottleneck("paused", f"Paused: {cause.rstrip('.')}; {trial}.{hint}")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tokenpace.config import Settings
-from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.pacer import HistoryPoint, PacerControl, PacerView
 from tokenpace.limiter.pacer.control import summed
 from tokenpace.limiter.store import Store
@@ -41,8 +40,7 @@ def read_route(store: Store, settings: Settings, model: str) -> QuotaReading:
     # The view has the steady clock's times, and everything that they are compared with here is a date.
     offset_s, answered_at = store.clock.offset_s, view.last_answer_began_at
     view = replace(view, at=view.at - offset_s, last_answer_began_at=answered_at and answered_at - offset_s)
-    fault = Failures(store).route_fault(settings.route_name(model))
-    cause = fault.cause if fault and fault.at > (view.last_answer_began_at or 0) else None
+    cause = view.avoided_for if view.avoided_for in ("not_found", "zero_quota") else None
     return QuotaReading(view, history, measure(view, history, control.windows(model)), cause)
 
 

@@ -1,7 +1,6 @@
 """A request as it goes on the wire, which is the one form that is measured, counted and sent."""
 
 import functools
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic.alias_generators import to_snake
 
 from tokenpace.calls.protocol import CallKind
+from tokenpace.calls.routing.keys import key_digest
 from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
 
 Json = dict[str, Any]
@@ -168,9 +168,8 @@ class WireRequest:
             words.append(tier)
         if headers.get("x-vertex-ai-llm-request-type", "").lower() == "dedicated":
             words.append("provisioned throughput")
-        if account := sorted(item for item in headers.items() if item[0] in _OWN_ACCOUNT_HEADERS):
-            words.append(f"own key {hashlib.sha256(ascii(account).encode()).hexdigest()[:8]}")
-        return CallKind(", ".join(words) or None, bool(tools), bool(account))
+        secrets = " ".join(headers[name].strip() for name in sorted(_OWN_ACCOUNT_HEADERS & headers.keys()))
+        return CallKind(", ".join(words) or None, bool(tools), key_digest(secrets) if secrets else None)
 
     @property
     def _candidates(self) -> int:

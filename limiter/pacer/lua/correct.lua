@@ -1,17 +1,17 @@
 -- Replace a sent call's estimate with what it used. Takes effect once.
 -- Keys:      see lib/
--- Arguments: quota, id, late_us (how long after its slot the request left),
---            and when the usage is known: tokens and input (both weighted), output, cost_nano,
---            and if the task had been refused before: refusal (see lib/pacer_cut.lua)
+-- Arguments: quota, account, id, late_us (how long after its slot the request left),
+--            and when the usage is known: tokens and input (both weighted), output, is_output_known, cost_nano
 -- Reply:     {}
 -- Takes if given: settled
--- Uses: pacer_slot, pacer_cut, pacer_kind, pacer_delay
-local REFUSAL_COUNTS_US = 300e6
+-- Uses: pacer_slot, pacer_kind, pacer_delay
 -- A customer's turn is not corrected for a smaller share of a call.
 local NEAR_ENOUGH = 0.02
 local slot = slot_read(A.id)
 if not slot then return end
-local state = pacer_load(A.quota)
+local state = pacer_load(A.quota, A.account)
+local left_us = slot.call and slot.call.at_us or slot.start_us
+route_advance(state, A.tokens and left_us)
 local cost_nano = A.cost_nano or SHARED.settled and SHARED.settled.cost_nano
 slot_close(state, A.id, slot, {tpm = A.tokens, spend = cost_nano}, math.min(slot.start_us + A.late_us, NOW_US + 2000))
 
@@ -29,27 +29,17 @@ if A.tokens then
   history_add(state, slot.start_us, 'calls', 1)
   history_add(state, slot.start_us, cost_nano and 'cost' or 'unpriced', cost_nano or 1)
   state.answered_us = math.max(state.answered_us or 0, slot.start_us)
-  state.strain = math.max(state.strain - 0.02, 0)
-  delay_learn(state, A.output, math.max(NOW_US - slot.start_us - A.late_us, 0), A.tokens)
-  if slot.kind then kind_answered(state, slot) end
+  local latency_us = math.max(NOW_US - slot.start_us - A.late_us, 0)
+  delay_learn(state, A.output, latency_us, A.tokens, A.is_output_known)
+  state.silence = nil
+  if slot.kind then
+    kind_save(kind_open(pacer_load(A.quota), state, slot.kind, left_us))
+  else
+    state.slowest_us = math.max(latency_us, 0.9 * (state.slowest_us or 0))
+  end
   if slot.turn and math.abs(A.tokens - slot.turn.tokens) > NEAR_ENOUGH * A.tokens then
     local turn = slot.turn
     redis.call('ZADD', turn.key, 'XX', 'INCR', (A.tokens - turn.tokens) / turn.share, 'c' .. turn.customer)
-  end
-  -- It got through this time, so what refused it before fell at random.
-  if A.refusal and NOW_US - A.refusal.at_us < REFUSAL_COUNTS_US then
-    local refuser = A.refusal.quota and pacer_load(A.refusal.quota) or state
-    if refuser.file then
-      if A.refusal.at_us > (refuser.cut_at_us or 0) and not is_near_proved_limit(refuser) then
-        cut_rate(refuser, A.refusal)
-      end
-      cut_prove(refuser)
-      if refuser ~= state then pacer_save(refuser) end
-    end
-  end
-  if slot.probe and state.pause and state.pause.probe_us then
-    state.pause = nil
-    pacer_post_parking(state)
   end
 end
 pacer_save(state)

@@ -102,7 +102,7 @@ def _forecast(app: App, job: Job, model: str, worklist: Worklist, on_problem: Ca
 
     if worklist.left > _SAMPLE_ROWS:
         # No token is shorter than a byte, so this finds every text that is too long, in the sample or not.
-        most_tokens = min(window, view.tpm / app.settings.weights(model).input)
+        most_tokens = window if view.source == "auto" else min(window, view.tpm / app.settings.weights(model).input)
         deque(sizes_of(worklist.rows_to_send(over_bytes=most_tokens)), maxlen=0)
     sample = list(sizes_of(worklist.rows_to_send(every=math.ceil(worklist.left / _SAMPLE_ROWS) or 1)))
     sizes = [size for size, _ in sample]
@@ -188,7 +188,7 @@ def _media_surcharge_usd(app: App, model: str, tokens: int) -> float:
 def _too_large(app: App, model: str, tokens: int, window: int, view: PacerView) -> str | None:
     if tokens > window:
         return f"about {tokens:,} tokens are beyond the model's context window of {window:,}; split the text"
-    if app.settings.weights(model).weigh(tokens, 0, 0, 0) > view.tpm:
+    if view.source != "auto" and app.settings.weights(model).weigh(tokens, 0, 0, 0) > view.tpm:
         return f"about {tokens:,} tokens can never fit the quota of {view.tpm:,}; split the text"
     return None
 

@@ -153,7 +153,7 @@ class Watch:
             tokens, quota = (count * 60 / view.window_s for count in (view.window_tokens, view.tpm))
             workers = len(census.workers)
             if view.paused_for:
-                until = "calls resume at midnight Pacific" if view.paused_for == "daily" else "it resumes by itself"
+                until = "calls resume at its reset" if view.paused_for == "daily" else "it resumes by itself"
                 waiting_for = f"{self._model} is paused ({view.paused_for}): {view.pause_detail or until}"
             if not (self._has_own_worker or fleet_workers(census)):
                 waiting_for = NO_WORKER

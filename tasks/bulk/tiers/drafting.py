@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO
 
-from tokenpace.calls.routing.health import Health
 from tokenpace.calls.routing.routes import EndpointClient, Route
 from tokenpace.gemini.batch_lines import LineForm, fits_a_job, hold_line, request_line
 from tokenpace.gemini.sdk.account import GeminiAccount
@@ -54,9 +53,7 @@ class BatchContext:
     def route(self) -> Route:
         """The model at the first endpoint, which gets all jobs. Raises `ConfigError` if it has no key here."""
         gates = self.app.limiter.gates
-        return Route(
-            EndpointClient(gates, GeminiAccount(gates.settings), Health(gates.store.monotonic)), self.source.model
-        )
+        return Route(EndpointClient(gates, GeminiAccount(gates.settings)), self.source.model)
 
     def provider(self, job: JobEntry) -> BatchJobs:
         return BatchJobs(self.app.settings.gemini, job.api_version)

@@ -12,7 +12,12 @@ _TONES = {
     **dict.fromkeys(("paused", "daily_quota", "no_worker", "failing", "redis_full"), "bad"),
     **dict.fromkeys(("arriving", "empty"), "quiet"),
 }
-_QUOTA_SOURCES = {"file": "", "operator": ", set by an operator", "provider": ", as named in a 429"}
+_QUOTA_SOURCES = {
+    "file": "",
+    "operator": ", set by an operator",
+    "provider": ", as named in a 429",
+    "auto": ", as found so far",
+}
 # A consumer that reads in batches is always a little behind.
 _LAGGING_EVENTS = 1000
 
@@ -110,6 +115,8 @@ def traffic(model: ModelStatus) -> list[Figure]:
     in_force = f"of a {short(quota)}/min quota{_QUOTA_SOURCES[model.pacer.source]}"
     if model.pacer.rpd:
         in_force += f"; {model.pacer.calls_today:,} of {model.pacer.rpd:,} calls today"
+    share = model.pacer.random_share
+    at_random = f"; {share:.0%} of calls are refused at random" if share >= 0.01 else ""
     return [
         _quota_used(model),
         Figure("Rate in force", f"{short(model.allowed_per_minute)}/min", in_force),
@@ -118,7 +125,7 @@ def traffic(model: ModelStatus) -> list[Figure]:
         Figure("In flight", f"{tasks.calling:,}", "calls" if latency_s is None else f"{latency_s:.1f} s a call"),
         Figure("Answered", f"{usage.calls:,}", f"{usage.tokens:,} tokens in the last hour"),
         _failed(model),
-        Figure("429s", f"{usage.refused:,}", "in the last hour"),
+        Figure("429s", f"{usage.refused:,}", f"in the last hour{at_random}"),
         Figure("Spend", money(usage.cost_usd), _spend_note(model)),
     ]
 

@@ -13,7 +13,7 @@ local function borrow_rate(state, name)
 end
 
 local function is_small(state, tokens)
-  return tokens <= BORROW_LARGEST * pacer_limit(state, 'tpm')
+  return tokens <= BORROW_LARGEST * pacer_tpm(state)
 end
 
 local function may_borrow(state, name)
@@ -53,5 +53,5 @@ local function borrow_reserve(state, name, amount)
   local borrowed = state.meters[name].borrowed
   if not borrowed or NOW_US - borrowed.at_us > BORROW_REMEMBERED_US then return 0 end
   local until_free_us = math.min(1e6 + meter_duration_ns(state, name, amount) / 500, meter_span_us(state, name))
-  return BORROW_FLOOR * pacer_limit(state, name) + borrow_rate(state, name) * until_free_us
+  return BORROW_FLOOR * (pacer_limit(state, name) or pacer_tpm(state)) + borrow_rate(state, name) * until_free_us
 end

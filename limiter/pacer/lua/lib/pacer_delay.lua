@@ -6,7 +6,7 @@
 
 local LONGEST_DELAY_US, DELAY_KNOWN_AFTER = 2.1e6, 12
 
-local function delay_learn(state, output, latency_us, tokens)
+local function delay_learn(state, output, latency_us, tokens, is_output_known)
   local seen = state.delay or {calls = 0}
   state.delay, seen.calls = seen, seen.calls + 1
   local function learn(name, value, over)
@@ -30,5 +30,7 @@ local function delay_learn(state, output, latency_us, tokens)
   -- the rest.
   local call_us = meter_duration_ns(state, 'tpm', seen.size2 / math.max(seen.size, 1)) / 1000
   if pacer_limit(state, 'rpm') then call_us = math.max(call_us, meter_duration_ns(state, 'rpm', 1) / 1000) end
-  state.delay_us = math.min(spread_us, 2.3 * math.sqrt(spread_us * call_us))
+  -- A caller that reports no output leaves all the scatter unexplained. It is put down to delay only after a refusal.
+  local is_measured = is_output_known or state.control.refused > 0 or state.paused_us
+  state.delay_us = is_measured and math.min(spread_us, 2.3 * math.sqrt(spread_us * call_us)) or 0
 end

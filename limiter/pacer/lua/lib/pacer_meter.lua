@@ -9,7 +9,7 @@ local SPEND_WINDOW_US = 600e6
 -- The least that the guard allows for a call's delay on its way to the provider (see pacer_delay.lua).
 local LEAST_DELAY_US = 200e3
 -- The timestamp aims just under the quota, so that it sets the rhythm and the guard only trims.
-local AIM = 0.99
+local AIM = 0.994
 -- By endpoint.
 local spend_meters = {}
 
@@ -76,6 +76,22 @@ local function meter_open(state, name)
   return meter
 end
 
+-- What the window holds, less the calls that are booked and have yet to start.
+local function meter_started(state, name)
+  local meter = meter_open(state, name)
+  local sum = meter.sum
+  meter_walk(meter_key(state, name), math.floor(NOW_US / meter.step_us) + 1, meter.head, function(_, booked)
+    sum = sum - booked
+  end)
+  return sum
+end
+
+-- The most that the guard lets the window hold.
+local function meter_limit(state, name)
+  local cap = name == 'tpm' and state.control.window_cap
+  return math.floor(math.min(pacer_limit(state, name) or math.huge, cap or math.huge))
+end
+
 -- When the window will have room for `amount`. An amount above the limit waits for an empty window.
 local function meter_room_at(state, name, amount, limit)
   local meter = state.meters[name]
@@ -90,7 +106,12 @@ local function meter_room_at(state, name, amount, limit)
 end
 
 local function meter_duration_ns(state, name, amount)
-  return amount * meter_span_us(state, name) * 1000 / (pacer_limit(state, name) * pacer_factor(state) * AIM)
+  local span_ns, limit = meter_span_us(state, name) * 1000, pacer_limit(state, name)
+  local stated_ns, rate = amount * span_ns / ((limit or math.huge) * AIM), name == 'tpm' and state.control.rate
+  if not rate then return stated_ns end
+  -- A rate that was found with small calls must not let one large call stop the rest for more than a window.
+  local slowed_ns = math.max(math.min(math.abs(amount) * 1e9 / rate, span_ns), math.abs(stated_ns))
+  return amount < 0 and -slowed_ns or slowed_ns
 end
 
 -- The timestamp is in two parts because a double cannot hold epoch nanoseconds.

@@ -1,8 +1,8 @@
 -- A slot is one booked call. Its record makes booking and correcting safe to repeat.
--- Keys: pacer-slot:<id>  MessagePack {start_us, probe, expected = {meter: amount}, counted = {meter: amount},
+-- Keys: pacer-slot:<id>  MessagePack {start_us, expected = {meter: amount}, counted = {meter: amount},
 --       day_end_us, stated (its input, if it came with no cautious size), kind,
---       offset (the tokens booked before it), turn = {key, customer, tokens, share}}
--- Uses: pacer_meter
+--       turn = {key, customer, tokens, share, was_idle}, and once it has left: call and kind_call (see circuit.lua)}
+-- Uses: pacer_route
 
 -- Under this name a quota's means keep the relative error of the inputs that callers state.
 local STATED_ERROR = 'plain_error'
@@ -13,7 +13,8 @@ local function slot_read(id)
 end
 
 -- Replace the slot's estimates with true amounts, counted at `at_us`, and forget the slot.
-local function slot_close(state, id, slot, amounts, at_us, keep_timestamp)
+-- The meters that `kept` names keep their timestamps.
+local function slot_close(state, id, slot, amounts, at_us, kept)
   for name, expected in pairs(slot.expected) do
     local amount = amounts[name] or expected
     local step_us = meter_open(state, name).step_us
@@ -23,14 +24,19 @@ local function slot_close(state, id, slot, amounts, at_us, keep_timestamp)
       meter_add(state, name, slot.start_us, -slot.counted[name])
       meter_add(state, name, at_us, amount)
     end
-    if not keep_timestamp and pacer_limit(state, name) then meter_move(state, name, amount - expected) end
+    local is_paced = name == 'tpm' or pacer_limit(state, name)
+    if is_paced and not (kept and kept[name]) then meter_move(state, name, amount - expected) end
   end
-  history_add(state, slot.start_us, 'tokens', (amounts.tpm or slot.expected.tpm) - slot.expected.tpm)
+  local more_tokens = (amounts.tpm or slot.expected.tpm) - slot.expected.tpm
+  history_add(state, slot.start_us, 'tokens', more_tokens)
+  if slot.call then rate_count(state.control, slot.call.at_us / 1e6, more_tokens) end
   redis.call('DEL', P .. 'pacer-slot:' .. id)
 end
 
--- The provider did not count this call.
-local function slot_undo(state, id, slot, keep_timestamp)
-  slot_close(state, id, slot, {tpm = 0, rpm = 0, spend = 0}, slot.start_us, keep_timestamp)
-  if slot.day_end_us == state.day_end_us then state.day_calls = state.day_calls - (slot.requests or 1) end
+-- The provider did not count this call's tokens. With `is_request_counted`, it may have counted the request.
+local function slot_undo(state, id, slot, kept, is_request_counted)
+  slot_close(state, id, slot, {tpm = 0, rpm = not is_request_counted and 0 or nil, spend = 0}, slot.start_us, kept)
+  if slot.day_end_us == state.day_end_us and not is_request_counted then
+    state.day_calls = state.day_calls - (slot.requests or 1)
+  end
 end

@@ -3,21 +3,22 @@
 --       pacer-spend    the spend meter, which all of an endpoint's models share
 --       pacer-parked   sorted set of models by the time until which they send nothing; the broker skips them
 --       Each endpoint has its own of these and of the meters' keys (see apart.lua).
+--       So has each further account at an endpoint, such as a caller's own key. Its keys expire.
 -- Uses: apart
 
 local FOREVER_US = 2 ^ 53
-local FILE_ABANDONED_US = 60e6
+local FILE_ABANDONED_US, ACCOUNT_KEPT_S = 60e6, 86400
 -- By key, so that a script decodes each state once.
 local pacer_states = {}
 
-local function pacer_load(quota)
-  local model, prefix = quota[1], prefix_for(quota[2])
+local function pacer_load(quota, account)
+  local model, prefix = quota[1], prefix_for(quota[2] .. (account and '#' .. account or ''))
   local key = prefix .. 'pacer:' .. model
   if not pacer_states[key] then
     local packed = redis.call('GET', key)
     pacer_states[key] = packed and cmsgpack.unpack(packed)
-      or {model = model, meters = {}, override = {}, learned = {}, means = {}, strain = 0, day_end_us = 0}
-    pacer_states[key].prefix = prefix
+      or {model = model, meters = {}, override = {}, learned = {}, means = {}, day_end_us = 0}
+    pacer_states[key].prefix, pacer_states[key].account = prefix, account
   end
   return pacer_states[key]
 end
@@ -27,6 +28,13 @@ local function pacer_write(state)
   if spend and spend.is_shared then redis.call('SET', state.prefix .. 'pacer-spend', cmsgpack.pack(spend)) end
   state.meters.spend = nil
   redis.call('SET', state.prefix .. 'pacer:' .. state.model, cmsgpack.pack(state))
+  if not state.account then return end
+  for _, key in ipairs({'pacer:', 'pacer-window:tpm:', 'pacer-window:rpm:'}) do
+    redis.call('EXPIRE', state.prefix .. key .. state.model, ACCOUNT_KEPT_S)
+  end
+  for _, key in ipairs(spend and {'pacer-spend', 'pacer-window:spend:'} or {}) do
+    redis.call('EXPIRE', state.prefix .. key, ACCOUNT_KEPT_S)
+  end
 end
 
 local function pacer_save(state)
@@ -40,6 +48,11 @@ local function pacer_limit(state, name)
   return limit
 end
 
+-- The tokens that a window may have: the limit, or with `tpm = "auto"` what the provider has been found to take.
+local function pacer_tpm(state)
+  return pacer_limit(state, 'tpm') or math.floor(state.control.rate * state.file.window_us / 1e6)
+end
+
 -- Why nothing may be sent now, and until when.
 local function pacer_stopped(state)
   if state.paused then return 'operator', FOREVER_US end
@@ -49,6 +62,7 @@ local function pacer_stopped(state)
 end
 
 local function pacer_post_parking(state)
+  if state.account then return end
   local reason, until_us = pacer_stopped(state)
   if reason then
     redis.call('ZADD', state.prefix .. 'pacer-parked', until_us, state.model)
@@ -67,16 +81,6 @@ local function pacer_offer(state, file)
     state.file, state.file_seen_us, state.learned = file, NOW_US, {}
     pacer_post_parking(state)
   end
-end
-
--- The share of the quota in force after a cut: it stays near the rate that was accepted for about a
--- window (+4% after half of one), then climbs ever faster (double after two).
-local function pacer_factor(state)
-  if not state.cut then return 1 end
-  local age = (NOW_US - state.cut.at_us) / (2 * state.file.window_us)
-  local factor = state.cut.factor * 2 ^ math.min(age * age, 10)
-  if factor >= 1 then state.cut = nil end
-  return math.min(factor, 1)
 end
 
 local function pacer_day_end(midnights_us)
