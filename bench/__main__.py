@@ -16,6 +16,7 @@ def commands(
     return {
         "quota": [*two, *words],
         "peers": [*two, *words],
+        "shared_pool": [*(["--traces", traces[0]] if traces else [])],
         "bands": [*two, *words],
         "estimators": [*every, *words, *(["--tokenizer", tokenizer] if tokenizer else [])] if traces and text else None,
         "recorded": ["--recordings", recordings] if recordings else None,

@@ -40,6 +40,7 @@ _PLAIN = {
         "INVALID_ARGUMENT",
         "Cannot fetch content from the provided URL. Status: URL_REJECTED-REJECTED_CLIENT_THROTTLED",
     ),
+    "service_agents": (400, "FAILED_PRECONDITION", "Service agents are being provisioned. Try again in a few minutes."),
     "precondition": (400, "FAILED_PRECONDITION", "User location is not supported for the API use."),
     "unauthenticated": (401, "UNAUTHENTICATED", "Request is missing required authentication credential."),
     "forbidden": (403, "PERMISSION_DENIED", "The caller does not have permission."),

@@ -11,7 +11,7 @@ ErrorKind = Literal[
     "per_minute", "per_minute_requests", "daily", "zero_quota", "zero_quota_old", "spend_rate", "monthly_cap",
     "prepay_empty", "bare", "provisioned", "vertex_quota", "bad_key", "bad_request", "bad_request_quoting",
     "precondition", "unauthenticated", "forbidden", "not_found", "cancelled", "internal", "unavailable", "deadline",
-    "url_throttled", "search_quota", "flex_full",
+    "url_throttled", "search_quota", "flex_full", "service_agents",
 ]  # fmt: skip
 ReplyKind = Literal[
     "blocked", "safety", "no_usage", "continuation", "empty", "not_json", "drop", "silent", "drip",
@@ -26,6 +26,23 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+class Phase(Strict):
+    """One stretch of a shared pool's life."""
+
+    seconds: PositiveFloat
+    tpm: NonNegativeInt  # for each minute, whatever the window; 0 is an outage
+    refused_share: float = Field(default=0.0, ge=0, le=1)  # at random, whatever the rate
+    error: ErrorKind = "bare"  # for those calls, and in an outage
+
+
+class Pool(Strict):
+    """A capacity that moves. The phases begin with the model's first call, and repeat."""
+
+    phases: tuple[Phase, ...] = Field(min_length=1)
+    longest_call_s: NonNegativeFloat = 0.0  # up to this is added to a call's latency; half get a sixteenth or less
+    seed: int = 0
+
+
 class Quota(Strict):
     """One model's limits. `tpm` and `rpm` are what one window admits, whatever its length."""
 
@@ -37,6 +54,7 @@ class Quota(Strict):
     refusal: Literal["detailed", "bare"] = "detailed"  # Vertex's are always bare
     searches: NonNegativeInt | None = None  # queries in a window; past it, a 429 that names no quota
     flex_tpm: NonNegativeInt | None = None  # the flex tier's share of a window; past it, flex calls are shed
+    pool: Pool | None = None  # in place of `tpm`
     input_weight: NonNegativeFloat = 1.0
     output_weight: NonNegativeFloat = 0.0
     thinking_weight: NonNegativeFloat = 0.0

@@ -131,6 +131,8 @@ class Provider:
         finish_reason = _FINISH_REASONS.get(arrival.fault or "", ending)
         generating_s = options.latency_per_token_s * (arrival.thinking_tokens + arrival.output_tokens)
         times = (steer["latency"], 0.0) if "latency" in steer else (options.latency_s + generating_s, options.latency_s)
+        extra_s = self._meters[arrival.model].extra_latency_s(self._quota(arrival.model))
+        times = (times[0] + extra_s, times[1] + extra_s)
         asked = vertex_tier if arrival.backend == "vertex" else request.service_tier
         if asked in ("flex", "priority") and arrival.fault != "downgraded":
             arrival.service_tier = asked
@@ -181,7 +183,8 @@ class Provider:
         ):
             arrival.exceeded = excess.kind
             arrival.output_tokens = arrival.thinking_tokens = 0
-            kind = "bare" if quota.refusal == "bare" or arrival.backend == "vertex" else excess.kind
+            is_bare = quota.refusal == "bare" or arrival.backend == "vertex"
+            kind = "bare" if is_bare and (excess.limit or not quota.pool) else excess.kind
             raise refusal(kind, arrival.backend, arrival.model, limit=excess.limit, delay_s=excess.delay_s)
         arrival.quota_tokens = tokens
 

@@ -1,12 +1,14 @@
 """Judges each arrival against one model's limits. A refused call uses no quota."""
 
 import math
+import random
 from bisect import bisect_left
 from dataclasses import dataclass
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from tokenpace.standin.options import ErrorKind, Quota
+from tokenpace.standin.options import ErrorKind, Pool, Quota
+from tokenpace.standin.pool import phase_at
 
 _PACIFIC = ZoneInfo("America/Los_Angeles")
 # Gemini can name a delay of seconds for a quota that is gone until midnight.
@@ -68,6 +70,12 @@ class Meter:
         self._tokens, self._requests, self._spend = Window(), Window(), Window()
         self._searches, self._flex_tokens = Window(), Window()
         self._day = self._requests_today = 0
+        # For a pool: when the first call came, and what draws its chances.
+        self._began_at: float | None = None
+        self._dice = random.Random()
+
+    def extra_latency_s(self, quota: Quota) -> float:
+        return quota.pool.longest_call_s * self._dice.random() ** 4 if quota.pool else 0.0
 
     def admit(
         self,
@@ -83,6 +91,8 @@ class Meter:
         day = datetime.fromtimestamp(now, _PACIFIC).toordinal()
         if day != self._day:
             self._day, self._requests_today = day, 0
+        if excess := quota.pool and self._pools_excess(quota.pool, quota.window_s, now, tokens):
+            return excess
         if excess := self._excess(quota, now, tokens, cost_usd, requests):
             return excess
         if searches and quota.searches is not None and self._searches.wait_s(now, searches, quota.searches):
@@ -99,6 +109,14 @@ class Meter:
         self._spend.add(cost_usd, now + quota.spend_window_s)
         self._requests_today += requests
         return None
+
+    def _pools_excess(self, pool: Pool, window_s: float, now: float, tokens: float) -> Excess | None:
+        if self._began_at is None:
+            self._began_at, self._dice = now, random.Random(pool.seed)
+        phase = phase_at(pool, now - self._began_at)
+        if not phase.tpm or self._dice.random() < phase.refused_share:
+            return Excess(phase.error, 0, 0)
+        return Excess("bare", 0, 0) if self._tokens.wait_s(now, tokens, phase.tpm * window_s / 60) else None
 
     def _excess(self, quota: Quota, now: float, tokens: float, cost_usd: float, requests: int) -> Excess | None:
         if quota.rpd and self._requests_today + requests > quota.rpd:

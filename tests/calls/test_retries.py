@@ -6,6 +6,7 @@ from tokenpace.calls.call import State
 from tokenpace.calls.failure import unknown
 from tokenpace.calls.retries import Circumstances, decide
 from tokenpace.gemini.protocols.replies.refusals import classify
+from tokenpace.limiter.pacer import Blame
 
 
 def refusal(status):
@@ -31,22 +32,49 @@ CUT = unknown("no_answer", "cut")
     ],
 )
 def test_the_charge_and_the_next_try(failure, tries, known, expected):
-    decision = decide(failure, tries, Circumstances(3, **known))
+    decision = decide(failure, tries, Blame(), Circumstances(3, **known))
     assert (decision.failure.kind, decision.charge, decision.state[:2], decision.retry_in_s is not None) == expected
 
 
 @pytest.mark.parametrize(
-    ("denied_at", "answered_at", "pauses", "attempts"),
-    [(None, 0, True, 0), (None, 995, False, 0), (990, 995, False, 1)],
+    ("status", "alone_s", "kind", "attempts", "goes_on"),
+    [
+        (403, None, "access", 0, True),
+        (403, 1, "access", 1, True),
+        (429, 899, "busy", 0, True),
+        (429, 900, "refused", 1, False),
+    ],
 )
-def test_a_denial_pauses_the_model_only_if_nothing_gets_through(denied_at, answered_at, pauses, attempts):
-    decision = decide(
-        refusal(403), State(denied_at=denied_at), Circumstances(3, now=1000, last_answer_began_at=answered_at)
+def test_only_a_task_that_fails_alone_runs_out(status, alone_s, kind, attempts, goes_on):
+    decision = decide(refusal(status), State(), Blame(alone_s=alone_s), Circumstances(3))
+    assert (decision.failure.kind, decision.state.attempts, decision.retry_in_s is not None) == (
+        kind,
+        attempts,
+        goes_on,
     )
-    assert (decision.failure.pushback is not None, decision.state.attempts) == (pauses, attempts)
 
 
 @pytest.mark.parametrize("failure", [CUT, refusal(502), refusal(401)])
-def test_a_workers_fault_costs_the_task_nothing_and_is_told_to_the_pacer(failure):
-    decision = decide(failure, State(), Circumstances(3, is_process_to_blame=True))
-    assert (decision.charge, decision.state, decision.failure.pushback.blame) == ("nothing", State(), "worker")
+def test_a_workers_fault_costs_the_task_nothing(failure):
+    decision = decide(failure, State(), Blame("worker"), Circumstances(3))
+    assert (decision.charge, decision.state) == ("nothing", State())
+
+
+def violations(*quotas):
+    return {"error": {"details": [{"violations": [{"quotaId": quota} for quota in quotas]}]}}
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message", "kind", "delay_s"),
+    [
+        (429, violations("RequestsPerDay"), "limit: 250. Please retry in 3h17m0s.", "daily", 11_820),
+        (429, violations("RequestsPerDay"), "per_model_per_day, limit: 0", "daily", None),
+        (429, {}, "Quota exceeded for metric: requests_per_model_per_day, limit: 0", "daily", None),
+        (429, violations("RequestsPerMinute", "RequestsPerDay"), "limit: 0", "zero_quota", None),
+        (400, {}, "Service agents are being provisioned, to read the file.", "not_ready", None),
+        (400, {}, "The File abc is not in an ACTIVE state and usage is not allowed.", "not_ready", None),
+    ],
+)
+def test_an_error_that_passes_is_waited_out(status, body, message, kind, delay_s):
+    failure = classify(status, body, message, message)
+    assert (failure.kind, failure.may_pass, failure.pushback.delay_s) == (kind, kind != "zero_quota", delay_s)

@@ -33,6 +33,8 @@ SCENARIOS = {
     "answered": Scenario(),
     "a 429 is waited out": Scenario("bare", statuses=(429, 200)),
     "a 503 is waited out": Scenario("unavailable", statuses=(503, 200)),
+    "a daily 429 is waited out until the reset that it names": Scenario("daily", statuses=(429, 200)),
+    "a project that is not ready is waited for": Scenario("service_agents", statuses=(400, 200)),
     "a 500 is retried": Scenario("internal", statuses=(500, 200)),
     "a 500 is retried only max_attempts times": Scenario("internal", 2, statuses=(500, 500), causes=("server", 500)),
     "a 400 is final, and quotes nothing": Scenario("bad_request_quoting", statuses=(400,), causes=("rejected", 400)),

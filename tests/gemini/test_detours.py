@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import pytest
 
 from bench.servers import RedisServer, wait_for
-from tests.fleets import ROOMY
+from tests.fleets import ROOMY, limited
 from tokenpace.config import ConfigError
-from tokenpace.gemini import Client, InvalidRequest, ProviderError
+from tokenpace.gemini import Client, InvalidRequest, Overloaded, ProviderError
 from tokenpace.limiter import Usage
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.standin import StandIn
@@ -194,3 +194,32 @@ def test_limiter_call_uses_the_weights_and_prices_of_a_models_only_endpoint(make
         call.record(Usage(input=100, output=900))
     [charged] = app.limiter.export(customer, by="total")
     assert (control.view(name).window_tokens, float(charged.cost_usd)) == (2 * weighed, by_infer["cost_usd"])
+
+
+def test_a_fallback_that_the_budget_cannot_pay_for_fails_nothing(make, first):
+    credits = {"token": {"price": 0.001, "rates": {"spare": {"input": 1000, "output": 1000}}}}
+    app = make(WITH_SPARE, credits=credits, plans={"small": {"default": True, **limited(5000)}})
+    first.fault("unavailable", model="m", times=4)
+    assert app.infer("hi " * 50, customer="ada", config={"max_output_tokens": 50})["model"] == "m"
+    assert not [call for call in first.log() if call.model == "spare"]
+
+
+def test_a_fallback_that_fails_uses_no_attempt(make, first):
+    first.fault("unavailable", model="m", times=4)
+    first.fault("internal", model="spare", times=None)
+    assert make(WITH_SPARE, max_attempts=1).infer("hi")["model"] == "m"
+    assert "spare" in {call.model for call in first.log()}
+
+
+def test_an_operators_pause_buys_nothing_from_a_fallback(make, first):
+    app = make(WITH_SPARE)
+    PacerControl(app.limiter.store, app.settings).pause("m")
+    with pytest.raises(Overloaded, match="paused"):
+        app.infer("hi", max_wait="0.6s")
+    assert first.log() == []
+
+
+def test_a_flex_call_that_queues_leaves_time_for_the_standard_tier_within_max_wait(make, first):
+    first.configure(flex_queue_s=30)
+    assert make({"m": ROOMY}).infer("hi", deadline="1h", max_wait="2s")["tier"] == "standard"
+    assert [call.service_tier for call in first.log()] == ["flex", "standard"]

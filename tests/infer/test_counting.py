@@ -17,6 +17,7 @@ def running(request, open_fleet):
     models["seldom"] = {"tpm": 10**6, "count": "api", "count_rpm": 1}
     models["lowered"] = {"tpm": 10**6}
     models["narrow"] = {"tpm": 1000}
+    models["sampled"] = {"tpm": 100_000, "window": "1s"}
     models["failing"] = {"tpm": 10**6, "count": "api"}
     with open_fleet(0, models=models, gemini={"backend": request.param}) as fleet:
         yield fleet
@@ -93,3 +94,17 @@ def test_vertex_with_a_project_uses_its_credentials(fleet, make_settings):
     request = to_wire(settings.gemini, "m", ENGLISH, None)
     assert send(request).reader.reply.prompt_tokens == send(request, count=True).reader.reply.prompt_tokens
     assert [call.backend for call in sent(fleet)] == ["vertex"]
+
+
+def test_a_sample_is_counted_and_a_wrong_estimate_has_the_next_calls_counted_too(fleet):
+    def counted(calls, tokens):
+        fleet.standin.reset()
+        fleet.standin.replay([(ENGLISH, tokens, 1)])
+        for _ in range(calls):
+            fleet.infer(ENGLISH, model="sampled")
+        return verbs(fleet).count("count")
+
+    counted(5, 100)
+    # A fiftieth of this quota is about twenty such calls.
+    assert counted(42, 100) == 2
+    assert counted(21, 150) >= 6

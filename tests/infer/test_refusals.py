@@ -66,12 +66,12 @@ def test_a_retry_delay_holds_back_the_whole_fleet(fleet, model):
 
 
 @pytest.mark.parametrize("fault", ["bare", "provisioned", "vertex_quota", "unavailable"])
-def test_overload_slows_the_fleet_and_uses_no_attempt(fleet, model, customer, fault):
+def test_a_stray_overload_slows_nothing_and_uses_no_attempt(fleet, model, customer, fault):
     fleet.standin.fault(fault, model=model, times=2)
     result = fleet.infer.delay("hi", model=model, customer=customer).get(timeout=60)
     assert (result["attempts"], len(sent(fleet, model=model))) == (1, 3)
     assert fleet.limiter.value(customer) == result["usage"]["total"]
-    assert fleet.control.view(model).factor < 1
+    assert fleet.control.view(model).factor == 1
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,7 @@ import random
 import statistics
 from collections import Counter, deque
 
-from tokenpace.calls.call import State
-from tokenpace.calls.failure import Failure
-from tokenpace.calls.retries import Circumstances, decide
-from tokenpace.limiter.pacer import Booking, Pacer, PacerControl, Pushback, QuotaId
+from tokenpace.limiter.pacer import Booking, Pacer, Pushback, QuotaId, Suspects
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.usage import Usage
 
@@ -22,8 +19,8 @@ class Simulation:
         self.store = Store(settings, clock=clock)
         self.pacer = Pacer(self.store, settings)
         self.jitter_s, self._dice = jitter_s, random.Random(0)
-        self.refusal = refusal or Pushback("window", "busy")
-        self.control, self._retries, self._tries = PacerControl(self.store, settings), deque(), {}
+        self.refusal = refusal or Pushback("load", "busy", status=429)
+        self._retries, self._breakers = deque(), {}
         self.accepted, self.refused, self.waits = [], [], []
         self._window, self._in_window, self._events, self._order = deque(), 0, [], itertools.count()
 
@@ -50,8 +47,8 @@ class Simulation:
         heapq.heappush(self._events, (self.clock.now + seconds, next(self._order), action, args))
 
     def _take(self, calls):
-        *sizes, true, tries = self._retries.popleft() if self._retries else (*next(calls), State())
-        self._tries[(booking := Booking(QUOTA, *sizes)).id] = tries
+        *sizes, true, breaker = self._retries.popleft() if self._retries else (*next(calls), None)
+        self._breakers[(booking := Booking(QUOTA, *sizes)).id] = breaker
         self._ask(calls, booking, true, self.clock.now)
 
     def _book(self, booking, since):
@@ -85,13 +82,9 @@ class Simulation:
             self._window.append((at, true))
             self._in_window += true
             self.accepted.append((at, true))
-            earlier = self._tries[booking.id].first_refusal
-            self._after(self.latency_s, self.store.run, self.pacer.correct_step(booking, Usage(true), refusal=earlier))
+            self._after(self.latency_s, self.store.run, self.pacer.correct_step(booking, Usage(true)))
 
     def _refuse(self, booking, true):
-        """As a worker does: decide whom to blame, tell the pacer, and try again later."""
-        view, failure = self.control.view("m"), Failure(self.refusal.reason, "", "wait", "unsent", 429, self.refusal)
-        known = Circumstances(5, now=view.at, last_answer_began_at=view.last_answer_began_at, is_slowed=view.factor < 1)
-        decision = decide(failure, self._tries[booking.id], known)
-        self.store.run(self.pacer.refused_step(booking, decision.failure.pushback))
-        self._after(decision.retry_in_s, self._retries.append, (booking.tokens, booking.cautious, true, decision.state))
+        """As a worker does: tell the pacer, and try again later."""
+        blame = self.store.run(self.pacer.blame_step(booking, self.refusal, Suspects(task=self._breakers[booking.id])))
+        self._after(blame.retry_in_s, self._retries.append, (booking.tokens, booking.cautious, true, blame.task))

@@ -20,15 +20,15 @@ def control(limiter):
     return PacerControl(limiter.store, limiter.settings)
 
 
-def test_reported_refusals_are_free_are_shown_and_slow_the_quota(limiter, control):
-    def is_slowed_after_one_more():
+def test_reported_refusals_are_free_are_shown_and_pause_the_model(limiter, control):
+    def is_paused_after_one_more():
         with limiter.call(model="m", input_tokens=10, value=10) as call:
             call.refused(429)
         calls.append(call)
-        return control.view("m").factor < 1
+        return control.view("m").paused_for == "busy"
 
     calls = []
-    wait_for(is_slowed_after_one_more)
+    wait_for(is_paused_after_one_more)
     assert sum(point.refused for point in control.history("m")) == len(calls)
     assert (limiter.value(None), limiter.held(None)) == (0, 0)
     with pytest.raises(InvalidRequest, match="status"):

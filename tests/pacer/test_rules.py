@@ -8,10 +8,10 @@ import pytest
 from tokenpace.limiter import Limiter, Slot
 from tokenpace.limiter.admission import Admission
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer import Booking, EarlierRefusal, PacerControl, Pushback, QuotaId
+from tokenpace.limiter.pacer import Booking, PacerControl, Pushback, QuotaId, Suspects, Worker
 from tokenpace.limiter.usage import Usage
 
-QUOTA = QuotaId("m", "developer")
+QUOTA, AIM = QuotaId("m", "developer"), 0.994
 
 
 class Rig:
@@ -31,8 +31,8 @@ class Rig:
         self.bookings[booking.id] = booking
         return Slot(self.limiter.gates, Admission(booking.id, None, booking, self.clock.now - began))
 
-    def refuse(self, slot, *pushback, **more):
-        self.store.run(self.pacer.refused_step(self.bookings[slot.id], Pushback(*pushback, **more)))
+    def refuse(self, slot, *pushback, suspects=None, **more):
+        return self.store.run(self.pacer.blame_step(self.bookings[slot.id], Pushback(*pushback, **more), suspects))
 
     @property
     def view(self):
@@ -48,7 +48,7 @@ def test_a_call_moves_the_timestamp_by_its_tokens(rig):
     r = rig()
     r.start(1000)
     r.start(2000)
-    assert r.start(500).waited_s == pytest.approx(2 / 0.99, abs=0.001)
+    assert r.start(500).waited_s == pytest.approx(2 / AIM, abs=0.001)
 
 
 def test_nanoseconds_are_not_rounded_away(rig):
@@ -57,14 +57,14 @@ def test_nanoseconds_are_not_rounded_away(rig):
     before = r.ask(Booking(QUOTA, 0, 0)).wait_s
     for _ in range(200):
         r.ask(Booking(QUOTA, 400, 400))
-    assert r.ask(Booking(QUOTA, 0, 0)).wait_s - before == pytest.approx(200 * 400e-9 / 0.99, abs=2e-6)
+    assert r.ask(Booking(QUOTA, 0, 0)).wait_s - before == pytest.approx(200 * 400e-9 / AIM, abs=2e-6)
 
 
 def test_requests_and_tokens_are_paced_together(rig):
     r = rig(rpm=30)
     r.start(1)
     r.start(1)
-    assert r.start(5000).waited_s == pytest.approx(2 / 0.99, abs=0.001)
+    assert r.start(5000).waited_s == pytest.approx(2 / AIM, abs=0.001)
     assert r.start(1).waited_s > 4.5
 
 
@@ -75,7 +75,7 @@ def test_a_correction_moves_the_timestamp_once(rig):
     slot.correct(3000)
     slot.correct(3000)
     assert r.view.window_tokens == 4000
-    assert r.start(1).waited_s == pytest.approx(3 / 0.99, abs=0.001)
+    assert r.start(1).waited_s == pytest.approx(3 / AIM, abs=0.001)
 
 
 def test_the_guard_counts_the_cautious_size_until_the_truth_is_known(rig):
@@ -155,14 +155,14 @@ def test_output_is_weighed_at_its_mean_and_corrected(rig):
     assert r.view.window_tokens == 300
     r.clock.advance(5)
     r.start(100)
-    assert r.start(1).waited_s == pytest.approx(0.3 / 0.99 - 0.25, abs=0.001)
+    assert r.start(1).waited_s == pytest.approx(0.3 / AIM - 0.25, abs=0.001)
 
 
 def test_spend_is_paced_over_ten_minutes(rig):
     r = rig(spend_per_10m=6.0)
     for _ in range(2):
         r.start(1, input_nano=10**8, nano_per_output=0)
-    assert r.start(1, input_nano=10**8, nano_per_output=0).waited_s == pytest.approx(10 / 0.99, abs=0.001)
+    assert r.start(1, input_nano=10**8, nano_per_output=0).waited_s == pytest.approx(10 / AIM, abs=0.001)
 
 
 @pytest.mark.parametrize("met_as_429", [False, True])
@@ -173,6 +173,8 @@ def test_a_daily_quota_parks_the_model_until_pacific_midnight(rig, met_as_429):
     slot = r.start(1)
     if met_as_429:
         r.refuse(slot, "daily", "daily", delay_s=5)
+        assert (probe := r.start(1)).waited_s == pytest.approx(5, abs=0.01)
+        r.refuse(probe, "daily", "daily", delay_s=5)
     assert r.view.paused_for == "daily"
     assert 5 < r.start(1).waited_s <= 86400
     assert datetime.fromtimestamp(r.clock.now, ZoneInfo("America/Los_Angeles")).strftime("%H:%M:%S") == "00:00:00"
@@ -189,15 +191,17 @@ def test_a_daily_429_just_after_midnight_does_not_cost_the_day(rig):
 
 def test_a_probe_that_is_not_refused_ends_the_pause_before_its_answer(rig):
     r = rig()
-    r.refuse(r.start(1), "probe", "unreachable", delay_s=0.5)
-    assert [round(r.start(1).waited_s, 1) for _ in range(4)] == [0.5, 3, 0, 0]
+    slot = r.start(1)
+    r.clock.advance(1)
+    r.refuse(slot, "unreachable", "unreachable")
+    assert [round(r.start(1).waited_s, 1) for _ in range(4)] == [0.2, 2, 0, 0]
 
 
 def test_a_retry_delay_stops_booked_calls_too_and_the_named_quota_is_learned(rig):
     r = rig()
     slot, booked = r.start(500), Booking(QUOTA, 100, 100)
     assert (r.ask(booked).verdict, r.view.window_tokens) == ("booked", 500)
-    r.refuse(slot, "window", "minute_quota", delay_s=20, meter="tpm", limit=30_000)
+    r.refuse(slot, "delay", "minute_quota", delay_s=20, meter="tpm", limit=30_000)
     assert r.ask(booked).verdict == "parked"
     assert r.start(1000).waited_s == pytest.approx(20, abs=0.01)
     assert r.start(1000).waited_s > 1.7
@@ -206,54 +210,87 @@ def test_a_retry_delay_stops_booked_calls_too_and_the_named_quota_is_learned(rig
     assert r.view.tpm == 60_000
 
 
-def test_one_episode_cuts_the_rate_once_and_it_climbs_back(rig):
+def test_a_daily_quota_ends_when_the_provider_says_however_often_it_does(rig):
     r = rig()
-    for slot in [r.start(100) for _ in range(20)]:
-        r.refuse(slot, "overload", "overload")
-    assert (r.view.factor, r.view.slowed_by) == (0.8, "overload")
-    r.clock.advance(90)
-    assert (r.view.factor, r.view.slowed_by) == (1, None)
+    slot = r.start(1)
+    for _ in range(2):
+        r.refuse(slot, "daily", "daily", delay_s=3000)
+        assert (slot := r.start(1)).waited_s == pytest.approx(3000, abs=0.01)
 
 
-def test_a_stray_429_counts_once_its_call_gets_through_and_is_not_taken_for_a_full_window(rig):
-    r = rig()
-    refusal = EarlierRefusal("window", "busy", False, r.clock.now)
-    r.refuse(r.start(1000), "window", "busy")
-    assert r.view.factor == 1
-    r.store.run(r.pacer.correct_step(r.bookings[r.start(1000).id], Usage(1000), refusal=refusal))
-    assert r.view.factor == 0.8
+def test_an_outage_gets_only_probes_and_leaves_the_rate_as_it_was(rig):
+    r, end = rig(), rig().clock.now + 40
+    while r.clock.now < end:
+        r.refuse(r.start(100), "load", "overload", status=503)
+    assert r.view.paused_for == "overload" and len(r.bookings) < 30
+    r.start(100).correct(100)
+    assert (r.view.factor, r.view.paused_for) == (1, None)
 
 
-def test_a_slow_down_is_lifted_once_a_worker_is_blamed_for_its_cause(rig):
-    r = rig()
-    earlier = EarlierRefusal("overload", "no_answer", True, r.clock.now)
-    for slot in [r.start(100) for _ in range(20)]:
-        r.refuse(slot, "overload", "no_answer", counted=True)
-    r.refuse(r.start(100), "probe", "unreachable", delay_s=2, blame="worker")
-    assert (r.view.factor, r.view.paused_for) == (pytest.approx(0.8), None)
-    r.refuse(r.start(100), "overload", "no_answer", counted=True, blame="worker")
-    for _ in range(10):
-        r.store.run(r.pacer.correct_step(r.bookings[r.start(100).id], Usage(100), refusal=earlier))
-    assert r.view.factor == 1
+@pytest.mark.parametrize(("status", "requests"), [(429, 0), (503, 1)])
+def test_a_refused_call_gives_its_tokens_back_and_a_503_keeps_its_request(rig, status, requests):
+    r = rig(rpm=1000)
+    r.refuse(r.start(1000), "load", "busy", status=status)
+    assert (r.view.window_tokens, r.view.calls_today) == (0, requests)
+    assert sum(count for _, count in r.control.windows("m").calls) == requests
+    assert sum(r.start(1000).waited_s for _ in range(11)) == pytest.approx(10 / AIM - 0.25, abs=0.01)
 
 
-def test_a_task_that_is_refused_again_puts_its_customer_far_back(rig):
-    r = rig()
-    for customer, blame in [("bad", "task"), ("unlucky", "quota")]:
+def test_auto_takes_a_call_of_any_size_and_rises_only_while_it_is_used(rig):
+    r = rig(tpm="auto")
+    r.start(5_000_000)
+    r.clock.advance(600)
+    first = r.view.tpm
+    r.clock.advance(600)
+    assert (r.view.source, r.view.tpm) == ("auto", first)
+    for _ in range(50):
+        r.start(10_000)
+    assert r.view.tpm > 2 * first
+
+
+@pytest.mark.parametrize(("has_healthy_peer", "scope", "paused_for"), [(True, "worker", None), (False, "route", "x")])
+def test_a_worker_is_blamed_only_if_another_can_do_better(rig, has_healthy_peer, scope, paused_for):
+    r, worker = rig(), Worker("w", 1, 1, 1, 1, None, has_healthy_peer, True)
+    blame = r.refuse(r.start(100), "stop", "x", suspects=Suspects(worker))
+    assert (blame.scope, blame.worker_out_s, r.view.paused_for) == (scope, 1, paused_for)
+
+
+def test_another_account_has_its_own_quota_and_pause_but_heeds_the_operator(rig):
+    r, theirs = rig(), {"kind": "own key k", "account": "k"}
+    r.refuse(r.start(60_000), "daily", "daily", delay_s=3000)
+    slot = r.start(60_000, **theirs)
+    assert (slot.waited_s, r.view.window_tokens) == (0, 0)
+    r.control.resume("m")
+    r.refuse(slot, "daily", "daily", delay_s=3000, suspects=Suspects(concerns_kind=True))
+    assert (r.view.paused_for, r.view.kinds[0].gap_s) == (None, 3000)
+    assert all(r.store.redis.ttl(key) > 0 for key in r.store.redis.keys(f"{r.store.prefix}*#k*"))
+    r.control.pause("m")
+    assert r.ask(Booking(QUOTA, 1, 1, **theirs)).reason == "operator"
+
+
+def test_a_task_that_fails_alone_puts_its_customer_far_back(rig):
+    r, breaker = rig(), None
+    for customer in ("bad", "bad", "good", "bad", "unlucky"):
         booking = Booking(QUOTA, 100, 100, customer=customer)
         r.clock.advance(1)
         r.store.chain(r.pacer.turn_step(booking), r.pacer.book_step(booking))
-        r.store.run(r.pacer.refused_step(booking, Pushback("window", "busy", blame=blame)))
+        if customer == "good":
+            r.store.run(r.pacer.correct_step(booking, Usage(100)))
+        else:
+            suspects = Suspects(task=breaker if customer == "bad" else None)
+            breaker = r.store.run(r.pacer.blame_step(booking, Pushback("load", "busy"), suspects)).task
     [(turns, _)] = r.store.kept_apart("pacer-turns")
-    assert r.store.redis.zmscore(turns, ["cbad", "cunlucky"]) == [1600, 100]
+    assert r.store.redis.zmscore(turns, ["cbad", "cunlucky"]) == [1800, 300]
 
 
-def test_tasks_that_are_refused_among_answered_ones_slow_nothing(rig):
+def test_a_task_that_is_refused_among_answered_ones_backs_off_alone(rig):
     r = rig()
+    breaker = None
     for _ in range(100):
-        r.refuse(r.start(100), "window", "busy")
+        blame = r.refuse(r.start(100), "load", "busy", suspects=Suspects(task=breaker))
         r.start(100).correct(100)
-    assert r.view.factor == 1
+        breaker = blame.task
+    assert (r.view.factor, blame.scope, blame.retry_in_s) == (1, "task", 60) and blame.alone_s > 5
 
 
 def test_a_small_interactive_call_borrows_from_the_pace_and_the_guard_keeps_it_room(rig):
@@ -277,22 +314,15 @@ def test_a_booking_for_a_moment_later_does_not_take_the_room_that_is_kept_for_ch
     assert r.view.window_tokens <= 60_000
 
 
-def test_endless_refusals_reach_a_floor(rig):
-    r = rig()
-    for _ in range(60):
-        r.refuse(r.start(200), "window", "busy")
-    assert r.view.factor == pytest.approx(0.05, rel=0.05)
-
-
 def test_a_pause_sends_single_probes_ever_more_slowly_until_one_succeeds(rig):
     r = rig()
     slot, gaps = r.start(1), []
-    for _ in range(7):
-        r.refuse(slot, "probe", "credentials", "bad key", delay_s=2)
+    for _ in range(10):
+        r.refuse(slot, "stop", "credentials", "bad key", gap_s=2)
         slot = r.start(1)
         gaps.append(round(slot.waited_s))
         assert r.ask(Booking(QUOTA, 1, 1)).verdict == "parked"
-    assert gaps == [2, 4, 8, 16, 32, 60, 60]
+    assert gaps == [2, 3, 5, 7, 10, 15, 23, 34, 50, 50]
     assert (r.view.paused_for, r.view.pause_detail) == ("credentials", "bad key")
     slot.correct(1)
     assert (r.view.paused_for, r.start(1).waited_s) == (None, 0)
@@ -315,7 +345,7 @@ def test_files_that_disagree_give_one_quota_the_newest_in_use(make_settings, clo
     assert [r.control.offer_file("m") for r in (old, new, old)] == [True, True, False]
     old.start(100)
     old.start(100)
-    assert old.start(100).waited_s == pytest.approx(1 / 0.99, abs=0.001)
+    assert old.start(100).waited_s == pytest.approx(1 / AIM, abs=0.001)
     clock.advance(61)
     assert old.control.offer_file("m")
 
@@ -324,6 +354,6 @@ def test_history_has_true_tokens_refusals_and_cost(rig):
     r = rig()
     r.store.run(r.pacer.correct_step(r.bookings[r.start(100).id], Usage(130), cost_nano=2 * 10**9))
     r.clock.advance(700)
-    r.refuse(r.start(100), "window", "busy", status=429)
+    r.refuse(r.start(100), "load", "busy", status=429)
     points = [(p.tokens, p.calls, p.refused, p.cost_usd) for p in r.control.history("m") if p.calls or p.refused]
     assert points == [(130, 1, 0, 2.0), (0, 0, 1, 0)]

@@ -51,17 +51,11 @@ def test_large_calls_neither_cross_the_quota_nor_starve(simulate, seed):
     assert max(run.waits) < 30
 
 
-@pytest.mark.parametrize("refusal", [None, Pushback("window", "minute_quota", delay_s=30, meter="tpm", limit=400_000)])
+@pytest.mark.parametrize("refusal", [None, Pushback("delay", "minute_quota", delay_s=30, meter="tpm", limit=400_000)])
 def test_a_true_quota_of_40_percent_is_found(simulate, refusal):
     run = simulate(calls(0, 1200, 0.6), true_tpm=400_000, refusal=refusal)
-    assert run.used(60, 180) >= 0.75
+    assert run.used(60, 180) >= 0.95
     assert 0 < len(run.refused) <= 0.03 * len(run.accepted)
-
-
-def test_a_first_cut_that_was_too_shallow_is_deepened_while_only_retries_are_refused(simulate):
-    run = simulate(calls(1, 1000, 0.7), true_tpm=400_000)
-    assert run.used(60, 180) >= 0.9
-    assert len(run.refused) <= 0.08 * len(run.accepted)
 
 
 @pytest.mark.parametrize("median", [2000, 15_000])

@@ -5,7 +5,7 @@ from google.genai import errors
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenpace.standin import Arrival, Quota, summarize
+from tokenpace.standin import Arrival, Phase, Pool, Quota, summarize
 from tokenpace.standin.quota import Meter
 
 
@@ -65,3 +65,17 @@ def test_the_summary_starts_at_the_first_generate_call():
 def test_a_short_window_admits_the_whole_limit():
     meter, quota = Meter(), Quota(tpm=100, window_s=2)
     assert [meter.admit(quota, at, 100, 0) is None for at in (0, 1, 2)] == [True, False, True]
+
+
+def test_a_pool_refuses_at_random_then_by_its_capacity_then_wholly():
+    phases = [
+        Phase(seconds=100, tpm=10**6, refused_share=0.3),
+        Phase(seconds=100, tpm=300),
+        Phase(seconds=100, tpm=0, error="unavailable"),
+    ]
+    meter, quota = Meter(), Quota(window_s=10, pool=Pool(phases=phases, longest_call_s=120))
+    refusals = [meter.admit(quota, 5000 + tenth / 10, 1, 0) for tenth in range(4000)]
+    counts = [sum(map(bool, refusals[start : start + 1000])) for start in range(0, 4000, 1000)]
+    assert counts == [pytest.approx(each, abs=40) for each in (300, 500, 1000, 300)]
+    assert {each.kind for each in refusals[2000:3000]} == {"unavailable"}
+    assert 100 < max(meter.extra_latency_s(quota) for _ in range(200)) <= 120

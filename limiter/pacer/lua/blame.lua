@@ -151,7 +151,7 @@ else
   if is_alone then charge_wasted_turn() end
   fault.is_certain = fault.is_certain and not is_alone
   local may_be_routes = A.action ~= 'task' and (A.action ~= 'denial' or fault.is_certain)
-  is_for_circuit = may_be_routes and (circuit.pause or fault.is_certain or not pause)
+  is_for_circuit = may_be_routes and (circuit.pause or not is_alone)
   is_given_back_later = is_for_circuit and circuit == state and fault.is_load
   reply.retry_in_us = math.max(reply.retry_in_us, A.delay_us or 0)
   if may_be_routes and circuit == state and not is_alone then

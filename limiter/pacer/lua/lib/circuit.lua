@@ -12,8 +12,9 @@ local function circuit_advance(circuit, limits, now_us, answered_us)
   circuit.control = circuit.control or rate_new()
   local pause = breaker_close_if_due(circuit, now_us, answered_us)
   if pause and pause.failed_us then
-    local blackout = {since_s = pause.since_us / 1e6, until_s = (pause.probed_us or pause.until_us) / 1e6}
-    blackout.reason, blackout.ceiling, blackout.window_sum = pause.reason, pause.ceiling, pause.window_sum
+    local blackout = {reason = pause.reason, ceiling = pause.ceiling, window_sum = pause.window_sum}
+    blackout.until_s = (pause.probed_us or pause.until_us) / 1e6
+    blackout.lasted_s = ((pause.gap_us and pause.failed_us or pause.until_us) - pause.since_us) / 1e6
     rate_resume(circuit.control, limits, blackout, now_us / 1e6)
   end
   if not (circuit.pause and circuit.control.rate) then rate_advance(circuit.control, limits, now_us / 1e6) end

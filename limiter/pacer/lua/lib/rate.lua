@@ -9,13 +9,16 @@
 -- `limits` is {stated (a rate, or math.huge), window_s, window_sum (the tokens in the guard's window, if it has one)}.
 -- A call is {number, at_us, tokens, is_sample}. The controller is:
 --   rate, reason   the rate in force, if below the stated one, and the refusal that caused it
---   window_cap     the most that the provider has been found to take in the quota's window
+--   has_window, window_cap   whether the provider has been seen to count over the quota's window, and the most that
+--                  it takes in one
 --   noise, samples the share that is refused at random, and the weight of the calls that it was learned from
 --   owed, drain_s  tokens that are yet to be given back; a wait that lets the provider catch up after a cut
 --   marks, sent, refused, size, accepted   its calls: which failed, two counts, the mean size, and see accepted.lua
---   set_s, cut_after, refused_since   when the rate was last set, the last call booked by then, and refusals after it
+--   set_s, set_noise, cut_after, refused_since   when the rate was last set, the noise then, the last call booked by
+--                  then, and the refusals after that call
 --   rest_until_s, wasted   when the rate may rise again, and the refusals beyond the noise that the rest makes up for
 --   rise           while the rate rises: {from (the rate), growth (a second), at_s}
+--   rose_from      the rate from which the last rise that met an alarm began
 --   series         while alarms keep coming: {rate, noise (both from before), sent, refused (the counts then), trial}
 --   began_s, cycle when the last lull ended, and since that or the last blackout: {at_s, tokens}
 --   window_seen    {at_s, sum} at a recent alarm
@@ -69,12 +72,12 @@ local function rate_set(control, limits, now_s, rate, is_rough)
   control.set_s, control.cut_after, control.refused_since, control.owed = now_s, control.sent, 0, 0
 end
 
--- Cuts the rate to just under an estimate of the ceiling.
+-- Cuts the rate to just under an estimate of the ceiling. Unless an `earlier` estimate agrees, the rest is short.
 local function rate_cut(control, limits, now_s, ceiling, earlier)
   local rate = rate_in_force(control, limits)
   local under = ceiling * (1 - RATE.margin - RATE.margin_by_noise * control.noise)
   rate = math.max(math.min(under, rate), RATE.deepest_cut * rate, 1)
-  rate_set(control, limits, now_s, rate, earlier and math.abs(rate / earlier - 1) > RATE.rough_change)
+  rate_set(control, limits, now_s, rate, not earlier or math.abs(rate / earlier - 1) > RATE.rough_change)
 end
 
 -- Lets time pass. After a rest the rate rises, slowly at first.
@@ -170,11 +173,10 @@ end
 
 -- What the provider was taking when it refused. A few large calls say too little, so those go by the whole window.
 local function rate_ceiling(control, limits, now_s)
-  local ceiling = math.max(
-    accepted_rate(control.accepted, now_s, ACCEPTED_SPAN_S),
-    accepted_rate(control.accepted, now_s, RATE.short_span_s) * RATE.short_span_share
-  )
-  local is_sparse = limits.window_sum and limits.window_sum / control.size / limits.window_s < 1.5
+  local busy_share = math.min((now_s - control.began_s + ACCEPTED_STEP_S) / RATE.short_span_s, 1)
+  local lately = accepted_rate(control.accepted, now_s, RATE.short_span_s) / busy_share
+  local ceiling = math.max(accepted_rate(control.accepted, now_s, ACCEPTED_SPAN_S), lately * RATE.short_span_share)
+  local is_sparse = limits.window_sum and ceiling < 1.5 * control.size and now_s - control.began_s > limits.window_s
   return is_sparse and math.max(limits.window_sum / limits.guard_s, ceiling / 2) or ceiling
 end
 
@@ -183,12 +185,15 @@ local function rate_alarm(control, limits, now_s)
   local series, rise = control.series, control.rise
   if control.has_window and rise then return rate_cap_window(control, limits, now_s, limits.window_sum) end
   control.has_window, control.window_cap = nil, nil
+  if rise or not control.rate then control.rose_from = rise and rise.from end
   if not series or control.sent - control.cut_after > RATE.series_calls then
     series = {rate = rise and math.min(ceiling, rate) or rate, noise = control.noise}
     control.series, series.sent, series.refused = series, control.sent, control.refused
+    -- A few bad tasks among few calls must not slow a quota that is hardly used.
+    if not control.rate and ceiling < RATE.deepest_cut * rate then return rate_set(control, limits, now_s, rate) end
   end
   if rate_follow_window(control, limits, now_s) then return end
-  rate_cut(control, limits, now_s, ceiling, rise and rise.from or series.rate)
+  rate_cut(control, limits, now_s, ceiling, control.rose_from)
   local overshoot = rate / control.rate - 1
   control.drain_s = math.min(RATE.drain_s + RATE.drain_by_overshoot_s * overshoot, RATE.longest_drain_s)
   local calls = control.sent - series.sent
@@ -196,7 +201,7 @@ local function rate_alarm(control, limits, now_s)
   if calls >= RATE.trial_after and share > series.noise + RATE.trial_excess then
     local lately = accepted_rate(control.accepted, now_s, RATE.short_span_s)
     series.trial = {at_s = now_s, share = share, rate = control.rate}
-    control.rate = math.max(math.min(control.rate, lately) * RATE.trial_cut, RATE.deepest_cut * control.rate, 1)
+    control.rate = math.max(math.min(control.rate, lately) * RATE.trial_cut, control.rate / 2, 1)
   end
 end
 
@@ -229,7 +234,8 @@ local function rate_failed(control, limits, call, fault, now_s)
   end
 end
 
--- Goes on after a blackout, in which nothing was accepted from `since_s` until `until_s`.
+-- Goes on after a blackout: {lasted_s (until its last refusal), until_s (its end), reason, and if it was of 429s, the
+-- ceiling and the window_sum at that refusal}.
 -- An outage says nothing of the ceiling, so the cuts that led up to it are undone. But a window that is full brings a
 -- blackout of 429s too. That is told by its being short, or by its ending one window after the calls began.
 local function rate_resume(control, limits, blackout, now_s)
@@ -237,7 +243,7 @@ local function rate_resume(control, limits, blackout, now_s)
   if not cycle then return end
   if series then control.rate, control.noise, control.series = series.rate, series.noise, nil end
   local rate = rate_in_force(control, limits)
-  local cycle_s, is_short = blackout.until_s - cycle.at_s, blackout.until_s - blackout.since_s < ACCEPTED_SPAN_S + 1
+  local cycle_s, is_short = blackout.until_s - cycle.at_s, blackout.lasted_s < ACCEPTED_SPAN_S
   local is_window_long = cycle_s > limits.window_s - 3 and cycle_s < limits.window_s + 1
   control.cycle, control.drain_s = {at_s = blackout.until_s, tokens = 0, after_short = is_short}, 0
   if blackout.window_sum and is_window_long and (is_short or not cycle.after_short) then
