@@ -76,9 +76,9 @@ class WaitingRoom:
         self._width, self.last_refusal = 1, answer
 
     def offer_gap(self, front: Place, gap: int) -> None:
-        """Let the largest call of the same lane that fits go first. Small ones would only keep the gap from growing."""
+        """Let the largest call of the same lane that fits go first. Tiny ones would only keep the gap from growing."""
         nearest = self._places[:_WIDEST]
-        fitting = [place for place in nearest if place.rank == front.rank and front.tokens / 5 < place.tokens <= gap]
+        fitting = [place for place in nearest if place.rank == front.rank and front.tokens / 20 < place.tokens <= gap]
         if (best := max(fitting, key=lambda place: place.tokens, default=None)) is not None and best is not front:
             best.overtakes = True
             best.moved.set()

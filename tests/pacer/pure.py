@@ -70,7 +70,8 @@ class Run:
 
     def _book(self, tokens):
         control, start = self._circuit.control, max(self._next_at, self._now)
-        is_full = self._limits.window_sum + self._booked + tokens > min(self._stated, control.window_cap or math.inf)
+        cap = (control.window_cap or math.inf) * self._limits.guard_s
+        is_full = self._limits.window_sum + self._booked + tokens > min(self._stated, cap)
         if wait_s := self._paused_s or max(start - self._now - BOOKED_AHEAD_S, 0) or 0.05 * is_full:
             self._after(min(wait_s, 0.5) + 0.01, self._book, tokens)
             return

@@ -1,5 +1,6 @@
 """The pacer's rules, one at a time, on a clock that the test moves."""
 
+import math
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -92,7 +93,7 @@ def test_without_a_cautious_size_the_guard_learns_the_callers_error(rig):
     r.limiter.pace("m", 1000).correct(1100)
     r.clock.advance(5)
     r.limiter.pace("m", 1000)
-    assert r.view.window_tokens == 1100 + 1200
+    assert r.view.window_tokens == 1100 + math.ceil(1000 * (1 + 1.6 * 0.1))
 
 
 def test_a_late_request_leaves_the_window_late(rig):
@@ -173,7 +174,8 @@ def test_a_daily_quota_parks_the_model_until_pacific_midnight(rig, met_as_429):
     slot = r.start(1)
     if met_as_429:
         r.refuse(slot, "daily", "daily", delay_s=5)
-        assert (probe := r.start(1)).waited_s == pytest.approx(5, abs=0.01)
+        probe = r.start(1)
+        assert probe.waited_s == pytest.approx(5, abs=0.01)
         r.refuse(probe, "daily", "daily", delay_s=5)
     assert r.view.paused_for == "daily"
     assert 5 < r.start(1).waited_s <= 86400
@@ -215,7 +217,8 @@ def test_a_daily_quota_ends_when_the_provider_says_however_often_it_does(rig):
     slot = r.start(1)
     for _ in range(2):
         r.refuse(slot, "daily", "daily", delay_s=3000)
-        assert (slot := r.start(1)).waited_s == pytest.approx(3000, abs=0.01)
+        slot = r.start(1)
+        assert slot.waited_s == pytest.approx(3000, abs=0.01)
 
 
 def test_an_outage_gets_only_probes_and_leaves_the_rate_as_it_was(rig):

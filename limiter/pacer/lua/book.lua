@@ -24,6 +24,8 @@ local LAG_US = 250e3
 local SOON_US, LATE_US = 2000, 1e6
 local CLAIM_US = 2.5e6
 local COLD_OUTPUT = 1024
+-- This many times the mean error covers about nine calls in ten, as the estimator's own cautious size does.
+local STATED_CAUTION = 1.6
 -- For this many windows, a call that waits for room lets others fill the gap that it cannot use.
 local OVERTAKEN_WINDOWS = 2
 
@@ -89,8 +91,8 @@ local function amounts(tokens, output_tokens)
     spend = pacer_limit(state, 'spend') and math.ceil(spend),
   }
 end
--- A caller that names no cautious size gets twice the error that such callers' corrections have shown.
-local cautious = A.cautious or A.tokens * (1 + 2 * (state.means[STATED_ERROR] or 0))
+-- A caller that names no cautious size gets a margin from the error that such callers' corrections have shown.
+local cautious = A.cautious or A.tokens * (1 + STATED_CAUTION * (state.means[STATED_ERROR] or 0))
 local expected, counted = amounts(A.tokens, output), amounts(cautious, output_cautious)
 
 -- A call that the guard turned away claims its room, or a stream of smaller calls would starve it.

@@ -10,6 +10,9 @@ local SPEND_WINDOW_US = 600e6
 local LEAST_DELAY_US = 200e3
 -- The timestamp aims just under the quota, so that it sets the rhythm and the guard only trims.
 local AIM = 0.994
+-- Large calls leave gaps in the window that even pacing never makes up. So the aim rises by this many times the share
+-- of the quota that the typical token's call takes, up to a limit, and the guard trims the rest.
+local AIM_FOR_LARGE_CALLS, MOST_OVER_AIM = 1.5, 0.08
 -- By endpoint.
 local spend_meters = {}
 
@@ -89,6 +92,7 @@ end
 -- The most that the guard lets the window hold.
 local function meter_limit(state, name)
   local cap = name == 'tpm' and state.control.window_cap
+  cap = cap and cap * meter_kept_us(state, name) / 1e6
   return math.floor(math.min(pacer_limit(state, name) or math.huge, cap or math.huge))
 end
 
@@ -107,7 +111,11 @@ end
 
 local function meter_duration_ns(state, name, amount)
   local span_ns, limit = meter_span_us(state, name) * 1000, pacer_limit(state, name)
-  local stated_ns, rate = amount * span_ns / ((limit or math.huge) * AIM), name == 'tpm' and state.control.rate
+  local seen, aim = name == 'tpm' and limit and state.delay, AIM
+  if seen and seen.calls >= 5 then
+    aim = aim + math.min(AIM_FOR_LARGE_CALLS * seen.size2 / math.max(seen.size, 1) / limit, MOST_OVER_AIM)
+  end
+  local stated_ns, rate = amount * span_ns / ((limit or math.huge) * aim), name == 'tpm' and state.control.rate
   if not rate then return stated_ns end
   -- A rate that was found with small calls must not let one large call stop the rest for more than a window.
   local slowed_ns = math.max(math.min(math.abs(amount) * 1e9 / rate, span_ns), math.abs(stated_ns))

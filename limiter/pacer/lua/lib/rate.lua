@@ -9,8 +9,8 @@
 -- `limits` is {stated (a rate, or math.huge), window_s, window_sum (the tokens in the guard's window, if it has one)}.
 -- A call is {number, at_us, tokens, is_sample}. The controller is:
 --   rate, reason   the rate in force, if below the stated one, and the refusal that caused it
---   has_window, window_cap   whether the provider has been seen to count over the quota's window, and the most that
---                  it takes in one
+--   has_window, window_cap   whether the provider has been seen to count over the quota's window, and the highest
+--                  mean rate that it takes in one
 --   noise, samples the share that is refused at random, and the weight of the calls that it was learned from
 --   owed, drain_s  tokens that are yet to be given back; a wait that lets the provider catch up after a cut
 --   marks, sent, refused, size, accepted   its calls: which failed, two counts, the mean size, and see accepted.lua
@@ -31,21 +31,21 @@ local RATE = {
   first_noise = 0.15, first_samples = 10, least_samples = 40, most_samples = 300, least_noise = 0.02,
   -- Giving back may raise the refused share by this much of the rest. The alarm listens for a rise of `suspected`.
   give_back = 0.25, most_given_back = 0.75, suspected = 0.27,
-  -- The evidence for an alarm. It takes the least where one is expected.
-  alarm_rising = 5.5, alarm_resting = 6.5, alarm_at_quota = 12,
+  -- The evidence for an alarm. It takes the least where one is expected, and more where the noise is in doubt.
+  alarm_rising = 5, alarm_resting = 6, alarm_at_quota = 12, alarm_by_noise = 6,
   -- A cut goes this far under the estimate, and further with noise, which could be hiding a ceiling.
   margin = 0.015, window_margin = 0.005, margin_by_noise = 0.09, deepest_cut = 0.25,
   -- The estimate is the rate over ten seconds, or most of that over the short span if that is higher.
   short_span_s = 3, short_span_share = 0.9,
-  -- After a cut, the calls that are already booked still go. Then there is a gap, which grows with the overshoot.
-  booked_ahead_s = 0.45, drain_s = 0.2, drain_by_overshoot_s = 3.5, longest_drain_s = 0.6,
+  -- After a cut, the calls that are already booked still go. Then there is a short gap.
+  booked_ahead_s = 0.45, drain_s = 0.2,
   -- Alarms belong to one series while they come within this many calls. A trial follows once it has lasted so long.
   series_calls = 120, trial_after = 36, trial_excess = 0.08, trial_cut = 0.75, trial_calls = 28, trial_s = 1.5,
   -- A rest lasts until the wasted calls are one in this many. A stated quota is seldom raised, so it can rest longer.
-  least_rest_s = 7, calls_per_waste = 60, longest_rest_s = 20, calls_per_waste_stated = 110, longest_rest_stated_s = 60,
+  least_rest_s = 7, calls_per_waste = 60, longest_rest_s = 18, calls_per_waste_stated = 110, longest_rest_stated_s = 60,
   -- After a change by more than this share the estimate is rough, so the rest is short.
   rough_change = 0.3, rough_rest_s = 3.5,
-  growth = 0.006, growth_gain = 0.013, most_growth = 0.055,
+  growth = 0.006, growth_gain = 0.013, most_growth = 0.06,
 }
 
 local function rate_new()
@@ -148,10 +148,10 @@ local function rate_sent(control, limits, call, now_s)
   return is_sample
 end
 
--- Takes what the window holds for the provider's ceiling. The guard then keeps to it exactly.
-local function rate_cap_window(control, limits, now_s, sum)
-  rate_set(control, limits, now_s, math.max(sum / limits.guard_s * (1 - RATE.window_margin), 1))
-  control.window_cap, control.has_window, control.series = sum, true, nil
+-- Takes the mean rate over the window for the provider's ceiling. The guard then keeps to it exactly.
+local function rate_cap_window(control, limits, now_s, mean)
+  rate_set(control, limits, now_s, math.max(mean * (1 - RATE.window_margin), 1))
+  control.window_cap, control.has_window, control.series = mean, true, nil
   local windows = limits.stated < math.huge and 2 or 0.5
   control.rest_until_s = math.max(control.rest_until_s, now_s + windows * limits.window_s)
 end
@@ -167,7 +167,7 @@ local function rate_follow_window(control, limits, now_s)
   if age_s > 12 or lately == 0 or lately > 0.8 * mean or math.abs(sum - seen.sum) > 0.3 * (mean - lately) * age_s then
     return false
   end
-  rate_cap_window(control, limits, now_s, sum)
+  rate_cap_window(control, limits, now_s, mean)
   return true
 end
 
@@ -183,7 +183,9 @@ end
 local function rate_alarm(control, limits, now_s)
   local rate, ceiling = rate_in_force(control, limits), rate_ceiling(control, limits, now_s)
   local series, rise = control.series, control.rise
-  if control.has_window and rise then return rate_cap_window(control, limits, now_s, limits.window_sum) end
+  if control.has_window and rise then
+    return rate_cap_window(control, limits, now_s, limits.window_sum / limits.guard_s)
+  end
   control.has_window, control.window_cap = nil, nil
   if rise or not control.rate then control.rose_from = rise and rise.from end
   if not series or control.sent - control.cut_after > RATE.series_calls then
@@ -194,8 +196,7 @@ local function rate_alarm(control, limits, now_s)
   end
   if rate_follow_window(control, limits, now_s) then return end
   rate_cut(control, limits, now_s, ceiling, control.rose_from)
-  local overshoot = rate / control.rate - 1
-  control.drain_s = math.min(RATE.drain_s + RATE.drain_by_overshoot_s * overshoot, RATE.longest_drain_s)
+  control.drain_s = RATE.drain_s
   local calls = control.sent - series.sent
   local share = (control.refused - series.refused) / math.max(calls, 1)
   if calls >= RATE.trial_after and share > series.noise + RATE.trial_excess then
@@ -228,7 +229,9 @@ local function rate_failed(control, limits, call, fault, now_s)
   usual = math.min(math.max(usual, RATE.least_noise), 0.9)
   local suspected = usual + (1 - usual) * RATE.suspected
   local evidence = marks_evidence(control.marks, control.cut_after, call.number, usual, suspected)
-  if evidence > (control.rise and RATE.alarm_rising or control.rate and RATE.alarm_resting or RATE.alarm_at_quota) then
+  local needed = control.rise and RATE.alarm_rising + RATE.alarm_by_noise * noise
+    or control.rate and RATE.alarm_resting or RATE.alarm_at_quota
+  if evidence > needed then
     control.wasted, control.reason = control.wasted + evidence / math.log(suspected / usual) * (1 - noise), fault.reason
     rate_alarm(control, limits, now_s)
   end
@@ -247,7 +250,8 @@ local function rate_resume(control, limits, blackout, now_s)
   local is_window_long = cycle_s > limits.window_s - 3 and cycle_s < limits.window_s + 1
   control.cycle, control.drain_s = {at_s = blackout.until_s, tokens = 0, after_short = is_short}, 0
   if blackout.window_sum and is_window_long and (is_short or not cycle.after_short) then
-    rate_cap_window(control, limits, now_s, math.max(blackout.window_sum, RATE.deepest_cut * rate * limits.guard_s))
+    local mean = blackout.window_sum / (limits.window_s + 0.2)
+    rate_cap_window(control, limits, now_s, math.max(mean, RATE.deepest_cut * rate))
   elseif blackout.ceiling and is_short then
     local of_cycle = cycle_s < ACCEPTED_SPAN_S + 2 and cycle.tokens / cycle_s or 0
     if not (control.window_cap or rate_follow_window(control, limits, now_s)) then
