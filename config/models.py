@@ -42,7 +42,7 @@ def _tpm(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
     try:
         return check(value)
     except ValueError:
-        raise ValueError('must be a whole number of tokens from 1 to 10^13, or "auto"') from None
+        raise ValueError('must be a whole number greater than 0 and at most 10^13, or "auto"') from None
 
 
 class Offer(Section):

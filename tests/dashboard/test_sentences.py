@@ -9,7 +9,7 @@ from tokenpace.workers.dashboard.monitor import Monitor
 
 ROOMY = {"tpm": 10**7}
 FAULTS = {
-    "daily": ("daily_quota", "midnight Pacific"),
+    "daily": ("daily_quota", "calls resume in"),
     "prepay_empty": ("paused", "prepaid balance"),
     "bad_key": ("paused", "credentials"),
     "monthly_cap": ("paused", "monthly spending cap"),
@@ -57,7 +57,7 @@ def test_request_and_daily_quotas(fleet):
     send(fleet, "rpm", 10)
     send(fleet, "rpd", 4)
     await_sentence(fleet, "rpm", "request_quota", "2 calls a minute")
-    await_sentence(fleet, "rpd", "daily_quota", "midnight Pacific")
+    await_sentence(fleet, "rpd", "daily_quota", "calls resume in")
 
 
 @pytest.mark.parametrize("fault", FAULTS)

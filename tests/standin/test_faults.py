@@ -25,6 +25,7 @@ SIGNS = {
     "bad_request": (400, "INVALID_ARGUMENT"),
     "bad_request_quoting": (400, "a secret"),
     "precondition": (400, "FAILED_PRECONDITION"),
+    "service_agents": (400, "FAILED_PRECONDITION"),
     "unauthenticated": (401, "UNAUTHENTICATED"),
     "forbidden": (403, "PERMISSION_DENIED"),
     "not_found": (404, "NOT_FOUND"),

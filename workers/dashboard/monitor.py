@@ -1,7 +1,6 @@
 """Reading a snapshot from Redis."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from tokenpace.config import Settings
@@ -178,8 +177,7 @@ class Monitor:
             pacer=whole.view,
             quota_per_minute=sum(each.quota_per_minute for each in endpoints),
             allowed_per_minute=sum(each.allowed_per_minute for each in endpoints),
-            # The pacer is not told of these 429s, since no wait would help.
-            usage=replace(usage, refused=usage.refused + failures.get("zero_quota", 0)),
+            usage=usage,
             endpoints=endpoints,
             shares_quota_with=[each for each in settings.models if each != name and quota_of(settings, each) == quota],
             failures=failures,
