@@ -156,7 +156,7 @@ class Admitter:
             return self._left_for or Again(state, "left")
         if reason == "quota" or self._is_overdue:
             return Failed(overloaded(model, "refused" if reason == "kind" else reason, wait_s))
-        if await routing.should_move(at_once=True, anew=reason == "paused"):
+        if await routing.should_move(at_once=True, anew=reason in ("paused", "kind")):
             return Again(state, "next")
         if kind is None:
             return Again(state, reason, _PAUSED_AGAIN_S, routing.flex_wait_s, wait_s)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenpace.calls.failure import Failure
 from tokenpace.calls.routing.account import HttpRequest
+from tokenpace.calls.routing.kinds import CallKind
 from tokenpace.calls.routing.routes import Route
 from tokenpace.config import TokenpaceError
 from tokenpace.limiter.estimators import Features
@@ -13,23 +14,6 @@ from tokenpace.limiter.pricing import Terms
 from tokenpace.limiter.usage import Usage
 
 Json = dict[str, Any]
-
-
-class CallKind(NamedTuple):
-    """What sets a call apart from ordinary ones, in ways that the provider can refuse while it serves the rest."""
-
-    # Such as "google_search, flex". None for an ordinary call.
-    name: str | None = None
-    has_tools: bool = False
-    # The digest of a key that is not the deployment's. Such a call draws on another account's quota.
-    account: str | None = None
-    # Credentials that a caller gave in code share the project's quota, but may be refused by themselves.
-    has_own_credentials: bool = False
-
-    def of_account(self, account: str | None, credentials: str | None) -> "CallKind":
-        """The kind, once it is known whose key or credentials the call has."""
-        words = [self.name, account and f"own key {account}", credentials and f"own credentials {credentials}"]
-        return CallKind(", ".join(filter(None, words)) or None, self.has_tools, account, credentials is not None)
 
 
 class Measure(NamedTuple):

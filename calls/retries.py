@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from tokenpace.calls.call import Again, Call, Failed, State
 from tokenpace.calls.charges import lost_cost
 from tokenpace.calls.failure import Failure
-from tokenpace.calls.protocol import CallKind
+from tokenpace.calls.routing.kinds import CallKind
 from tokenpace.limiter.errors import OPEN_PAUSE_S, Overloaded, overloaded
 from tokenpace.limiter.pacer import Blame, PacerView
 

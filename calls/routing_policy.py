@@ -10,12 +10,13 @@ from tokenpace.calls.protocol import Measure, Reader
 from tokenpace.calls.retries import RetryDecision
 from tokenpace.calls.routing import signatures
 from tokenpace.calls.routing.deadline import Deadline
+from tokenpace.calls.routing.kinds import CallKind
 from tokenpace.calls.routing.routes import Need, Route
 from tokenpace.calls.runtime import Runtime
 from tokenpace.calls.sizing import estimated_size
 from tokenpace.config import TokenpaceError
 from tokenpace.limiter.errors import InvalidRequest
-from tokenpace.limiter.pacer import Blame, QuotaId
+from tokenpace.limiter.pacer import QuotaId
 from tokenpace.limiter.pacer.booking import lane_rank
 from tokenpace.limiter.store.background import offload
 from tokenpace.limiter.store.scripts import Step
@@ -47,6 +48,8 @@ class Routing:
         self._router, self._now = runtime.router(call.model), runtime.now
         self._has_choices = call.deadline is not None or len(self._router.routes) > 1
         self._allowed = self._listed()
+        # The kind of the request that was last built, whatever its endpoint.
+        self._kind = CallKind()
         self._need, self._seeks_flex = Need(0, lane_rank(call.options.lane)), False
         # The route in whose queue this try is counted, and for how much of the quota's time.
         self._queued_at: Route | None = None
@@ -69,6 +72,12 @@ class Routing:
         self.choice = first = await self._first_that_takes_it(self._allowed)
         if not self._has_choices:
             return first
+        if self._kind != CallKind():
+            self._router = self._router.for_kind(self._kind)
+            self._allowed = self._listed()
+            await self._router.look()
+            route = next(route for route in self._allowed if route.name == first.route.name)
+            self.choice = first = first._replace(route=route)
         await self._narrow(first)
         while True:
             route = self._best(self._state)
@@ -125,14 +134,13 @@ class Routing:
             return [signatures.note_step(digests, route, is_bulk=self._call.options.lane == "bulk")]
         return []
 
-    def failed(self, failure: Failure, decision: RetryDecision, blame: Blame) -> RetryDecision:
+    def failed(self, failure: Failure, decision: RetryDecision) -> RetryDecision:
         """The decision after a failure, as other routes and tiers change it."""
         if not self._has_choices or decision.failure.kind in ("stream_broken", "reader_left"):
             return decision
         if self.choice.is_flex:
             return self._after_flex_failed(decision)
         route, state = self.choice.route, decision.state
-        is_routes_fault = failure.pushback is not None and blame.scope != "kind"
         if self._is_detour and failure.then != "wait":
             # A call must be no worse off for having been moved here, so this costs it no attempt.
             losses = state.losses + (failure.then == "retry")
@@ -145,7 +153,7 @@ class Routing:
         state = state._replace(failed_on=sorted({*state.failed_on, route.name}))
         if is_rejected and (without := self._without_route(state)):
             return decision._replace(state=without, retry_in_s=_AT_ONCE_S)
-        if decision.retry_in_s is None or not is_routes_fault:
+        if decision.retry_in_s is None or failure.pushback is None:
             return decision._replace(state=state) if self._is_detour else decision
         is_untried = self._best(state).name not in state.failed_on
         return decision._replace(state=state, retry_in_s=_AT_ONCE_S if is_untried else decision.retry_in_s)
@@ -210,11 +218,9 @@ class Routing:
             return Choice(route, request, protocol.measure(route, request, progress, language), bool(flex_request))
 
         choice = await offload(prepare, when=protocol.is_heavy)
-        kind, credentials = choice.measure.kind, route.client.account.given_credentials
-        account = await route.client.keys.other_account(kind.account)
-        if not (account or credentials or kind.account):
-            return choice
-        return choice._replace(measure=choice.measure._replace(kind=kind.of_account(account, credentials)))
+        self._kind = choice.measure.kind
+        kind = await route.kind_here(self._kind)
+        return choice if kind is self._kind else choice._replace(measure=choice.measure._replace(kind=kind))
 
     async def _first_that_takes_it(self, routes: Sequence[Route]) -> Choice:
         first = routes[0]

@@ -164,7 +164,7 @@ class _Try:
         level = logging.INFO if decision.failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(level, "Task %s on %s: %s: %s", call.task_id, route.model, *decision.failure[:2])
         outcome = self._failed_charge(decision, blame)
-        decision = self._routing.failed(failure, decision, blame)
+        decision = self._routing.failed(failure, decision)
         result = await _next(call, decision.having_cost(state, outcome.cost_nano), self._routing, self._runtime)
         return outcome, result, [*self._sink.save_steps(result, None)]
 

@@ -17,7 +17,7 @@ _SOURCES = {
     "file": "the configuration file",
     "operator": "an operator",
     "provider": "the provider's refusal",
-    "auto": "what the provider has been found to take",
+    "auto": "the fleet's own search, as it stands",
 }
 
 

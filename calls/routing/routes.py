@@ -1,5 +1,6 @@
 """A model's routes as one process sees them, and which of them a call should take."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from tokenpace.calls.routing.account import Account
 from tokenpace.calls.routing.health import Health
 from tokenpace.calls.routing.keys import Keys
+from tokenpace.calls.routing.kinds import CallKind
 from tokenpace.limiter.admission import Gates
 from tokenpace.limiter.pacer import LANES, Outlook, PacerControl, PacerView, quota_of
 
@@ -19,8 +21,9 @@ _SHORT_WAIT_S, _SHORT_QUEUE = 1.0, 8
 _BORROWS = 0.02
 _FRESH_S = 0.1
 _SHEDDING_S = 15.0
+_KINDS_KEPT = 256
 # These keep calls from a route that is full or slow, or that somebody wants stopped. The model is not down for that.
-_NOT_DOWN = {"operator", "minute_quota", "busy", "spend_rate", "quiet"}
+_NOT_DOWN = {"operator", "minute_quota", "spend_rate", "quiet"}
 
 
 class EndpointClient:
@@ -73,6 +76,12 @@ class Route:
     async def view(self) -> PacerView:
         return await self.gates.store.arun(PacerControl(self.gates.store, self.settings).view_step(self.model))
 
+    async def kind_here(self, kind: CallKind) -> CallKind:
+        """A request's kind, with whose key or credentials it has at this endpoint."""
+        credentials = self.client.account.given_credentials
+        account = await self.client.keys.other_account(kind.account)
+        return kind.of_account(account, credentials) if account or credentials or kind.account else kind
+
     @property
     def is_available(self) -> bool:
         return self.outlook.stopped is None and self.outlook.avoided is None
@@ -118,9 +127,15 @@ class Route:
 class Router:
     """`own` are the asked model's routes, and `fallbacks` those of its fallback models, in order of preference."""
 
-    def __init__(self, own: list[Route], fallbacks: list[Route]) -> None:
-        self.own, self.routes = own, own + fallbacks
+    def __init__(self, own: list[Route], fallbacks: list[Route], kind: CallKind | None = None) -> None:
+        self.own, self.routes, self._kind = own, own + fallbacks, kind or CallKind()
         self._store, self._looked_at = own[0].gates.store, -math.inf
+        self.for_kind = functools.lru_cache(_KINDS_KEPT)(self._for_kind)
+
+    def _for_kind(self, kind: CallKind) -> "Router":
+        """The same routes as calls with a tool, a tier or a key of their own find them."""
+        routes = [Route(route.client, route.model) for route in self.routes]
+        return Router(routes[: len(self.own)], routes[len(self.own) :], kind)
 
     async def look(self, *, anew: bool = False) -> None:
         """Read the quotas from Redis, unless that was only just done."""
@@ -128,7 +143,8 @@ class Router:
             if self._looked_at > -math.inf:
                 # Other calls go by the last reading meanwhile.
                 self._looked_at = self._store.monotonic()
-            steps = [route.gates.pacer.outlook_step(route.quota) for route in self.routes]
+            kinds = [(route, await route.kind_here(self._kind)) for route in self.routes]
+            steps = [route.gates.pacer.outlook_step(route.quota, kind.name, kind.account) for route, kind in kinds]
             replies = await self._store.achain(*steps)
             for route, step in zip(self.routes, steps, strict=True):
                 route.outlook = replies[step]

@@ -40,8 +40,9 @@ class Pacer:
 
         return Step(_FITS, args, parse)
 
-    def outlook_step(self, quota: QuotaId) -> Step[Outlook]:
-        return Step(_OUTLOOK, {"quota": quota, "file": self._files[quota]}, lambda reply: Outlook(**reply))
+    def outlook_step(self, quota: QuotaId, kind: str | None = None, account: str | None = None) -> Step[Outlook]:
+        args = {"quota": quota, "file": self._files[quota], "kind": kind, "account": account}
+        return Step(_OUTLOOK, args, lambda reply: Outlook(**reply))
 
     def kind_step(self, booking: Booking) -> Step[KindWait | None]:
         """The step that gives the wait for a kind of call which is backing off. A wait stops the chain."""

@@ -60,6 +60,9 @@ def test_a_workers_fault_costs_the_task_nothing(failure):
     assert (decision.charge, decision.state) == ("nothing", State())
 
 
+DAILY_INFO = {"@type": "ErrorInfo", "metadata": {"quota_limit": "RequestsPerDay"}}
+
+
 def violations(*quotas):
     return {"error": {"details": [{"violations": [{"quotaId": quota} for quota in quotas]}]}}
 
@@ -68,6 +71,10 @@ def violations(*quotas):
     ("status", "body", "message", "kind", "delay_s"),
     [
         (429, violations("RequestsPerDay"), "limit: 250. Please retry in 3h17m0s.", "daily", 11_820),
+        (429, violations("RequestsPerDay"), "Please retry in 3h17m.", "daily", 11_820),
+        (429, violations("RequestsPerDay"), "Please retry in 2h", "daily", 7200),
+        (429, violations("RequestsPerDay"), "Please retry in 20ms", "daily", None),
+        (429, {"error": {"details": [DAILY_INFO]}}, "", "daily", None),
         (429, violations("RequestsPerDay"), "per_model_per_day, limit: 0", "daily", None),
         (429, {}, "Quota exceeded for metric: requests_per_model_per_day, limit: 0", "daily", None),
         (429, violations("RequestsPerMinute", "RequestsPerDay"), "limit: 0", "zero_quota", None),

@@ -18,10 +18,10 @@ BOTH = ROOMY | {"endpoints": {"us": {"tpm": 10**9}}}
 # Each fault has a model of its own, since a failing route is remembered.
 FAULTS = ["unavailable", "internal", "bare", "bad_key", "daily", "not_found", "zero_quota", "drop"]
 MODELS = {
-    **dict.fromkeys(["m", *FAULTS], BOTH),
+    **dict.fromkeys(["m", "tool", *FAULTS], BOTH),
     FLASH: {"tpm": 10**9, "count": "estimate", "endpoints": {"us": {"tpm": 10**9}}},
     "full": ROOMY | {"tpm": 120_000, "endpoints": {"us": {"tpm": 240_000}}},
-    **dict.fromkeys(["down", "busy", "late"], ROOMY | {"fallback": ["spare"]}),
+    **dict.fromkeys(["down", "busy", "late", "tool-down", "shut", "ours", "theirs"], ROOMY | {"fallback": ["spare"]}),
     "spare": ROOMY | {"prices": DEAR},
     "remote": {"count": "estimate", "endpoints": {"us": {"tpm": 10**9}}},
     **dict.fromkeys(["shed", "stalled", "no-flex"], ROOMY),
@@ -209,3 +209,24 @@ def test_a_call_in_the_callers_process_does_not_bring_an_erased_customer_back(pr
         assert (call.exception().kind, app.limiter.ledger.exists("gone")) == ("erased", False)
     provider.replies = [(200, answer())]
     assert app.infer("anew", customer="gone")["text"] == "ok"
+
+
+def test_calls_with_a_tool_move_to_another_endpoint_or_a_fallback(fleet):
+    search = {"tools": [{"google_search": {}}]}
+    for model in ("tool", "tool-down"):
+        fleet.standin.fault("unavailable", model=model, times=None)
+    assert {result["endpoint"] for result in ask(fleet, 20, model="tool", config=search)} == {"us"}
+    assert {result["model"] for result in ask(fleet, 20, model="tool-down", config=search)} == {"spare"}
+
+
+def test_nothing_but_bare_429s_becomes_an_outage(fleet):
+    fleet.standin.fault("bare", model="shut", times=None)
+    assert {result["model"] for result in ask(fleet, 20, model="shut")} == {"spare"}
+
+
+@pytest.mark.parametrize(("spent", "answered_by"), [("ours", ["spare", "ours"]), ("theirs", ["theirs", "spare"])])
+def test_each_key_is_routed_by_its_own_state(fleet, spent, answered_by):
+    keys = {"ours": {}, "theirs": {"config": {"http_options": {"headers": {"x-goog-api-key": "a-tenants-key"}}}}}
+    fleet.standin.fault("daily", model=spent, times=1, retry_delay_s=3600)
+    ask(fleet, model=spent, **keys[spent])
+    assert [fleet.infer("hi", model=spent, **key)["model"] for key in keys.values()] == answered_by

@@ -18,7 +18,8 @@ from tokenpace.workers.dashboard.display import figures
 from tokenpace.workers.dashboard.monitor import Monitor
 
 # Each test has a model of its own, at a hundred calls a second.
-MODELS = {name: ROOMY | {"tpm": 600_000} for name in ("bare", "unavailable", "internal", "search", "key", "flex", "m")}
+NAMES = ("bare", "unavailable", "internal", "search", "key", "flex", "many", "day", "m")
+MODELS = dict.fromkeys(NAMES, ROOMY | {"tpm": 600_000})
 PROMPT = "[[input=100]]"
 
 
@@ -148,3 +149,21 @@ def test_only_the_task_that_kills_its_workers_fails(fleet):
     assert errors == {killer: "worker_lost"}
     wait_until_idle(fleet)
     assert len(sent(fleet)) == 29
+
+
+def test_bad_tasks_of_many_customers_do_not_pause_a_model_that_answers(fleet):
+    fleet.standin.fault("unavailable", marker="poison")
+    answers(send(fleet, 1, model="many"))
+    bad = [job for n in range(40) for job in send(fleet, 1, "poison", model="many", customer=f"bad-{n}")]
+    wait_for(lambda: len(sent(fleet, "poison")) >= 20)
+    while not all(job.ready() for job in bad):
+        assert fleet.control.view("many").paused_for is None
+        assert answers(send(fleet, 1, model="many"))[0]["attempts"] == 1
+
+
+def test_resume_ends_the_pause_of_a_kind_of_call(fleet):
+    fleet.standin.fault("daily", times=1, retry_delay_s=16_000)
+    job = send(fleet, 1, model="day", config={"tools": [{"google_search": {}}]})
+    wait_for(lambda: "backing off, to one in 4 h" in notices(fleet))
+    fleet.control.resume("day")
+    assert answers(job)[0]["text"]

@@ -60,7 +60,8 @@ def _quota(details: list[dict[str, Any]], words: str, shown: str) -> Failure:
         or (0 < len(daily) < len(violations) and not any("quotaValue" in item for item in violations))
     )
     # A project that lacks a model is told of its limits for the minute too. A day's limit of 0 alone is one used up.
-    is_daily = len(daily) == len(violations) if violations else bool(re.search(r"per_day|per day", words))
+    named_quota = f"{words} {read(_info(details).get('metadata'), 'quota_limit')}"
+    is_daily = len(daily) == len(violations) if violations else bool(re.search(r"per_day|per day|PerDay", named_quota))
     delay_s = _retry_delay_s(details, words)
     if is_zero and not is_daily:
         message = f"this project has no quota for the model: {shown}"
@@ -96,6 +97,6 @@ def _retry_delay_s(details: list[dict[str, Any]], words: str) -> float | None:
     for entry in details:
         if match := re.fullmatch(r"(\d+(?:\.\d+)?)s", str(entry.get("retryDelay"))):
             return float(match[1])
-    if match := re.search(r"retry in (?:(\d+)h)?(?:(\d+)m)?(\d+(?:\.\d+)?)s", words):
+    if match := re.search(r"retry in (?=\d)(?:(\d+)h)?(?:(\d+)m)?(?:(\d+(?:\.\d+)?)s)?\b(?<=[hms])", words):
         return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True))
     return None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pydantic.alias_generators import to_snake
 
-from tokenpace.calls.protocol import CallKind
 from tokenpace.calls.routing.keys import key_digest
+from tokenpace.calls.routing.kinds import CallKind
 from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
 
 Json = dict[str, Any]

@@ -12,7 +12,7 @@ local TASK = {gap_us = 250e3, longest_gap_us = 5e6, longest_alone_us = 60e6, lon
 local WORKER, AVOID = {gap_us = 1e6, longest_gap_us = 15e6}, {gap_us = 200e3, longest_gap_us = 15e6}
 -- A daily 429 may name a few seconds for a quota that is gone until midnight.
 local TRUSTED_DAILY_DELAY_US, LATE_RESET_US = 120e6, 60e6
-local WASTED_TURN_COSTS, NEWCOMERS_PROBE_US = 15, 10e6
+local WASTED_TURN_COSTS, NEWCOMERS_PROBE_US, NEARLY_ALL = 15, 10e6, 0.9
 
 local slot, home, state = slot_read(A.id), pacer_load(A.quota), pacer_load(A.quota, A.account)
 local reply = {scope = 'task', task = A.task, retry_in_us = TASK.gap_us, mean_output = state.means.output}
@@ -21,6 +21,9 @@ route_advance(state)
 local call, answered_us = slot.call, math.max(home.answered_us or 0, state.answered_us or 0)
 local recent_us = RECENT_US + 2 * (home.means.latency_us or 0)
 local others_answer = NOW_US - answered_us < recent_us
+-- A burst of bad tasks looks like an outage. The sign of a real one is that whoever was last answered now fails too.
+local was_answered = not slot.turn or route_customer_mark(slot) == state.answered_for
+local is_doubtful = others_answer and not was_answered
 local early_run = run_beyond_chance(rate_seen_noise(state.control), EARLY_CHANCE)
 
 local function fault_with(gaps)
@@ -96,9 +99,18 @@ local function learn_limit()
 end
 
 local kind = slot.kind and kind_open(home, state, slot.kind)
-local circuit = A.concerns_kind and kind or state
+
+-- With no stated quota, the route's rate must be found from its calls, even if nearly all are of one kind.
+local function kind_stands_for_route()
+  if A.action ~= 'load' or A.account or kind.pause or pacer_limit(state, 'tpm') then return false end
+  local function lately(each) return accepted_rate(each.control.accepted, NOW_US / 1e6, ACCEPTED_SPAN_S) end
+  return others_answer and lately(kind) > NEARLY_ALL * lately(state)
+end
+
+local circuit = A.concerns_kind and kind and not kind_stands_for_route() and kind or state
 local fault = fault_with({gap_us = A.gap_us, longest_gap_us = math.min(25 * A.gap_us, 60e6)})
 fault.is_counted, fault.is_load = A.counted, A.action == 'load' or A.action == 'delay'
+fault.is_doubtful = is_doubtful and circuit == state
 fault.is_certain = A.action == 'stop'
   or (A.action == 'denial' or A.action == 'unreachable') and (not others_answer or circuit == kind)
 
@@ -117,12 +129,13 @@ local function blame_circuit()
   elseif pause then
     state.paused_us = NOW_US
   end
+  if pause and was_answered then pause.is_sure = true end
   if not (is_probe and fault.is_load and pause.gap_us) then return end
-  -- A burst of bad tasks looks like an outage. So the next probe should be another task, and another customer's.
+  -- The next probe should be another task, and another customer's. Newcomers are tried in quick succession.
   local age_us = NOW_US - pause.since_us
   reply.retry_in_us = math.max(reply.retry_in_us, math.min(age_us / 2, TASK.longest_as_probe_us))
   charge_wasted_turn()
-  if slot.turn and slot.turn.was_idle and age_us < NEWCOMERS_PROBE_US then
+  if slot.turn and slot.turn.was_idle and (age_us < NEWCOMERS_PROBE_US or not pause.is_sure) then
     pause.gap_us, pause.until_us = fault.gap_us, NOW_US + fault.gap_us / 2
   end
 end
@@ -155,7 +168,9 @@ else
   is_given_back_later = is_for_circuit and circuit == state and fault.is_load
   reply.retry_in_us = math.max(reply.retry_in_us, A.delay_us or 0)
   if may_be_routes and circuit == state and not is_alone then
-    breaker_failed(state.avoid, call, fault_with(AVOID), early_run, NOW_US)
+    local avoided = fault_with(AVOID)
+    avoided.is_doubtful = is_doubtful
+    breaker_failed(state.avoid, call, avoided, early_run, NOW_US)
   end
 end
 close_slot()

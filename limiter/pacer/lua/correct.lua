@@ -29,6 +29,7 @@ if A.tokens then
   history_add(state, slot.start_us, 'calls', 1)
   history_add(state, slot.start_us, cost_nano and 'cost' or 'unpriced', cost_nano or 1)
   state.answered_us = math.max(state.answered_us or 0, slot.start_us)
+  state.answered_for = route_customer_mark(slot)
   local latency_us = math.max(NOW_US - slot.start_us - A.late_us, 0)
   delay_learn(state, A.output, latency_us, A.tokens, A.is_output_known)
   state.silence = nil

@@ -37,6 +37,10 @@ def is_stopped(limit: Bottleneck) -> bool:
     return limit.stops_all or _TONES.get(limit.reason) == "bad"
 
 
+def _gap(seconds: float) -> str:
+    return f"{seconds:.2g} s" if seconds < 10 else duration(seconds)
+
+
 def notices(snapshot: Snapshot) -> list[str]:
     most = snapshot.unread_events_limit
     found = [
@@ -60,7 +64,7 @@ def notices(snapshot: Snapshot) -> list[str]:
     ]
     found += [f"Worker {name} leaves tasks to others: {why[-1]}" for name, why in snapshot.workers_lacking.items()]
     found += [
-        f"Calls to {model.name} with {each.kind} are backing off, to one in {each.gap_s:.2g} s: {each.detail}"
+        f"Calls to {model.name} with {each.kind} are backing off, to one in {_gap(each.gap_s)}: {each.detail}"
         for model in snapshot.models
         for each in model.pacer.kinds
     ]

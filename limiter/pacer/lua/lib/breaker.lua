@@ -9,6 +9,7 @@
 --   gap_us                   between probes; absent if the pause simply ends
 --   probed_us, verdict_us    when the probe left, and how long a refusal of it could take
 -- A call is {number, at_us}. A fault is {reason, detail, status, gap_us (the first), longest_gap_us}.
+-- One that `is_doubtful` joins a run of failures, but does not open the breaker.
 -- Uses: marks
 
 local GAP_GROWTH = 1.5
@@ -20,7 +21,8 @@ local function run_beyond_chance(share, calls)
 end
 
 local function breaker_open(breaker, call, fault, now_us)
-  local pause = breaker.pause or {since_us = now_us}
+  local pause = breaker.pause or {}
+  pause.since_us = pause.since_us or now_us
   pause.reason, pause.detail, pause.status = fault.reason, fault.detail, fault.status
   pause.gap_us, pause.until_us, pause.probed_us = fault.gap_us, now_us + fault.gap_us, nil
   pause.verdict_us = math.min(math.max(2 * (now_us - call.at_us), SHORTEST_VERDICT_US), LONGEST_VERDICT_US)
@@ -44,7 +46,8 @@ local function breaker_failed(breaker, call, fault, needed, now_us)
   elseif not pause then
     breaker.marks = breaker.marks or marks_new()
     if call.number then marks_add(breaker.marks, call.number) end
-    if needed <= 1 or call.number and marks_run(breaker.marks, breaker.passed or 0, call.number) >= needed then
+    local run = call.number and not fault.is_doubtful and marks_run(breaker.marks, breaker.passed or 0, call.number)
+    if needed <= 1 or run and run >= needed then
       breaker_open(breaker, call, fault, now_us).failed_us = needed <= 1 and now_us or nil
     end
   end

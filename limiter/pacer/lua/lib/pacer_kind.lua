@@ -11,6 +11,10 @@ local function kind_index(state)
   return state.prefix .. 'pacer-kinds:' .. state.model
 end
 
+local function kind_key(home, name)
+  return home.prefix .. 'pacer-circuit:' .. home.model .. '\t' .. name
+end
+
 local function kind_limits(state)
   return {stated = rate_in_force(state.control, route_limits(state)), window_s = state.file.window_us / 1e6}
 end
@@ -22,7 +26,7 @@ end
 
 -- The kind's circuit, brought up to now. `home` is the state of the deployment's account, `state` the call's.
 local function kind_open(home, state, name, answered_us)
-  local key = home.prefix .. 'pacer-circuit:' .. home.model .. '\t' .. name
+  local key = kind_key(home, name)
   local packed = not kind_circuits[key] and redis.call('GET', key)
   local kind = kind_circuits[key] or packed and cmsgpack.unpack(packed) or {key = key, next_us = 0}
   kind_circuits[key] = kind

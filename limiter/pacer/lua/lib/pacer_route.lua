@@ -14,6 +14,11 @@ local function route_limits(state)
   }
 end
 
+-- Stands for the customer of a booked call, whose name must not outlast an erasure.
+local function route_customer_mark(slot)
+  return slot.turn and redis.sha1hex(slot.turn.customer):sub(1, 8)
+end
+
 -- Brings the route up to now. `answered_us` is when a call began that has just been answered.
 local function route_advance(state, answered_us)
   local pause = state.pause

@@ -78,6 +78,7 @@ local function pacer_offer(state, file)
     old.written_us, state.file_seen_us = math.max(old.written_us, file.written_us), NOW_US
   elseif not old or file.written_us > old.written_us or NOW_US - state.file_seen_us > FILE_ABANDONED_US then
     if file.written_us > (state.override_us or 0) then state.override = {} end
+    if old and file.tpm and file.tpm ~= old.tpm then state.control = nil end
     state.file, state.file_seen_us, state.learned = file, NOW_US, {}
     pacer_post_parking(state)
   end

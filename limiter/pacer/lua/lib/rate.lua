@@ -19,7 +19,8 @@
 --   rest_until_s, wasted   when the rate may rise again, and the refusals beyond the noise that the rest makes up for
 --   rise           while the rate rises: {from (the rate), growth (a second), at_s}
 --   rose_from      the rate from which the last rise that met an alarm began
---   series         while alarms keep coming: {rate, noise (both from before), sent, refused (the counts then), trial}
+--   series         while alarms keep coming: {rate, noise (both from before), sent, refused (the counts then), at_s,
+--                  trial}
 --   began_s, cycle when the last lull ended, and since that or the last blackout: {at_s, tokens}
 --   window_seen    {at_s, sum} at a recent alarm
 -- Uses: marks, accepted
@@ -37,6 +38,8 @@ local RATE = {
   margin = 0.015, window_margin = 0.005, margin_by_noise = 0.09, deepest_cut = 0.25,
   -- The estimate is the rate over ten seconds, or most of that over the short span if that is higher.
   short_span_s = 3, short_span_share = 0.9,
+  -- What is sent during a series is spread over at least this time, so that one burst does not pass for a backlog.
+  offered_span_s = 6,
   -- After a cut, the calls that are already booked still go. Then there is a short gap.
   booked_ahead_s = 0.45, drain_s = 0.2,
   -- Alarms belong to one series while they come within this many calls. A trial follows once it has lasted so long.
@@ -189,11 +192,12 @@ local function rate_alarm(control, limits, now_s)
   control.has_window, control.window_cap = nil, nil
   if rise or not control.rate then control.rose_from = rise and rise.from end
   if not series or control.sent - control.cut_after > RATE.series_calls then
-    series = {rate = rise and math.min(ceiling, rate) or rate, noise = control.noise}
+    series = {rate = rise and math.min(ceiling, rate) or rate, noise = control.noise, at_s = now_s}
     control.series, series.sent, series.refused = series, control.sent, control.refused
-    -- A few bad tasks among few calls must not slow a quota that is hardly used.
-    if not control.rate and ceiling < RATE.deepest_cut * rate then return rate_set(control, limits, now_s, rate) end
   end
+  -- A few bad tasks among few calls must not slow a quota that is hardly used.
+  local offered = (control.sent - series.sent) * control.size / math.max(now_s - series.at_s, RATE.offered_span_s)
+  if math.max(ceiling, offered) < RATE.deepest_cut * rate then return rate_set(control, limits, now_s, rate) end
   if rate_follow_window(control, limits, now_s) then return end
   rate_cut(control, limits, now_s, ceiling, control.rose_from)
   control.drain_s = RATE.drain_s
@@ -213,6 +217,8 @@ end
 
 -- Notes a failed call. If it used no quota, `rate_count` must have taken its tokens back.
 local function rate_failed(control, limits, call, fault, now_s)
+  -- A controller that an operator has reset has yet to send a call of its own.
+  if not control.cycle then return end
   local noise = control.noise
   control.refused = control.refused + 1
   if call.is_sample then control.noise = math.min(noise + 1 / control.samples, 1) end
