@@ -35,7 +35,7 @@ local RATE = {
   -- The evidence for an alarm. It takes the least where one is expected, and more where the noise is in doubt.
   alarm_rising = 5, alarm_resting = 6, alarm_at_quota = 12, alarm_by_noise = 6,
   -- A cut goes this far under the estimate, and further with noise, which could be hiding a ceiling.
-  margin = 0.015, window_margin = 0.005, margin_by_noise = 0.09, deepest_cut = 0.25,
+  margin = 0.015, window_margin = 0.005, margin_by_noise = 0.09, deepest_cut = 0.25, least_in_doubt = 0.3,
   -- The estimate is the rate over ten seconds, or most of that over the short span if that is higher.
   short_span_s = 3, short_span_share = 0.9,
   -- What is sent during a series is spread over at least this time, so that one burst does not pass for a backlog.
@@ -183,7 +183,8 @@ local function rate_ceiling(control, limits, now_s)
   return is_sparse and math.max(limits.window_sum / limits.guard_s, ceiling / 2) or ceiling
 end
 
-local function rate_alarm(control, limits, now_s)
+-- An alarm that `is_doubtful` may come of bad tasks alone, which no cut would help. So the estimate then has a floor.
+local function rate_alarm(control, limits, now_s, is_doubtful)
   local rate, ceiling = rate_in_force(control, limits), rate_ceiling(control, limits, now_s)
   local series, rise = control.series, control.rise
   if control.has_window and rise then
@@ -192,13 +193,16 @@ local function rate_alarm(control, limits, now_s)
   control.has_window, control.window_cap = nil, nil
   if rise or not control.rate then control.rose_from = rise and rise.from end
   if not series or control.sent - control.cut_after > RATE.series_calls then
-    series = {rate = rise and math.min(ceiling, rate) or rate, noise = control.noise, at_s = now_s}
+    -- A rise overshoots, so undoing the series must not go back to its end. A rate that is hardly used has not risen.
+    local has_overshot = rise and ceiling > RATE.deepest_cut * rate
+    series = {rate = has_overshot and math.min(ceiling, rate) or rate, noise = control.noise, at_s = now_s}
     control.series, series.sent, series.refused = series, control.sent, control.refused
   end
   -- A few bad tasks among few calls must not slow a quota that is hardly used.
   local offered = (control.sent - series.sent) * control.size / math.max(now_s - series.at_s, RATE.offered_span_s)
   if math.max(ceiling, offered) < RATE.deepest_cut * rate then return rate_set(control, limits, now_s, rate) end
   if rate_follow_window(control, limits, now_s) then return end
+  if is_doubtful then ceiling = math.max(ceiling, RATE.least_in_doubt * math.min(limits.stated, RATE.first)) end
   rate_cut(control, limits, now_s, ceiling, control.rose_from)
   control.drain_s = RATE.drain_s
   local calls = control.sent - series.sent
@@ -239,7 +243,7 @@ local function rate_failed(control, limits, call, fault, now_s)
     or control.rate and RATE.alarm_resting or RATE.alarm_at_quota
   if evidence > needed then
     control.wasted, control.reason = control.wasted + evidence / math.log(suspected / usual) * (1 - noise), fault.reason
-    rate_alarm(control, limits, now_s)
+    rate_alarm(control, limits, now_s, fault.is_doubtful)
   end
 end
 
