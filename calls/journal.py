@@ -45,8 +45,8 @@ class Journal:
         """Take the call for one try, which will reserve under `hold_id`."""
         return Claim(state)
 
-    async def release(self, hold_id: str) -> None:
-        """End a try that sent nothing."""
+    async def release(self, hold_id: str, changed: State | None) -> None:
+        """End a try that sent nothing. `changed` is the call's state, if the next try must not start from the last."""
 
     def interruption(self, state: State) -> Result | None:
         """A reason to stop waiting at the gates, if there is one. It is asked for often, so it must do no I/O."""

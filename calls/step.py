@@ -87,7 +87,8 @@ async def step(call: Call, state: State, journal: Journal, sink: Sink, runtime: 
         admitted = await Admitter(call, claim.state, journal, sink, runtime).admit(hold_id)
     finally:
         if not isinstance(admitted, Admitted):
-            await journal.release(hold_id)
+            changed = admitted.state if isinstance(admitted, Again) and admitted.state != claim.state else None
+            await journal.release(hold_id, changed)
     return await _Try(call, journal, sink, runtime, admitted).run() if isinstance(admitted, Admitted) else admitted
 
 

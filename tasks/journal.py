@@ -43,8 +43,8 @@ class TaskJournal(Journal):
             return Claim(state, _stored_result(json.loads(found.outcome)))
         return Claim(state, self._poisoned(), Orphan(found.orphan, found.sent) if found.orphan else None)
 
-    async def release(self, hold_id: str) -> None:
-        step = self._record.conclude_step(hold_id)
+    async def release(self, hold_id: str, changed: State | None) -> None:
+        step = self._record.conclude_step(hold_id, tries=None if changed is None else changed.to_json())
         with suppress(RedisUnavailable):
             await aretry_while_away(lambda: self._store.arun(step), gives_up=lambda: self._inbox.is_closing)
 

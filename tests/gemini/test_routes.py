@@ -23,6 +23,7 @@ MODELS = {
     "full": ROOMY | {"tpm": 120_000, "endpoints": {"us": {"tpm": 240_000}}},
     **dict.fromkeys(["down", "busy", "late", "tool-down", "shut", "ours", "theirs"], ROOMY | {"fallback": ["spare"]}),
     "spare": ROOMY | {"prices": DEAR},
+    "dear-there": ROOMY | {"endpoints": {"us": {"tpm": 10**9, "prices": {"input": 10**5, "output": 10**5}}}},
     "remote": {"count": "estimate", "endpoints": {"us": {"tpm": 10**9}}},
     **dict.fromkeys(["shed", "stalled", "no-flex"], ROOMY),
 }
@@ -230,3 +231,9 @@ def test_each_key_is_routed_by_its_own_state(fleet, spent, answered_by):
     fleet.standin.fault("daily", model=spent, times=1, retry_delay_s=3600)
     ask(fleet, model=spent, **keys[spent])
     assert [fleet.infer("hi", model=spent, **key)["model"] for key in keys.values()] == answered_by
+
+
+def test_a_task_that_cannot_afford_the_second_endpoint_goes_back_to_the_first(fleet, customer):
+    fleet.limiter.set_cap(customer, 0.05)
+    fleet.standin.fault("unavailable", model="dear-there")
+    assert ask(fleet, model="dear-there", customer=customer)[0]["endpoint"] == "gemini"
