@@ -11,8 +11,9 @@ local LEAST_DELAY_US = 200e3
 -- The timestamp aims just under the quota, so that it sets the rhythm and the guard only trims.
 local AIM = 0.994
 -- Large calls leave gaps in the window that even pacing never makes up. So the aim rises by this many times the share
--- of the quota that the typical token's call takes, up to a limit, and the guard trims the rest.
-local AIM_FOR_LARGE_CALLS, MOST_OVER_AIM = 1.5, 0.08
+-- of the quota that the typical token's call takes, up to a limit, and the guard trims the rest. Small calls keep the
+-- plain aim, since they need its slack for errors in their estimates.
+local AIM_FOR_LARGE_CALLS, MOST_OVER_AIM, SMALL_CALL = 1.5, 0.08, 0.005
 -- By endpoint.
 local spend_meters = {}
 
@@ -113,7 +114,8 @@ local function meter_duration_ns(state, name, amount)
   local span_ns, limit = meter_span_us(state, name) * 1000, pacer_limit(state, name)
   local seen, aim = name == 'tpm' and limit and state.delay, AIM
   if seen and seen.calls >= 5 then
-    aim = aim + math.min(AIM_FOR_LARGE_CALLS * seen.size2 / math.max(seen.size, 1) / limit, MOST_OVER_AIM)
+    local share = seen.size2 / math.max(seen.size, 1) / limit
+    if share > SMALL_CALL then aim = aim + math.min(AIM_FOR_LARGE_CALLS * share, MOST_OVER_AIM) end
   end
   local stated_ns, rate = amount * span_ns / ((limit or math.huge) * aim), name == 'tpm' and state.control.rate
   if not rate then return stated_ns end
