@@ -123,7 +123,8 @@ class Admitter:
             turns_of=routing.turns_of,
             account=measure.kind.account,
         )
-        return Demand(budget_need(route.gates.pricer, measure, size, options), quota, hold_id, self._call.began_at)
+        budget, call = budget_need(route.gates.pricer, measure, size, options), self._call
+        return Demand(budget, quota, hold_id, call.began_at, True, call.task_id, is_taken_over=self._journal.requeues)
 
     def _waiter(self, routing: Routing, size: InputSize) -> Waiter:
         journal = self._journal
@@ -150,12 +151,16 @@ class Admitter:
         return self._left_for is not None
 
     async def _deferred(self, deferral: Deferral, routing: Routing) -> Result:
-        state, model, (reason, wait_s, _, kind) = self._state, self._call.model, deferral
+        state, model, (reason, wait_s, denial, kind) = self._state, self._call.model, deferral
         if reason == "left":
             # With no reason of its own, the journal's step has found that another worker has the task.
             return self._left_for or Again(state, "left")
         if reason == "quota" or self._is_overdue:
-            return Failed(overloaded(model, "refused" if reason == "kind" else reason, wait_s))
+            cause, could_overshoot = (
+                "refused" if reason == "kind" else reason,
+                denial is not None and denial.could_overshoot,
+            )
+            return Failed(overloaded(model, cause, wait_s, could_overshoot=could_overshoot))
         if await routing.should_move(at_once=True, anew=reason in ("paused", "kind")):
             return Again(state, "next")
         if kind is None:

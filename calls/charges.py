@@ -33,7 +33,7 @@ def budget_need(pricer: Pricer, measure: Measure, size: InputSize, options: Call
         value=share_of(options.hold, measure),
         strict_value=largest if is_bounded else None,
         cold=size.cautious + COLD_OUTPUT if measure.output_max is None else ceiling,
-        at_least=size.tokens + (not measure.is_embedding),
+        at_least=size.tokens + bool(measure.output_largest),
         largest=largest,
         input=size.tokens,
         largest_input=largest - measure.output_largest,
@@ -42,7 +42,8 @@ def budget_need(pricer: Pricer, measure: Measure, size: InputSize, options: Call
     )
     context = hold_context(measure, size, options)
     who = (options.customer, options.entitlement)
-    return BudgetNeed(*who, measure.model, hold_size, context, size.tokens, ceiling, options.member, options.tags)
+    need = BudgetNeed(*who, measure.model, hold_size, context, size.tokens, ceiling)
+    return need._replace(member=options.member, tags=options.tags, lane=options.lane)
 
 
 def reported_charge(pricer: Pricer, model: str, reported: ReportedUsage, task_id: str | None) -> Outcome:

@@ -120,8 +120,13 @@ class Exchange:
         for name, value in request.headers.items():
             if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
                 raise _BadHeader
-        async with shared("http", _Session).client.post(
-            address.url, data=_Body(request, self), headers=address.headers, ssl=address.tls, proxy=address.proxy
+        async with shared("http", _Session).client.request(
+            request.verb,
+            address.url,
+            data=_Body(request, self),
+            headers=address.headers,
+            ssl=address.tls,
+            proxy=address.proxy,
         ) as response:
             self.reader.start(response.status, response.headers)
             while not self.reader.has_failed:

@@ -73,6 +73,9 @@ class Reader(typing.Protocol):
     def has_counts(self) -> bool: ...
 
     @property
+    def was_accepted(self) -> bool: ...
+
+    @property
     def is_heavy(self) -> bool:
         """Whether `end` and `Protocol.advance` may take so long that they belong in a thread."""
 

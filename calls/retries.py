@@ -13,6 +13,8 @@ _LONGEST_BACKOFF_S = 60.0
 # The provider says of these that they concern the whole project.
 _PROJECT_WIDE = {"minute_quota", "daily", "credentials", "balance", "spend_cap", "spend_rate", "access"}
 
+Charge = Literal["arrived", "estimate", "nothing"]
+
 
 class Circumstances(NamedTuple):
     """What is known of a failed try beside its failure."""
@@ -22,6 +24,8 @@ class Circumstances(NamedTuple):
     # What had arrived when the try failed.
     has_output: bool = False
     has_counts: bool = False
+    # The error came in a reply with HTTP 200, for which the provider may bill the input.
+    was_accepted: bool = False
     is_streamed: bool = False
     reader_left: bool = False
 
@@ -31,20 +35,28 @@ class RetryDecision(NamedTuple):
 
     failure: Failure
     # "arrived": what the provider had generated. "estimate": the outcome is unknown.
-    charge: Literal["arrived", "estimate", "nothing"]
+    charge: Charge
     state: State
     # None if the call fails for good.
     retry_in_s: float | None
+    # The next try has no time to go through a queue.
+    is_urgent: bool = False
 
     def having_cost(self, before: State, cost_nano: int | None) -> "RetryDecision":
         """With the try's charge added to what the call had lost before it."""
         return self._replace(state=self.state._replace(lost_nano=before.lost_nano + (cost_nano or 0)))
 
 
+def charge_for(failure: Failure, known: Circumstances) -> Charge:
+    if failure.cost == "unknown":
+        return "arrived" if known.has_output or known.has_counts else "estimate"
+    return "arrived" if known.has_output or (known.is_streamed and known.was_accepted) else "nothing"
+
+
 def decide(failure: Failure, state: State, blame: Blame, known: Circumstances) -> RetryDecision:
+    charge = charge_for(failure, known)
     if blame.scope == "worker":
-        cost: Literal["unsent", "free"] = "unsent" if failure.cost == "unsent" else "free"
-        return RetryDecision(failure._replace(then="wait", cost=cost), "nothing", state, 0.0)
+        return RetryDecision(failure._replace(then="wait"), charge, state, 0.0)
     state = state._replace(breaker=blame.task or state.breaker)
     if blame.alone_s is not None and failure.kind == "access":
         failure = failure._replace(then="retry")
@@ -52,9 +64,6 @@ def decide(failure: Failure, state: State, blame: Blame, known: Circumstances) -
         failure = given_up(failure, "this call", known.give_up_after_s)
     if known.is_streamed:
         failure = _as_streamed(failure, known)
-    charge: Literal["arrived", "estimate", "nothing"] = "estimate" if failure.cost == "unknown" else "nothing"
-    if known.has_output or (known.has_counts and charge == "estimate"):
-        charge = "arrived"
     if failure.then == "wait":
         state = state._replace(waits=state.waits + 1)
     else:
@@ -67,7 +76,7 @@ def decide(failure: Failure, state: State, blame: Blame, known: Circumstances) -
 
 def next_after(decision: RetryDecision, call: Call, now: float, jitter: float) -> Failed | Again:
     """The step's result, within the caller's own limits on retries and on waiting."""
-    failure, _, state, retry_in_s = decision
+    failure, _, state, retry_in_s, is_urgent = decision
     most_tries, statuses = call.retry_limit
     tries = state.attempts + state.waits + len(state.no_flex_on)
     is_allowed = tries < most_tries and (statuses is None or failure.status is None or failure.status in statuses)
@@ -78,7 +87,7 @@ def next_after(decision: RetryDecision, call: Call, now: float, jitter: float) -
     if now + delay_s > call.must_start_by(state):
         error = overloaded(call.model, "refused", delay_s)
         return Failed(Overloaded(str(error), error.fields, **lost_cost(state.lost_nano)), failure)
-    return Again(state, "refused", delay_s, retry_after_s=delay_s, failure=failure)
+    return Again(state, "next" if is_urgent else "refused", delay_s, retry_after_s=delay_s, failure=failure)
 
 
 def overdue_error(model: str, view: PacerView, otherwise: str) -> Overloaded:
@@ -107,11 +116,8 @@ def concerns_kind(failure: Failure, kind: CallKind) -> bool:
 
 def _as_streamed(failure: Failure, known: Circumstances) -> Failure:
     if known.reader_left:
-        return Failure("reader_left", "the reader left, so the call was stopped", "fail", "free")
+        return Failure("reader_left", "the reader left, so the call was stopped", "fail", failure.cost)
     if known.has_output:
         # The reader has part of an answer, and another try would give them a different one.
         return failure._replace(kind="stream_broken", then="fail", broken_by=failure.kind)
-    if failure.kind != "timeout" and failure.cost == "unknown":
-        # A stream shows what it generated, and this one showed nothing.
-        return failure._replace(cost="free")
     return failure

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tokenpace.calls.call import Again, Call, Done, Dropped, Failed, State
+from tokenpace.calls.charges import lost_cost
 from tokenpace.calls.failure import Failure
 from tokenpace.calls.protocol import Measure, Reader
 from tokenpace.calls.retries import RetryDecision
@@ -165,10 +166,13 @@ class Routing:
 
     async def give_up(self, end: Failed | Dropped) -> Done | Failed | Dropped:
         """Let the protocol make what it can of the requests that are paid for, when this one cannot be had."""
+        lost = lost_cost(self._state.lost_nano)
+        if isinstance(end, Failed) and lost and not lost.keys() & end.error.fields.keys():
+            end = end._replace(error=type(end.error)(str(end.error), end.error.fields, **lost))
         if not hasattr(self, "choice"):
             return end
         protocol, progress, (route, request, _, _) = self._call.protocol, self._state.progress, self.choice
-        error = end.error if isinstance(end, Failed) else TokenpaceError("the task expired or was revoked")
+        error = end.error if isinstance(end, Failed) else TokenpaceError("the task expired or was revoked", lost)
         made = await offload(lambda: protocol.give_up(route, request, progress, error), when=progress is not None)
         if isinstance(made, dict):
             return Done(made)
@@ -183,7 +187,7 @@ class Routing:
         # A try that was cut shows in the result, but leaves the standard tier all of its attempts.
         losses = state.losses + (decision.charge != "nothing")
         state = state._replace(no_flex_on=[*state.no_flex_on, route.name], losses=losses)
-        return decision._replace(state=state, retry_in_s=_AT_ONCE_S)
+        return decision._replace(state=state, retry_in_s=_AT_ONCE_S, is_urgent=True)
 
     @property
     def _is_detour(self) -> bool:

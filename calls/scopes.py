@@ -1,23 +1,22 @@
-"""`scope`: the options of the gated client's calls, carried by the thread's or the task's context."""
+"""`scope`: who pays for the calls in a block and how they wait, carried by the thread's or the task's context."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 from tokenpace.calls.options import OPTION_NAMES, CallOptions, check_keywords
+from tokenpace.limiter.errors import InvalidRequest
+from tokenpace.limiter.scopes import OPEN_SCOPES, Keywords, in_scope
 
-Keywords = Mapping[str, Any]
-
-# From the outermost to the innermost.
-OPEN_SCOPES: ContextVar[tuple[Keywords, ...]] = ContextVar("tokenpace_scopes", default=())
-# They name something of one customer's, so they do not pass to another.
-_CUSTOMERS_OWN = ("entitlement", "member")
+_NO_PAYER = (
+    "no scope says who pays for this call. Make it inside scope(customer=...), which a thread must open for itself; "
+    "or use Client(customer=None) to put such calls on the unlimited account"
+)
 
 
 @contextmanager
 def scope(**options: Any) -> Iterator[None]:
-    """Say who pays for the `Client`'s calls in this block, and how they wait. The keywords are those of `infer`."""
+    """Say who pays for the calls in this block, and how they wait. The keywords are those of `infer`."""
     token = OPEN_SCOPES.set((*OPEN_SCOPES.get(), checked_keywords("scope", options)))
     try:
         yield
@@ -35,15 +34,12 @@ def checked_keywords(taker: str, options: Keywords) -> Keywords:
     return given
 
 
-def options_in_scope(defaults: Keywords) -> CallOptions:
-    merged: dict[str, Any] = {}
-    for inner in (defaults, *OPEN_SCOPES.get()):
-        if merged.get("customer") not in (None, inner.get("customer", merged.get("customer"))):
-            merged = {name: value for name, value in merged.items() if name not in _CUSTOMERS_OWN}
-        for name, value in inner.items():
-            # Tags add up.
-            merged[name] = (merged.get(name) or {}) | value if isinstance(value, dict) else value
-    return _options(merged)
+def options_in_scope(defaults: Keywords, *, needs_payer: bool) -> CallOptions:
+    """With `needs_payer`, a call is refused unless a customer is named for it, be that None."""
+    keywords = in_scope({}, defaults)
+    if needs_payer and "customer" not in keywords:
+        raise InvalidRequest(_NO_PAYER, kind="no_customer")
+    return _options(keywords)
 
 
 def _options(keywords: Keywords) -> CallOptions:

@@ -7,9 +7,9 @@ import asyncio
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from tokenpace.calls import charges
 from tokenpace.calls.admission import Admitted, Admitter
@@ -18,7 +18,7 @@ from tokenpace.calls.failure import Failure, unknown
 from tokenpace.calls.http import Exchange, Timeouts
 from tokenpace.calls.journal import Claim, Journal, Orphan, Sink
 from tokenpace.calls.protocol import Advance
-from tokenpace.calls.retries import Circumstances, RetryDecision, concerns_kind, decide, next_after
+from tokenpace.calls.retries import Charge, Circumstances, RetryDecision, charge_for, concerns_kind, decide, next_after
 from tokenpace.calls.routing_policy import Routing
 from tokenpace.calls.runtime import Runtime
 from tokenpace.limiter.admission import Admission, CountedInput, Gates, Outcome
@@ -31,8 +31,6 @@ from tokenpace.limiter.store.scripts import Step
 from tokenpace.limiter.usage import Usage
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _RECORD_TRIES = 4
 # How often a call that waits in its caller's process asks again.
@@ -133,7 +131,9 @@ class _Try:
         teaches_input = not size.counted and measure.known_input is None
         outcome = charges.reported_charge(self._route.gates.pricer, measure.model, reported, call.task_id)._replace(
             late_s=self._late_s,
-            context=None if reported.is_estimate else charges.hold_context(measure, size, call.options),
+            context=None
+            if reported.is_estimate or measure.terms.stored_s
+            else charges.hold_context(measure, size, call.options),
             counted_input=CountedInput(measure.model, measure.features, reported.prompt_tokens, size.estimated)
             if reported.prompt_tokens and teaches_input
             else None,
@@ -164,9 +164,11 @@ class _Try:
         decision = decide(failure, state, blame, self._circumstances())
         level = logging.INFO if decision.failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(level, "Task %s on %s: %s: %s", call.task_id, route.model, *decision.failure[:2])
-        outcome = self._failed_charge(decision, blame)
+        outcome = self._failed_charge(failure, decision.charge)
+        outcome = outcome._replace(is_ours=blame.scope == "worker")
         decision = self._routing.failed(failure, decision)
-        result = await _next(call, decision.having_cost(state, outcome.cost_nano), self._routing, self._runtime)
+        decision = decision.having_cost(state, 0 if outcome.is_ours else outcome.cost_nano)
+        result = await _next(call, decision, self._routing, self._runtime)
         return outcome, result, [*self._sink.save_steps(result, None)]
 
     async def _blame(self, failure: Failure) -> Blame:
@@ -177,21 +179,18 @@ class _Try:
         # A file or a cache that is gone must not send other people's calls elsewhere.
         is_resource = failure.status == 404 and call.protocol.names_resources(self._request)
         if pushback is None or is_resource or reader.has_output or reader.has_counts or self._sink.reader_left:
-            needs_output = failure.cost == "unknown" and not reader.has_output
-            view = await self._while_redis_is_away(self._route.view) if needs_output else None
-            return Blame(mean_output=(view and view.mean_output) or 0)
+            return Blame()
         is_kinds = concerns_kind(failure, kind)
         # A caller who limits the tries wants each of them counted, whatever is to blame.
         is_suspect = call.retry_limit.tries == math.inf and not (is_kinds and kind.account)
         worker = health.as_suspect(failure, self._number) if is_suspect else None
         step = gates.pacer.blame_step(booking, pushback, Suspects(worker, self._state.breaker, is_kinds))
-        blame = await self._while_redis_is_away(lambda: gates.store.arun(step))
+        blame = await aretry_while_away(
+            lambda: gates.store.arun(step), gives_up=lambda: not self._journal.waits_for_redis
+        )
         if worker is not None:
             health.judged(worker, failure, blame)
         return blame
-
-    async def _while_redis_is_away(self, ask: Callable[[], Awaitable[T]]) -> T:
-        return await aretry_while_away(ask, gives_up=lambda: not self._journal.waits_for_redis)
 
     def _circumstances(self) -> Circumstances:
         reader, settings = self._exchange.reader, self._route.settings
@@ -201,34 +200,33 @@ class _Try:
             math.inf if self._is_flex else settings.give_up_after,
             has_output=reader.has_output,
             has_counts=reader.has_counts,
+            was_accepted=reader.was_accepted,
             is_streamed=self._call.protocol.is_streamed,
             reader_left=self._sink.reader_left,
         )
 
-    def _failed_charge(self, decision: RetryDecision, blame: Blame) -> Outcome:
-        if decision.charge == "arrived":
+    def _failed_charge(self, failure: Failure, charge: Charge) -> Outcome:
+        if charge == "arrived":
             return self._reported_charge()
-        outcome = Outcome(was_sent=decision.failure.cost != "unsent")
-        if decision.charge == "estimate":
-            outcome = self._estimated_charge(_likely_output(self._state, blame.mean_output))
+        outcome = self._estimated_charge() if charge == "estimate" else Outcome(was_sent=failure.cost != "unsent")
         return outcome._replace(late_s=self._late_s)
 
     def _interrupted_charge(self) -> Outcome:
-        """The charge for a try that is stopped before its end. One that had left costs its input at least."""
-        exchange, failure = self._exchange, self._exchange.failure
-        if exchange.reader.has_output or exchange.reader.has_counts:
-            return self._reported_charge()
-        if failure is not None and failure.cost != "unknown":
-            return Outcome(was_sent=failure.cost != "unsent")
-        return Outcome(was_sent=False) if exchange.sent_at is None else self._estimated_charge(0)
+        """The charge for a try that is stopped before its end. One that had left is of unknown outcome."""
+        if self._exchange.sent_at is None:
+            return Outcome(was_sent=False)
+        failure = self._exchange.failure or unknown("no_answer", "the call was stopped")
+        return self._failed_charge(failure, charge_for(failure, self._circumstances()))
 
     def _reported_charge(self) -> Outcome:
         reported, pricer = self._exchange.reader.usage(self._size.tokens), self._route.gates.pricer
         outcome = charges.reported_charge(pricer, self._measure.model, reported, self._call.task_id)
         return outcome._replace(late_s=self._late_s)
 
-    def _estimated_charge(self, output_tokens: float) -> Outcome:
-        pricer = self._route.gates.pricer
+    def _estimated_charge(self) -> Outcome:
+        pricer, booking = self._route.gates.pricer, self._admission.booking
+        assert booking is not None
+        output_tokens = booking.likely_output
         return charges.estimated_charge(pricer, self._measure, self._size.tokens, output_tokens, self._call.task_id)
 
     @property
@@ -251,8 +249,7 @@ async def _take_over(
             routing = Routing(call, resumed, runtime, math.inf)
             route, _, measure, _ = await routing.choose()
             routing.leave_queue()
-            view = await aretry_while_away(route.view, gives_up=lambda: False)
-            output = _likely_output(state, view.mean_output or 0)
+            output = (await aretry_while_away(route.view)).likely_output
             outcome = charges.estimated_charge(route.gates.pricer, measure, sent, output, call.task_id)
             failure = unknown("worker_lost", "the worker died during the call")
             # A reader who has part of an answer would get a different one from another try.
@@ -270,11 +267,6 @@ async def _take_over(
 async def _next(call: Call, decision: RetryDecision, routing: Routing, runtime: Runtime) -> Result:
     result = next_after(decision, call, runtime.now(), jitter=random.uniform(0.5, 1))
     return await routing.give_up(result) if isinstance(result, Failed) else result
-
-
-def _likely_output(state: State, mean_output: float) -> float:
-    """Only a request's first try is taken to have generated anything, so that a run of timeouts costs little."""
-    return 0 if state.attempts or state.losses else mean_output
 
 
 async def _record(

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
-from tokenpace.calls.scopes import OPEN_SCOPES
+from tokenpace.limiter.scopes import OPEN_SCOPES
 
 T = TypeVar("T")
 

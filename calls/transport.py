@@ -28,8 +28,15 @@ class GatedRequest(NamedTuple):
     error: Callable[[Failed], Exception]
 
 
+class Lookup(NamedTuple):
+    """A free request whose reply is needed before a call can be made of another."""
+
+    request: httpx2.Request
+    then: Callable[[httpx2.Response], GatedRequest | None]
+
+
 # Gives the call that a request stands for, or None if it is free to pass. It raises to refuse the request.
-Gate = Callable[[httpx2.Request], GatedRequest | None]
+Gate = Callable[[httpx2.Request], GatedRequest | Lookup | None]
 
 
 class _AnyDefaultTimeout:
@@ -48,7 +55,11 @@ class GatedClient(_AnyDefaultTimeout, httpx2.Client):
         self._gate = gate
 
     def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        if (gated := self._gate(request)) is None:
+        if isinstance(gated := self._gate(request), Lookup):
+            if not (found := self.send(gated.request)).is_success:
+                return found
+            gated = gated.then(found)
+        if gated is None:
             return super().send(request, **options)
         if not gated.call.protocol.is_streamed:
             return _whole_response(request, gated, _start(gated, Sink()).result())
@@ -71,7 +82,11 @@ class AsyncGatedClient(_AnyDefaultTimeout, httpx2.AsyncClient):
         await super().aclose()
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        if (gated := self._gate(request)) is None:
+        if isinstance(gated := self._gate(request), Lookup):
+            if not (found := await self.send(gated.request)).is_success:
+                return found
+            gated = gated.then(found)
+        if gated is None:
             if (loop := asyncio.get_running_loop()) not in self._passing:
                 live = {other: client for other, client in self._passing.items() if not other.is_closed()}
                 self._passing = live | {loop: httpx2.AsyncClient(**self._options)}

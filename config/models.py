@@ -17,6 +17,8 @@ class Prices(Section):
     cached: NonNegative | None = None
     # USD per thousand searches. Unset, it is the price table's, or else that of similar models.
     search: NonNegative | None = None
+    # USD for storing a million tokens of a cache for an hour.
+    storage: NonNegative | None = None
 
 
 class Weights(Section):

@@ -14,13 +14,15 @@ from tokenpace.limiter.usage import Usage
 
 # The tokens are spent by the time the block ends, so the settle is worth a wait for Redis to come back.
 _FINISH_WITHIN_S = 15.0
+# With these the provider rejects the request itself, and bills nothing. A 408 or a 499 can come after work was done.
+_REJECTIONS = frozenset(range(400, 499)) - {408, 429}
 
 
 class Call:
     """Made by `Limiter.call`. How the block ends decides what is charged:
 
     - after `record`, the last figure recorded, even if the block then failed;
-    - after `refused` and no `record`, nothing;
+    - after `refused` and no `record`, nothing; nor after an error that has the HTTP status of a refusal;
     - with an error and no `record`, nothing; but after `sent`, the outcome is unknown, as in the next case;
     - with no error and no `record`, the amount held, marked as an estimate.
     """
@@ -44,7 +46,7 @@ class Call:
         self._used: int | Usage | None = None
         self._overhead_nano: int | None = None
         self._refusal: Pushback | None = None
-        self._sent = self._entered = False
+        self._sent = self._entered = self._is_rejected = False
 
     def record(self, used: int | Usage, *, overhead: float | None = None) -> None:
         """Note what the call has used so far: a running total, not an increase. It does no I/O."""
@@ -60,8 +62,9 @@ class Call:
         self._sent = True
 
     def refused(self, status: int = 429, *, retry_after: float | None = None) -> None:
-        """Note that the provider turned the call away, so that the whole fleet eases off. It does no I/O."""
-        self._refusal = reported_refusal(status, retry_after)
+        """Note that the provider turned the call away. After a 429 or 5xx the fleet may ease off. It does no I/O."""
+        self._is_rejected = type(status) is int and status in _REJECTIONS
+        self._refusal = None if self._is_rejected else reported_refusal(status, retry_after)
 
     def __enter__(self) -> Self:
         return background.run(self._open(), Call._give_back)
@@ -69,11 +72,11 @@ class Call:
     async def __aenter__(self) -> Self:
         return await background.arun(self._open(), Call._give_back)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.settlement = background.Job(self._close(failed=kind is not None), is_owed=True).result()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.settlement = background.Job(self._close(error), is_owed=True).result()
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.settlement = await background.Job(self._close(failed=kind is not None), is_owed=True).aresult()
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.settlement = await background.Job(self._close(error), is_owed=True).aresult()
 
     async def _open(self) -> Self:
         if self._entered:
@@ -93,9 +96,10 @@ class Call:
         self.slot = Slot(self._gates, admission) if admission.booking else None
         return self
 
-    async def _close(self, *, failed: bool) -> Settlement | None:
-        self._gates.renewer.discard(self.hold.id)
-        outcome, now = self._outcome(failed=failed), self._gates.store.monotonic
+    async def _close(self, error: BaseException | None) -> Settlement | None:
+        if self._refusal is None and (status := _status_of(error)) in (*_REJECTIONS, 429, 503):
+            self.refused(status)
+        outcome, now = self._outcome(failed=error is not None), self._gates.store.monotonic
         until = now() + _FINISH_WITHIN_S
         settlement = await aretry_while_away(
             lambda: self._gates.afinish(self._admission, outcome), gives_up=lambda: now() >= until
@@ -111,7 +115,7 @@ class Call:
             return measured(self._gates, self.hold, self._used, self._overhead_nano)._replace(
                 context=context, pushback=pushback
             )
-        if failed and not self._sent:
+        if self._is_rejected or (failed and not self._sent):
             # The request may have left all the same, so the quota still counts it.
             return Outcome()
         # A cold hold can be smaller than the input, which was certainly sent.
@@ -126,6 +130,16 @@ class Call:
         """
         with suppress(RedisUnavailable):
             await self._gates.afinish(self._admission, Outcome(was_sent=False))
+
+
+def _status_of(error: BaseException | None) -> int:
+    """The HTTP status in an error, where the SDKs of Google, OpenAI and Anthropic, httpx and requests keep it; or 0."""
+    # A web framework's own error says how the app will answer, and nothing of the provider.
+    if any(kind.__name__ == "HTTPException" for kind in type(error).__mro__):
+        return 0
+    holders = (error, getattr(error, "response", None))
+    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "code", "status"))
+    return next((status for status in found if type(status) is int), 0)
 
 
 def measured(gates: Gates, hold: Hold, used: int | Usage, overhead_nano: int | None) -> Outcome:

@@ -13,6 +13,7 @@ from tokenpace.limiter.estimators import HoldEstimator
 from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.ledger.erasure import BookEraser
+from tokenpace.limiter.pacer.erasure import erase_turns
 from tokenpace.limiter.store import Store
 
 logger = logging.getLogger(__name__)
@@ -55,9 +56,7 @@ def erase(store: Store, settings: Settings, customer: str, *, keep_usage: bool, 
     if not dry_run:
         # After the books, whose mark of the erasure keeps calls that are under way from being listed.
         Failures(store).erase(customer)
-        for key, _ in store.kept_apart("pacer-turns"):
-            with store.reachable():
-                store.redis.zrem(key, f"c{customer}")
+        erase_turns(store, customer)
         _rewrite_log(store)
     return Erasure(**counts)
 

@@ -36,11 +36,15 @@ class Overloaded(TokenpaceError, TimeoutError):
     retry_after: float
 
 
+OVERSHOOT_CAUSE = (
+    "at their largest, the open calls could pass the limit by more than the overshoot bound; "
+    "set max_output_tokens to let more run at once"
+)
 _CAUSES = {
     "quota": "its quota is full",
     "paused": "it is paused",
     "refused": "the provider is refusing calls",
-    "budget": "the customer's open calls hold the rest of the budget",
+    "budget": "open calls hold the rest of the budget or the cap",
     "count": "the request must be counted first, and countTokens is busy",
     "queue": "the task was still queued",
     "redis": "Redis did not answer",
@@ -49,7 +53,8 @@ _CAUSES = {
 OPEN_PAUSE_S = 60.0
 
 
-def overloaded(model: str, reason: str, wait_s: float = 0.0) -> Overloaded:
+def overloaded(model: str, reason: str, wait_s: float = 0.0, *, could_overshoot: bool = False) -> Overloaded:
     retry_after = math.ceil(max(wait_s, 1))
-    message = f"no slot for model {model!r} in time: {_CAUSES[reason]}; try again in {retry_after} s"
+    cause = OVERSHOOT_CAUSE if could_overshoot else _CAUSES[reason]
+    message = f"no slot for model {model!r} in time: {cause}; try again in {retry_after} s"
     return Overloaded(message, model=model, reason=reason, retry_after=retry_after)

@@ -12,6 +12,7 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.ledger import checks
 from tokenpace.limiter.operations import Context, Operations, Tags, checked_context
 from tokenpace.limiter.pacer import quota_of
+from tokenpace.limiter.scopes import in_scope
 
 
 class Limiter(Operations):
@@ -37,7 +38,7 @@ class Limiter(Operations):
         largest: int | None = None,
         member: str | None = None,
         tags: Tags | None = None,
-        lane: str = "default",
+        lane: str | None = None,
         wait: float = 0.0,
         timeout: float | None = None,
     ) -> Call:
@@ -48,6 +49,7 @@ class Limiter(Operations):
         if not (isinstance(wait, int | float) and wait >= 0):
             raise InvalidRequest(f"wait must be a number of seconds, or math.inf; got {wait!r}")
         context, quota = dict(checked_context(context)), None
+        lane = in_scope({"lane": lane}).get("lane") or "default"
         if input_tokens is not None:
             context.setdefault("input", input_tokens := checks.amount("input_tokens", input_tokens))
         if model is not None:
@@ -56,4 +58,5 @@ class Limiter(Operations):
             context.setdefault("model", model)
             quota = QuotaNeed(quota_of(self.settings, model), input_tokens, lane=lane, model=model)
         budget = self._budget_need(customer, entitlement, value, context, largest, member, tags)
+        budget = budget._replace(lane=lane)
         return Call(self.gates_for(budget.model), budget, quota, input_tokens or 0, wait, timeout)

@@ -16,6 +16,7 @@ from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.estimators import Estimate, Features, Refitter, measure
 from tokenpace.limiter.ledger import Denial, Hold, HoldSize, Settlement, UsageRow, checks, validate_customer
 from tokenpace.limiter.ledger.export import Grouping, usage_rows
+from tokenpace.limiter.scopes import in_scope
 from tokenpace.limiter.slot import Slot, take_slot
 from tokenpace.limiter.store import Store, background
 from tokenpace.limiter.usage import Usage
@@ -259,6 +260,8 @@ class Operations:
         tariff = None if model is None else self.gates_for(model).pricer.tariff(model, input_tokens)
         strict_value = value if largest is None else largest
         size = HoldSize(value, strict_value, largest=largest, input=input_tokens, tariff=tariff, either_cost=True)
+        who = in_scope({"customer": customer, "entitlement": entitlement, "member": member, "tags": tags})
+        customer, entitlement, member, tags = map(who.get, ("customer", "entitlement", "member", "tags"))
         return BudgetNeed(customer, entitlement, model, size, context, member=member, tags=tags)
 
 

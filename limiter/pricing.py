@@ -5,7 +5,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -23,8 +23,11 @@ _USUAL_PROMPT_FEE, _USUAL_QUERY_FEE = 35e6, 14e6
 _SEARCHES_HELD = 3
 # The overshoot bound allows for this many.
 SEARCH_ALLOWANCE = 20
-# Vertex charges this many times the listed price of tokens anywhere but at its global endpoint.
-_REGIONAL = 1.1
+# Vertex charges this many times the listed price of tokens anywhere but at its global endpoint, for Gemini 3 and
+# later once they are generally available.
+_REGIONAL, _PAYS_REGIONAL = 1.1, re.compile(r"gemini-([3-9]|\d\d)(?!.*preview)")
+# USD for storing a million tokens of a cache for an hour. The price table has no unit for it.
+_STORAGE = {r"flash-lite": 1.0, r"gemini-(2\.5|3\.8)-flash": 1.0, r"gemini-(2\.5|3\.1)-pro": 4.5}
 # The table has one price for both backends, and says only in a comment when a change leaves Vertex out.
 _DEVELOPER_ONLY = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes.*Vertex AI pricing is separate", re.DOTALL)
 
@@ -41,6 +44,9 @@ class Terms(NamedTuple):
 
     service_tier: str = "standard"
     searches: int = 0
+    # For a cache: how long it is to be stored, and its size if that is not the call's input.
+    stored_s: float = 0.0
+    stored_tokens: int | None = None
 
     @property
     def cautious(self) -> "Terms":
@@ -49,7 +55,7 @@ class Terms(NamedTuple):
         The provider may serve a call on the standard tier, whichever was asked for.
         """
         tier = "standard" if self.service_tier == "flex" else self.service_tier
-        return Terms(tier, self.searches and _SEARCHES_HELD)
+        return self._replace(service_tier=tier, searches=self.searches and _SEARCHES_HELD)
 
     @property
     def dearest(self) -> "Terms":
@@ -82,6 +88,8 @@ class _Rates(NamedTuple):
     search: float = 0.0
     # For each of MEDIA that has a price of its own, how much more it costs than text.
     surcharges: Mapping[str, float] = MappingProxyType({})
+    # A cached token in a batch job, if that is not simply at the job's discount.
+    batch_cached: float | None = None
 
     def highest_surcharge(self, side: str) -> float:
         return max([0, *(more for kind, more in self.surcharges.items() if kind.startswith(side))])
@@ -106,6 +114,9 @@ class Pricer:
             for name, model in settings.models.items()
             if (p := model.prices) and p.search is not None
         }
+        self._storage_overrides = {
+            name: p.storage for name, model in settings.models.items() if (p := model.prices) and p.storage is not None
+        }
 
     def cost_nano(
         self, model: str, usage: Usage, media: Mapping[str, int] | None = None, terms: Terms = STANDARD
@@ -117,12 +128,15 @@ class Pricer:
         if (rates := self._rates(model, usage.input)) is None:
             return None
         cached = min(usage.cached, usage.input)
-        # In a batch job the cache's discount does not always come on top, so the better of the two counts.
-        per_cached = min(rates.cached / _TIMES[BATCH], rates.input) if terms.service_tier == BATCH else rates.cached
+        per_cached = rates.cached
+        if terms.service_tier == BATCH and rates.batch_cached is not None:
+            per_cached = min(rates.batch_cached / _TIMES[BATCH], rates.input)
         input_nano = (usage.input - cached) * rates.input + cached * per_cached
         media_nano = sum(tokens * rates.surcharges.get(kind, 0) for kind, tokens in (media or {}).items())
         tokens_nano = media_nano + input_nano + (usage.output + usage.thinking) * rates.output
-        return round(rates.request + self._search_nano(model, terms) + tokens_nano * _TIMES[terms.service_tier])
+        return round(
+            rates.request + self._fees_nano(model, terms, usage.input) + tokens_nano * _TIMES[terms.service_tier]
+        )
 
     def tariff(self, model: str, input_tokens: int, terms: Terms = STANDARD, *, media_tokens: int = 0) -> Tariff | None:
         """The tariff for one call. `media_tokens` of the input are priced as the dearest kind of media."""
@@ -131,8 +145,18 @@ class Pricer:
         # A model that can answer in pictures or sound is held as if it would.
         output = rates.output + rates.highest_surcharge("output")
         input_nano = input_tokens * rates.input + (media_tokens and media_tokens * rates.highest_surcharge("input"))
-        fees, times = rates.request + self._search_nano(model, terms), _TIMES[terms.service_tier]
+        fees, times = rates.request + self._fees_nano(model, terms, input_tokens), _TIMES[terms.service_tier]
         return Tariff(input_tokens, math.ceil(fees + input_nano * times), output * times)
+
+    def _fees_nano(self, model: str, terms: Terms, input_tokens: int) -> float:
+        return self._search_nano(model, terms) + self._storage_nano(model, terms, input_tokens)
+
+    def _storage_nano(self, model: str, terms: Terms, input_tokens: int) -> float:
+        if not terms.stored_s:
+            return 0.0
+        listed = next((usd for name, usd in _STORAGE.items() if re.search(name, model.lower())), 0.0)
+        tokens = input_tokens if terms.stored_tokens is None else terms.stored_tokens
+        return self._storage_overrides.get(model, listed) * 1e3 * tokens * terms.stored_s / 3600
 
     def _search_nano(self, model: str, terms: Terms) -> float:
         if not terms.searches:
@@ -194,12 +218,12 @@ def _listed_rates(model: str, minute: int, is_vertex: bool, is_regional: bool) -
     """The tiers in force, dearest first. Asking the library for each call would cost more than the call to Redis."""
     if (entry := _entry(model)) is None:
         return ()
-    provider, info = entry
+    _, info = entry
     moment = datetime.fromtimestamp(minute * 60, UTC)
     if is_vertex and (change := _DEVELOPER_ONLY.search(info.price_comments or "")):
         moment = min(moment, datetime.fromisoformat(change[1]).replace(tzinfo=UTC) - timedelta(days=1))
     prices = info.get_prices(moment)
-    times = _REGIONAL if is_regional and provider.id == "google" else 1.0
+    times = _REGIONAL if is_regional and _PAYS_REGIONAL.match(info.id) else 1.0
     if prices.input_mtok is None:
         return ()
     cached = prices.input_mtok if prices.cache_read_mtok is None else prices.cache_read_mtok
@@ -208,6 +232,8 @@ def _listed_rates(model: str, minute: int, is_vertex: bool, is_regional: bool) -
     # The table gives these by the thousand, not by the million.
     request, search = (_nano_each(fee or 0, 0) * 1000 for fee in (prices.requests_kcount, prices.web_searches_kcount))
 
+    batch = _batch_prices(info, moment)
+
     def tier(start: int) -> _Rates:
         input, cached, output = (times * _nano_each(kind, start) for kind in kinds)
         surcharges = {
@@ -215,9 +241,19 @@ def _listed_rates(model: str, minute: int, is_vertex: bool, is_regional: bool) -
             for kind in MEDIA
             if (price := getattr(prices, f"{kind}_mtok", None)) is not None
         }
-        return _Rates(start, input, cached, output, request, search, surcharges)
+        # A batch price that names none for cached tokens leaves them at their standard price.
+        batch_cached = batch and (times * _nano_each(batch.cache_read_mtok or 0, start) or cached)
+        return _Rates(start, input, cached, output, request, search, surcharges, batch_cached)
 
     return tuple(map(tier, sorted(starts, reverse=True)))
+
+
+def _batch_prices(info: Any, moment: datetime) -> Any:
+    """The prices in force for a model's batch jobs, if the table has any."""
+    variants = [each for each in getattr(info, "price_variants", None) or () if each.when == {"processing": "batch"}]
+    begun = [each for each in variants if each.constraint is None or each.constraint.active(moment)]
+    latest = max(begun, key=lambda each: getattr(each.constraint, "start_date", date.min), default=None)
+    return latest and latest.prices
 
 
 def _nano_each(price: Any, above: int) -> float:

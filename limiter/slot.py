@@ -47,7 +47,9 @@ async def take_slot(gates: Gates, model: str, tokens: int, lane: str, timeout_s:
 
 def reported_refusal(status: int, retry_after: float | None) -> Pushback:
     if not (type(status) is int and (status == 429 or 500 <= status < 600)):
-        raise InvalidRequest("a refusal's status must be 429 or from 500 to 599; other errors are the call's own")
+        raise InvalidRequest(
+            "a refusal's status must be 429 or from 500 to 599, or for a `call` any 4xx but 408 and 499"
+        )
     if retry_after is not None and not (isinstance(retry_after, int | float) and 0 <= retry_after <= 86400):
         raise InvalidRequest("retry_after must be a number of seconds, up to a day")
     detail = f"HTTP {status}, as a caller reported it"

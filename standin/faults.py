@@ -23,6 +23,9 @@ class Faults:
     def add(self, fault: Fault) -> None:
         self._armed.append(_Armed(fault, random.Random(f"{fault.seed} {fault.kind}")))
 
+    def remove(self, fault: Fault) -> None:
+        self._armed = [armed for armed in self._armed if armed.fault is not fault]
+
     def strike(self, arrival: Arrival, prompt: str) -> Fault | None:
         for armed in self._armed:
             fault = armed.fault

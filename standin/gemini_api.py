@@ -34,7 +34,9 @@ class GeminiHandler(RequestHandler):
 
     async def post(self, version: str, model: str, verb: str) -> None:
         log = self._provider.log
-        arrival = log.begin(time.time(), model, _VERBS[verb], self._backend, self._provider.options.log_size)
+        arrival = log.begin(
+            time.time(), model, _VERBS.get(verb, "cache"), self._backend, self._provider.options.log_size
+        )
         arrival.version = version
         self.set_header("Content-Type", "application/json; charset=UTF-8")
         try:
@@ -127,3 +129,9 @@ class GeminiHandler(RequestHandler):
                     await self._gone.wait()
         if self._gone.is_set():
             raise StreamClosedError
+
+
+class NewCacheHandler(GeminiHandler):
+    async def post(self, version: str, model: str = "", verb: str = "cachedContents") -> None:
+        """The body names the model."""
+        await super().post(version, json.loads(self.request.body).get("model", "").removeprefix("models/"), verb)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 Backend = Literal["developer", "vertex"]
-Verb = Literal["generate", "stream", "count", "embed"]
+Verb = Literal["generate", "stream", "count", "embed", "cache"]
 
 ErrorKind = Literal[
     "per_minute", "per_minute_requests", "daily", "zero_quota", "zero_quota_old", "spend_rate", "monthly_cap",

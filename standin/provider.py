@@ -7,6 +7,7 @@ from typing import cast, get_args
 
 from tokenpace.standin.answers import answer_part, default_output_tokens
 from tokenpace.standin.batches import BatchService
+from tokenpace.standin.caches import content_of, life_of
 from tokenpace.standin.embeddings import Embedded, embed
 from tokenpace.standin.errors import Json, Refusal, invalid, refusal
 from tokenpace.standin.faults import Faults
@@ -30,10 +31,12 @@ _TOOL_USE_TOKENS = 300
 class Provider:
     def __init__(self, options: Options) -> None:
         self._first_options = options
+        self.caches: dict[str, Json] = {}
         self.reset()
 
     def reset(self) -> None:
         self.options = self._first_options
+        self.caches.clear()
         self.log = Log()
         self.faults = Faults()
         self.batches = BatchService(self._answer_in_batch)
@@ -49,6 +52,9 @@ class Provider:
             if arrival.verb == "embed":
                 embedded = embed(body, method, arrival, self.options)
                 prompt, reply = embedded.prompt, self._plan_embeddings(arrival, embedded)
+            elif arrival.verb == "cache":
+                request = read_request(content_of(body), arrival, self.options)
+                prompt, reply = request.prompt, self._plan_cache(arrival, request, life_of(body))
             else:
                 request = read_request(body, arrival, self.options)
                 prompt, reply = request.prompt, self._plan(arrival, request, vertex_tier)
@@ -95,7 +101,17 @@ class Provider:
     def _plan_embeddings(self, arrival: Arrival, embedded: Embedded) -> PlannedReply:
         fault, arrival.input_tokens = self._strike(arrival, embedded.prompt), embedded.tokens.total()
         latency_s = directives(embedded.prompt).get("latency", self.options.latency_s)
-        return PlannedReply(arrival, fault, embedded.tokens, 0, {}, "", latency_s, 0, embeddings=embedded.body)
+        return PlannedReply(arrival, fault, embedded.tokens, 0, {}, "", latency_s, 0, fixed_body=embedded.body)
+
+    def _plan_cache(self, arrival: Arrival, request: ReceivedRequest, life: Json) -> PlannedReply:
+        inputs, name = (
+            request.other_tokens + Counter(TEXT=count_text(request.prompt)),
+            f"cachedContents/{arrival.index}",
+        )
+        fault, arrival.input_tokens = self._strike(arrival, request.prompt), inputs.total()
+        usage = {"totalTokenCount": inputs.total()}
+        self.caches[name] = {"name": name, "model": f"models/{arrival.model}", "usageMetadata": usage, **life}
+        return PlannedReply(arrival, fault, inputs, 0, {}, "", self.options.latency_s, 0, fixed_body=self.caches[name])
 
     def _plan(self, arrival: Arrival, request: ReceivedRequest, vertex_tier: str | None) -> PlannedReply:
         options, fault = self.options, self._strike(arrival, request.prompt)

@@ -23,7 +23,8 @@ class PlannedReply:
     first_token_s: float  # the share of the latency that comes before any token
     used_maps: bool = False
     continuation_token: str = ""
-    embeddings: Json | None = None
+    # The whole reply, for embeddings or a new cache.
+    fixed_body: Json | None = None
 
     @property
     def tokens(self) -> int:
@@ -42,9 +43,9 @@ class PlannedReply:
         return int(self.tokens * (elapsed_s - self.first_token_s) / (self.latency_s - self.first_token_s))
 
     def whole(self) -> Json:
-        if self.embeddings is not None:
+        if self.fixed_body is not None:
             is_counted = self.arrival.fault != "no_usage"
-            return {name: value for name, value in self.embeddings.items() if is_counted or name != "usageMetadata"}
+            return {name: value for name, value in self.fixed_body.items() if is_counted or name != "usageMetadata"}
         if self.arrival.verb == "count":
             cached = self._cached() if self.arrival.backend == "developer" else {}
             return {"totalTokens": self.arrival.input_tokens, "promptTokensDetails": self._details(), **cached}

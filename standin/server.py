@@ -10,7 +10,7 @@ from tornado.ioloop import PeriodicCallback
 from tornado.netutil import bind_sockets
 from tornado.web import Application
 
-from tokenpace.standin import batch_api, control_api, gemini_api
+from tokenpace.standin import batch_api, caches, control_api, gemini_api
 from tokenpace.standin.options import Options
 from tokenpace.standin.provider import Provider
 
@@ -42,8 +42,8 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def _run(provider: Provider, host: str, port: int, on_ready: Callable[[str], object]) -> None:
-    application = Application(
+def application(provider: Provider) -> Application:
+    return Application(
         [
             *(
                 (path, gemini_api.GeminiHandler, {"provider": provider, "backend": backend})
@@ -53,12 +53,17 @@ async def _run(provider: Provider, host: str, port: int, on_ready: Callable[[str
                 (path, batch_api.BatchHandler, {"provider": provider, "steps": steps})
                 for path, steps in batch_api.ROUTES.items()
             ),
+            (caches.PATH, gemini_api.NewCacheHandler, {"provider": provider, "backend": "developer"}),
+            (caches.ONE_PATH, caches.CacheHandler, {"caches": provider.caches}),
             (control_api.PATH, control_api.ControlHandler, {"provider": provider}),
         ],
         log_function=lambda _: None,
     )
+
+
+async def _run(provider: Provider, host: str, port: int, on_ready: Callable[[str], object]) -> None:
     PeriodicCallback(lambda: provider.batches.advance(provider.options.batching), _BATCH_TICK_MS).start()
     sockets = bind_sockets(port, host, backlog=_CONNECTIONS)
-    HTTPServer(application, max_body_size=_MAX_BODY_BYTES).add_sockets(sockets)
+    HTTPServer(application(provider), max_body_size=_MAX_BODY_BYTES).add_sockets(sockets)
     on_ready(f"http://{f'[{host}]' if ':' in host else host}:{sockets[0].getsockname()[1]}")
     await asyncio.Event().wait()

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from celery.local import Proxy
@@ -19,7 +19,7 @@ from tokenpace.config.redis_url import parse_redis_url
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer.quota import check_model
-from tokenpace.limiter.store import unavailable
+from tokenpace.limiter.store import retry_while_away, unavailable
 from tokenpace.limiter.store.forks import reset_after_fork
 from tokenpace.tasks.arguments import ARGUMENTS, EMBED_NAME, TASK_NAME, as_json_data, lane_for_priority
 from tokenpace.tasks.broker import Flow, Flows, Inbox, headers
@@ -29,7 +29,7 @@ from tokenpace.tasks.broker.record import WAITING_KEPT_S
 from tokenpace.tasks.broker.timing import epoch_seconds, stamp_times
 from tokenpace.tasks.celery.app import OwnRedisApp
 from tokenpace.tasks.celery.events import TaskEvents
-from tokenpace.tasks.celery.links import mark_links
+from tokenpace.tasks.celery.links import linked_customers, mark_links, stamp_links
 from tokenpace.tasks.celery.request import shown_keywords
 from tokenpace.tasks.celery.result import InferResult
 from tokenpace.tasks.celery.task import InferTask
@@ -38,6 +38,8 @@ from tokenpace.tasks.waits import Waits
 
 if TYPE_CHECKING:
     from tokenpace.calls.runtime import Runtime
+
+T = TypeVar("T")
 
 
 class App(OwnRedisApp):
@@ -125,10 +127,12 @@ class App(OwnRedisApp):
                 check_model(self.settings, model)
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        if self.inbox is None:
+            stamp_links(options, self.limiter.store)
         if name in ARGUMENTS:
-            args, kwargs = self._prepare(name, args, dict(kwargs or {}), options)
+            args, kwargs = self._prepare(name, args, ARGUMENTS[name].in_scope(kwargs or {}), options)
         if name in self.tasks:
-            stamp_times(self.limiter.store, options)
+            self._from_redis(lambda: stamp_times(self.limiter.store, options))
         # Celery copies the start of the arguments into events and logs, and a later task's are often an answer.
         options |= {"argsrepr": "(hidden)", "kwargsrepr": repr(shown_keywords(kwargs or {}))}
         try:
@@ -187,17 +191,24 @@ class App(OwnRedisApp):
             sent[headers.CUSTOMER] = customer_mark(self.settings, arguments.customer)
         fingerprint = sent[headers.REQUEST] = link_fingerprint or arguments.fingerprint(endpoint)
         if self.inbox is None:
-            sent[headers.LINKS] = mark_links(ARGUMENTS, options, fingerprint)
+            sent.pop(headers.BEGAN, None)
+            sent[headers.LINKS] = mark_links(options, fingerprint)
+        if customers := linked_customers(options):
+            sent[headers.LINKED] = [customer_mark(self.settings, customer) for customer in customers]
         sent[headers.FLOW] = arguments.flow("", endpoint, sent.get(headers.SHARE))
         if self.settings.endpoints:
             sent.setdefault(headers.ENDPOINTS, [endpoint.name for endpoint in self.settings.endpoints.values()])
         if (deadline_s := arguments.deadline_s) is not None:
-            sent[headers.DEADLINE] = self.limiter.store.steady_now() + _delay_s(options) + deadline_s
+            sent[headers.DEADLINE] = self._from_redis(self.limiter.store.steady_now) + _delay_s(options) + deadline_s
         if arguments.max_wait is not None:
             task_id = options["task_id"] = options.get("task_id") or str(uuid.uuid4())
             step = self.waits.left_step(task_id, fingerprint, arguments, delay_s=_delay_s(options), is_sender=True)
-            overdue_at = self.limiter.store.run(step) + time.monotonic()
+            overdue_at = self._from_redis(lambda: self.limiter.store.run(step)) + time.monotonic()
         return args, kwargs | {"model": arguments.model}
+
+    def _from_redis(self, ask: Callable[[], T]) -> T:
+        """Inside a worker the task is the next link of a chain, which must get out however long Redis is away."""
+        return retry_while_away(ask, gives_up=lambda: self.inbox is None)
 
     def _result(self, task_id: str, fingerprint: str | None, overdue_at: float) -> InferResult:
         result = InferResult(task_id, app=self)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import LANES
 from tokenpace.limiter.pacer.booking import lane_rank
 from tokenpace.limiter.pricing import bare_name
+from tokenpace.limiter.scopes import OPEN_SCOPES, in_scope
 from tokenpace.tasks.broker import Flow
 from tokenpace.tasks.json_data import Flattener
 
@@ -41,6 +43,13 @@ class InferArguments(CallOptions):
             given["model"] = default_model(settings, embeds=cls.task == "embed")
         given["model"] = configured_name(given["model"], settings)
         return cls(**given)
+
+    @classmethod
+    def in_scope(cls, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's keywords, with those that the open scopes give. Embeddings have no tier for a deadline to choose."""
+        if not OPEN_SCOPES.get():
+            return dict(kwargs)
+        return in_scope(kwargs) | ({"deadline": kwargs.get("deadline")} if cls.task == "embed" else {})
 
     def __post_init__(self) -> None:
         check_line("model", self.model)

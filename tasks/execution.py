@@ -20,12 +20,12 @@ from tokenpace.gemini.protocols.replies.answer import answer_of
 from tokenpace.gemini.protocols.replies.reply import Reply
 from tokenpace.gemini.protocols.requests.blobs import HEAVY_CHARACTERS, characters, has_inline_file
 from tokenpace.gemini.protocols.requests.request import AnswerFormat
-from tokenpace.gemini.sdk.convert import embedding_to_wire, to_wire
+from tokenpace.gemini.sdk.convert import embedding_to_wire, forget_configs, to_wire
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.store import background
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments
 from tokenpace.tasks.broker import Delivery, Inbox, headers
-from tokenpace.tasks.broker.erasure import customer_mark
+from tokenpace.tasks.broker.erasure import customer_mark, erased
 from tokenpace.tasks.broker.record import TaskRecord
 from tokenpace.tasks.journal import TaskJournal
 from tokenpace.tasks.streaming import StreamWriter
@@ -68,6 +68,10 @@ class DeliveredCall:
     async def run(self, arguments: InferArguments, *, has_next: bool) -> Result:
         """`Again` means that the task is back in the broker. With `has_next`, another task will get the result."""
         app, delivery, sent = self._app, self._delivery, self._sent
+        if sent.get(headers.ERASED):
+            return Failed(erased())
+        if (began_at := sent.get(headers.BEGAN)) is not None:
+            delivery.taken_at = self._store.monotonic() - (self._store.clock.steady() - began_at)
         if headers.REQUEST not in sent:
             sent[headers.REQUEST] = sent.get(headers.LINK) or arguments.fingerprint(app.settings.gemini.name)
         if arguments.customer is not None and headers.CUSTOMER not in sent:
@@ -89,6 +93,8 @@ class DeliveredCall:
             result = Again(State(), "left")
         if isinstance(result, Failed):
             result = self._left_to_others(result) or result
+        if record.is_erased or (isinstance(result, Failed) and result.error.fields.get("kind") == "erased"):
+            forget_configs()
         if record.is_erased:
             # Celery would hand the answer to the next link of a chain.
             return Dropped()

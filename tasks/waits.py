@@ -8,6 +8,7 @@ from tokenpace.calls.retries import overdue_error
 from tokenpace.config import Settings
 from tokenpace.limiter.errors import Overloaded, RedisUnavailable, overloaded
 from tokenpace.limiter.failures import Failures
+from tokenpace.limiter.ledger import Ledger, validate_customer
 from tokenpace.limiter.pacer import PacerControl
 from tokenpace.limiter.store import Store
 from tokenpace.limiter.store.scripts import Script, Step
@@ -16,11 +17,14 @@ from tokenpace.tasks.broker.erasure import customer_mark
 from tokenpace.tasks.broker.record import WAITING_KEPT_S, failure_outcome
 
 _WAIT_UNTIL, _OVERDUE, _GIVE_UP = (Script(__file__, name) for name in ("wait_until", "overdue", "give_up"))
+# A task that waits for its budget asks again within this time.
+_LATELY_S = 5.0
 
 
 class Waits:
     def __init__(self, store: Store, settings: Settings, backend: Any) -> None:
         self._store, self._settings, self._backend = store, settings, backend
+        self._ledger = Ledger(store, settings)
 
     def left_step(
         self, task: str, fingerprint: str, call: InferArguments, *, delay_s: float = 0, is_sender: bool = False
@@ -45,7 +49,7 @@ class Waits:
         """Each worker does this every second, and a caller who waits for a result does it for that task."""
         error_for, began_at = cache(self.error), self._store.monotonic()
         for due in self._store.run(Step(_OVERDUE, {"task": task}, dict))["tasks"]:
-            error = error_for(due["model"])
+            error = error_for(due["model"], due.get("customer"))
             outcome = failure_outcome(error)
             if self._store.run(Step(_GIVE_UP, {**due, "outcome": outcome, "ttl_s": WAITING_KEPT_S}, dict)):
                 self._backend.fail_queued(due["task"], due["fingerprint"], due["mark"], error)
@@ -59,7 +63,10 @@ class Waits:
             return bool(self._store.redis.hexists(self._store.key("call", task), "overdue"))
         return False
 
-    def error(self, model: str) -> Overloaded:
+    def error(self, model: str, customer: str | None) -> Overloaded:
         if model not in self._settings.models:
             return overloaded(model, "queue")
+        waits = self._ledger.overshoot_waits(self._store.now() - _LATELY_S)
+        if (validate_customer(customer), model) in waits:
+            return overloaded(model, "budget", could_overshoot=True)
         return overdue_error(model, PacerControl(self._store, self._settings).view(model, kinds=0), "queue")

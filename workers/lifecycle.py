@@ -19,6 +19,7 @@ from tokenpace.limiter.estimators import Refitter
 from tokenpace.limiter.store import Store, background, retry_while_away
 from tokenpace.limiter.store.server_check import check_server
 from tokenpace.tasks import App
+from tokenpace.tasks.broker import Inbox
 from tokenpace.tasks.celery.events import TaskEvents
 from tokenpace.workers import limits
 from tokenpace.workers.intake import Intake
@@ -64,25 +65,8 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         background.call_soon(self._start_on_loop, sender)
 
     def _start_on_loop(self, consumer: Any) -> None:
-        app, inbox = self._app, self._inbox
-        heartbeat, chores = Heartbeat(app.limiter, inbox, consumer.hostname), Chores(app.limiter, inbox)
-        blocking: dict[str, tuple[Callable[[], object], float]] = {
-            "send events": (self._send_events, _EVENTS_EVERY_S),
-            "free Redis's memory": (chores.mind_memory, heartbeat.every_s),
-            "end overdue tasks": (app.waits.end_overdue, heartbeat.every_s),
-            "expire holds": (app.limiter.ledger.sweep, _CHORES_EVERY_S),
-            "offer this worker's quotas": (chores.offer_quotas, _CHORES_EVERY_S),
-        }
-        loops = [repeat(heartbeat.beat, heartbeat.every_s, "send the heartbeat")]
-        loops += [
-            repeat(client.keys.other_account, _CHORES_EVERY_S, "note the deployment's keys")
-            for client in app.runtime.clients.values()
-        ]
-        loops += [
-            repeat(partial(background.in_thread, job), every_s, what) for what, (job, every_s) in blocking.items()
-        ]
-        self._upkeep = [background.spawn(each) for each in loops]
-        background.spawn(Intake(app, inbox, consumer).run())
+        events = repeat(partial(background.in_thread, self._send_events), _EVENTS_EVERY_S, "send events")
+        self._upkeep = [background.spawn(events), *start_loops(self._app, self._inbox, consumer)]
 
     def _send_events(self) -> None:
         with suppress(OperationalError), self._app.limiter.store.reachable():
@@ -109,6 +93,27 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
             task.cancel()
         await self._app.limiter.store.batcher.drain()
         await self._inbox.heartbeat(None, recover=False)
+
+
+def start_loops(app: App, inbox: Inbox, consumer: Any) -> list[asyncio.Task[None]]:
+    """Start the intake, which ends when the inbox closes, and the upkeep, whose tasks it gives."""
+    heartbeat, chores = Heartbeat(app.limiter, inbox, consumer.hostname), Chores(app.limiter, inbox)
+    blocking: dict[str, tuple[Callable[[], object], float]] = {
+        "free Redis's memory": (chores.mind_memory, heartbeat.every_s),
+        "end overdue tasks": (app.waits.end_overdue, heartbeat.every_s),
+        "forget erased customers": (chores.forget_erased, heartbeat.every_s),
+        "expire holds": (app.limiter.ledger.sweep, heartbeat.every_s),
+        "offer this worker's quotas": (chores.offer_quotas, _CHORES_EVERY_S),
+    }
+    loops = [repeat(heartbeat.beat, heartbeat.every_s, "send the heartbeat")]
+    loops += [
+        repeat(client.keys.other_account, _CHORES_EVERY_S, "note the deployment's keys")
+        for client in app.runtime.clients.values()
+    ]
+    loops += [repeat(partial(background.in_thread, job), every_s, what) for what, (job, every_s) in blocking.items()]
+    upkeep = [background.spawn(each) for each in loops]
+    background.spawn(Intake(app, inbox, consumer).run())
+    return upkeep
 
 
 def _await_fit_server(store: Store) -> None:

@@ -66,6 +66,15 @@ class Chores:
         self._limiter, self._inbox = limiter, inbox
         self._control = PacerControl(limiter.store, limiter.settings)
         self._overruled: set[str] = set()
+        self._erasures = 0
+
+    def forget_erased(self) -> None:
+        """After an erasure, drop what this process keeps of anybody's requests."""
+        from tokenpace.gemini.sdk.convert import forget_configs
+
+        if (erasures := self._limiter.ledger.erasures()) != self._erasures:
+            self._erasures = erasures
+            forget_configs()
 
     def mind_memory(self) -> None:
         """Free what Redis can do without as it fills, and take no tasks while unread results fill it."""

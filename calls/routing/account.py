@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class HttpRequest(NamedTuple):
-    """A POST to one of a model's methods. The endpoint's account adds the address and the credentials."""
+    """A request to one of a model's methods. The endpoint's account adds the address and the credentials."""
 
     model: str
     method: str
@@ -16,6 +16,9 @@ class HttpRequest(NamedTuple):
     # The body can be read more than once, as a redirect needs.
     body: Iterable[bytes]
     length: int
+    verb: str = "POST"
+    # The whole address, for a request that is not to one of the model's methods.
+    url: str | None = None
 
 
 class Address(NamedTuple):

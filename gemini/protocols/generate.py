@@ -79,7 +79,7 @@ class Generate(GeminiProtocol):
             charges = charges | added_charges(earlier.charges, charges) | sums
         token = whole.extras.get("continuationToken")
         has_more = request.may_continue and isinstance(token, str) and whole.finish_reason in ("CONTINUATION", None)
-        if not has_more or request.generated + generated >= request.answer_largest or charges["hops"] >= MOST_HOPS:
+        if not has_more or request.generated + generated >= request.answer_limit or charges["hops"] >= MOST_HOPS:
             return Advance(_result(route, request, whole, charges))
         parts = [[index, json_safe(parts)] for index, parts in whole.parts.items()]
         next_input = (reader.reply.prompt_tokens or usage["input"]) + generated

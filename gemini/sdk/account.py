@@ -110,6 +110,8 @@ class GeminiAccount:
         key = (request.model, request.method, request.api_version)
         if (address := self._addresses.get(key)) is None:
             address = self._addresses[key] = self._address(*key)
+        if request.url is not None:
+            address = address._replace(url=yarl.URL(mtls_url(request.url) if self._has_certificate else request.url))
         token = {} if self._uses_key else await self._token_headers()
         own = {name.lower(): value for name, value in request.headers.items()}
         return address._replace(headers=address.headers | token | own) if token or own else address

@@ -65,6 +65,7 @@ class Client(genai.Client):
         self._gated_aio = _AsyncClient(super().aio, gate, async_http)
         _wrap(self.models, partial(_call, gate), "generate_content", "embed_content")
         _wrap(self.models, partial(_stream, gate), "generate_content_stream")
+        _wrap(self.caches, partial(_call, gate), "create", "update")
 
     @property
     def aio(self) -> client.AsyncClient:
@@ -86,6 +87,7 @@ class _AsyncClient(client.AsyncClient):
         self._http = http
         _wrap(self.models, partial(_async_call, gate), "generate_content", "embed_content")
         _wrap(self.models, partial(_async_stream, gate), "generate_content_stream")
+        _wrap(self.caches, partial(_async_call, gate), "create", "update")
         for live in (self.live, self.live.music):
             _wrap(live, _refused, "connect")
 
@@ -125,21 +127,21 @@ def _wrap(owner: object, wrapper: Method, *names: str) -> None:
 
 
 def _call(gate: Gate, method: Method, **arguments: Any) -> Any:
-    with in_method(gate.options_for(arguments.get("config"))):
+    with in_method(gate.invocation(arguments.get("config"))):
         return method(**arguments)
 
 
 async def _async_call(gate: Gate, method: Method, **arguments: Any) -> Any:
-    with in_method(gate.options_for(arguments.get("config"))):
+    with in_method(gate.invocation(arguments.get("config"))):
         return await method(**arguments)
 
 
 def _stream(gate: Gate, method: Method, **arguments: Any) -> Any:
-    return scoped(method(**arguments), partial(in_method, gate.options_for(arguments.get("config"))))
+    return scoped(method(**arguments), partial(in_method, gate.invocation(arguments.get("config"))))
 
 
 async def _async_stream(gate: Gate, method: Method, **arguments: Any) -> Any:
-    around = partial(in_method, gate.options_for(arguments.get("config")))
+    around = partial(in_method, gate.invocation(arguments.get("config")))
     with around():
         stream = await method(**arguments)
     return await started(stream, around)

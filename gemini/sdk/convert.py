@@ -77,6 +77,11 @@ def _keepable(config: Json) -> str | None:
         return None
 
 
+def forget_configs() -> None:
+    """Drop the kept configs, which may hold text of a customer who has been erased."""
+    _convert_config.cache_clear()
+
+
 @functools.lru_cache(_KEPT_CONFIGS)
 def _convert_config(endpoint: Endpoint, model: str, config: str) -> tuple[WireRequest, str]:
     """A request with no body, and the config's part of the body. That is text, so that no two calls share it."""

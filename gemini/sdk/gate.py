@@ -5,23 +5,25 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import httpx2
 from google.genai import types
 
 from tokenpace.calls.call import Call, Failed, RetryLimit
 from tokenpace.calls.runtime import Runtime
-from tokenpace.calls.scopes import Keywords, options_in_scope
-from tokenpace.calls.transport import GatedRequest
+from tokenpace.calls.scopes import options_in_scope
+from tokenpace.calls.transport import GatedRequest, Lookup
 from tokenpace.config import Settings, TokenpaceError
 from tokenpace.config.models import is_embedding_model
+from tokenpace.gemini.protocols.caches import CacheRelay, Storage
 from tokenpace.gemini.protocols.relay import Relay
-from tokenpace.gemini.protocols.requests.request import GENERATE, read
+from tokenpace.gemini.protocols.requests.request import CACHE, GENERATE, read
 from tokenpace.gemini.sdk.account import Credentials, api_keys, make_runtime, mtls_url, tls_for
 from tokenpace.gemini.sdk.convert import checked_http_options
 from tokenpace.gemini.sdk.errors import sdk_error
@@ -29,16 +31,26 @@ from tokenpace.limiter import Limiter
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer.quota import check_model
 from tokenpace.limiter.pricing import bare_name
+from tokenpace.limiter.scopes import Keywords
 
 _STREAM = "streamGenerateContent"
 _GATED = {GENERATE, _STREAM, "embedContent", "batchEmbedContents"}
 # These run no model. Any other POST may, so one that a later SDK adds is refused until it is known.
 _FREE_POST = re.compile(
     r"(:(countTokens|computeTokens|cancel|fetchPredictOperation)"
-    r"|/(files|files:register|cachedContents|fileSearchStores|cancel))/?$"
+    r"|/(files|files:register|fileSearchStores|cancel))/?$"
 )
-# The caller's own HTTP options for the method of the SDK that is running. A request does not show them all.
-_OWN_OPTIONS: ContextVar[types.HttpOptions | None] = ContextVar("tokenpace_http_options", default=None)
+
+
+class Invocation(NamedTuple):
+    """One use of a method of the SDK, which may make many requests: the hops of an answer, or a tool loop."""
+
+    # The caller's own HTTP options. A request does not show them all.
+    options: types.HttpOptions
+    began_at: float
+
+
+_INVOCATION: ContextVar[Invocation | None] = ContextVar("tokenpace_invocation", default=None)
 
 
 class _FinalError(TokenpaceError):
@@ -86,11 +98,21 @@ class Gate:
         # It is made now, so that the first call does not hold up an event loop.
         _runtime(*self._account)
 
-    def __call__(self, request: httpx2.Request) -> GatedRequest | None:
+    def __call__(self, request: httpx2.Request) -> GatedRequest | Lookup | None:
         """See `calls.transport.Gate`."""
         resource, _, verb = request.url.path.rpartition(":")
         if request.method == "POST" and (verb in _GATED or (verb == "predict" and is_embedding_model(resource))):
-            return self._gated(request.content, resource, verb)
+            relay = partial(Relay, request.content, GENERATE if verb == _STREAM else verb, is_streamed=verb == _STREAM)
+            return self._gated(request.content, resource, relay)
+        if request.method == "POST" and request.url.path.rstrip("/").endswith(f"/{CACHE}"):
+            return self._gated_cache(request)
+        if request.method == "PATCH" and f"/{CACHE}/" in request.url.path:
+            # The charge depends on the cache's model, its size and the time that is already paid for.
+            headers = {name: value for name, value in request.headers.items() if name != "content-length"}
+            asking = httpx2.Request(
+                "GET", request.url.copy_with(query=None), headers=headers, extensions=request.extensions
+            )
+            return Lookup(asking, lambda found: self._gated_cache(request, found.json()))
         if request.method == "POST" and not _FREE_POST.search(request.url.path):
             raise unmetered(f"POST {request.url.path[-120:]}")
         if tls_for(self._settings.gemini)[1]:
@@ -99,7 +121,10 @@ class Gate:
             request.headers["host"] = request.url.netloc.decode()
         return None
 
-    def options_for(self, config: Any) -> types.HttpOptions:
+    def invocation(self, config: Any) -> Invocation:
+        return Invocation(self._options_for(config), _runtime(*self._account).now())
+
+    def _options_for(self, config: Any) -> types.HttpOptions:
         """The client's HTTP options, as a method's config changes them."""
         given = read(config, "httpOptions") if isinstance(config, dict) else getattr(config, "http_options", None)
         if not given:
@@ -108,15 +133,27 @@ class Gate:
         changes = {name: value for name, value in options if value is not None}
         return self._own.model_copy(update=changes | {"headers": (self._own.headers or {}) | (options.headers or {})})
 
-    def _gated(self, body: bytes, resource: str, verb: str) -> GatedRequest:
-        runtime, options, own = _runtime(*self._account), options_in_scope(self._defaults), _OWN_OPTIONS.get()
-        is_in_method, own = own is not None, own or self._own
+    def _gated_cache(self, request: httpx2.Request, existing: Any = None) -> GatedRequest | None:
+        body, now = json.loads(request.content), _runtime(*self._account).store.local_now()
+        storage, model = Storage.asked_by(body, now, existing), str(read(existing or body, "model"))
+        if existing is not None and not storage.seconds:
+            return None
+        relay = partial(CacheRelay, request.method, str(request.url), request.content, storage=storage)
+        gated = self._gated(request.content, model, relay)
+        # A cache is made at the first endpoint, for its own model, and has no flex tier.
+        options = replace(gated.call.options, fallback=False, deadline=None)
+        return gated._replace(call=replace(gated.call, options=options, endpoints=(), deadline=None))
+
+    def _gated(self, body: bytes, resource: str, relay: Callable[[types.HttpOptions], Relay]) -> GatedRequest:
+        options = options_in_scope(self._defaults, needs_payer=bool(self._settings.plans))
+        runtime, invocation = _runtime(*self._account), _INVOCATION.get()
+        own, began_at = invocation or self.invocation(None)
         names = (name for name in self._settings.models if resource.endswith(f"/{bare_name(name)}"))
         retries = own.retry_options or types.HttpRetryOptions()
         call = Call.starting_now(
             runtime.now(),
             check_model(self._settings, next(names, bare_name(resource))),
-            Relay(body, GENERATE if verb == _STREAM else verb, own, is_streamed=verb == _STREAM),
+            relay(own),
             options,
             timeout_s=own.timeout / 1000 if own.timeout else None,
             retry_limit=RetryLimit(
@@ -126,21 +163,22 @@ class Gate:
 
         def error(failed: Failed) -> Exception:
             shown = sdk_error(failed, lambda: [json.loads(body), own.headers], self._secrets)
-            return _FinalError(str(failed.error), error=shown) if is_in_method else shown
+            return _FinalError(str(failed.error), error=shown) if invocation else shown
 
-        return GatedRequest(call, runtime, error)
+        # An erasure since the method began stops all of its further requests.
+        return GatedRequest(replace(call, began_at=began_at), runtime, error)
 
 
 @contextmanager
-def in_method(options: types.HttpOptions) -> Iterator[None]:
+def in_method(invocation: Invocation) -> Iterator[None]:
     """The context for one of the SDK's gated methods, or for one read of its stream."""
-    token = _OWN_OPTIONS.set(options)
+    token = _INVOCATION.set(invocation)
     try:
         yield
     except _FinalError as final:
         raise final.error from None
     finally:
-        _OWN_OPTIONS.reset(token)
+        _INVOCATION.reset(token)
 
 
 def unmetered(what: str) -> InvalidRequest:

@@ -27,6 +27,7 @@ class BudgetNeed(NamedTuple):
     ceiling: int | None = None
     member: str | None = None
     tags: Mapping[str, str] | None = None
+    lane: str = "default"
 
 
 class QuotaNeed(NamedTuple):
@@ -58,6 +59,11 @@ class Demand:
     id: str = field(default_factory=unique_id)
     # When the call began, by the store's monotonic clock. A customer who has been erased since then is refused.
     began_at: float | None = None
+    # If its caller dies, the call is charged its likely use, or else the amount held, under this task's id.
+    has_likely_use: bool = False
+    task_id: str | None = None
+    # Another process takes the call over if its caller dies. Otherwise its hold is a lease, which soon lapses.
+    is_taken_over: bool = False
 
 
 # "held": the call has its hold. "waiting": the quota is full. "booked": its slot is at most a second away.
@@ -81,6 +87,8 @@ class Waiter(NamedTuple):
     turn_steps: Sequence[Step[None]] = ()
     # This runs in the script that lets the call go. If it replies false, the call is deferred after all.
     go_step: Step[bool] | None = None
+    # The gates add this one after it, to tell the ledger that the request leaves.
+    sending_step: Step[None] | None = None
     # Says whether to go on trying to free the hold while Redis is away. Otherwise it is left to expire.
     waits_for_redis: Callable[[], bool] = lambda: False
 
@@ -127,6 +135,8 @@ class Outcome(NamedTuple):
     # `used` is not the provider's own figure.
     is_estimate: bool = False
     task_id: str | None = None
+    # The failure was the deployment's own, so the customer does not pay for it.
+    is_ours: bool = False
     # False gives the slot back. Otherwise the quota counts `counted`, or with none the size that was booked.
     was_sent: bool = True
     counted: Usage | None = None

@@ -21,6 +21,7 @@ from tokenpace.limiter.pacer.waiting_room import WaitingRoom
 from tokenpace.limiter.pricing import Pricer
 from tokenpace.limiter.store import Store, aretry_while_away
 from tokenpace.limiter.store.background import spawn
+from tokenpace.limiter.store.periodic import Periodic
 from tokenpace.limiter.store.scripts import Replies, Step
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 _ASK_EVERY_S = 0.5
 # How long a cancelled call waits for its hold and slot to be given back. After that it goes on in the background.
 _BACK_OUT_S = 0.25
+_MOST_TO_GIVE_BACK = 10_000
 
 
 class Gates:
@@ -41,7 +43,9 @@ class Gates:
         self.inputs = InputEstimator(store, settings)
         self.holds = HoldEstimator(store, settings)
         self.pricer = Pricer(settings)
-        self.renewer = Renewer(store, self.ledger, settings)
+        self.renewer = Renewer(store, self.ledger, settings.hold_ttl)
+        self._lease_renewer = Renewer(store, self.ledger, self.ledger.lease_s)
+        self._to_give_back: Periodic[str, Admission] = Periodic(0.5, self._give_back_all)
         self._rooms = {quota_of(settings, model): WaitingRoom() for model in settings.models}
         # Those of other accounts last only while a call waits there.
         self._accounts_rooms: WeakValueDictionary[tuple[object, str], WaitingRoom] = WeakValueDictionary()
@@ -54,22 +58,28 @@ class Gates:
         since = self.store.monotonic()
         booking = demand.quota and self._booking(demand, demand.quota, since)
         taken = Admission(demand.id, None, booking, has_hold=demand.budget is not None)
+        if demand.budget is not None:
+            floor, is_likely = demand.budget.floor, demand.has_likely_use
+            waiter = waiter._replace(
+                sending_step=self.ledger.sending_step(demand.id, floor, demand.task_id, is_likely=is_likely)
+            )
         try:
             entered = await self._enter(demand, booking, waiter)
             if isinstance(entered, Denial | Deferral):
                 return entered
             hold, answer = entered
             if hold is not None:
-                self.renewer.add(demand.id)
+                (self.renewer if demand.is_taken_over else self._lease_renewer).add(demand.id)
             waiter.on_stage("held")
             deferral = await self._pass_pacer(booking, answer, waiter) if booking else None
         except asyncio.CancelledError:
             await asyncio.wait([self._back_out(taken, waiter)], timeout=_BACK_OUT_S)
             raise
         except Exception as error:
-            self.renewer.discard(demand.id)
             # An outage would only make the caller wait a second time for its error.
-            if not isinstance(error, RedisUnavailable) or waiter.waits_for_redis():
+            if isinstance(error, RedisUnavailable) and not waiter.waits_for_redis():
+                self._give_back_later(taken)
+            else:
                 await asyncio.shield(self._back_out(taken, waiter))
             raise
         if deferral is not None:
@@ -88,6 +98,10 @@ class Gates:
         steps = self._finish_steps(admission, outcome, also)
         replies = await self.store.achain(*steps, can_wait=True)
         return replies[steps[0]] if admission.has_hold else Settlement("repeat")
+
+    def stop_renewing(self, hold_id: str) -> None:
+        self.renewer.discard(hold_id)
+        self._lease_renewer.discard(hold_id)
 
     def budget_steps(self, need: BudgetNeed) -> list[Step[Any]]:
         """The steps that come before the ledger's decision."""
@@ -130,7 +144,10 @@ class Gates:
     ) -> tuple[Hold | None, Answer | Deferral | None] | Denial | Deferral:
         """Get as far as a hold and a turn. If nobody in this process waits, a slot is booked in the same round trip."""
         need, now, pause_s = demand.budget, self.store.monotonic, 0.02
-        reserve = need and self.ledger.reserve_step(demand.id, need.model, need.size)
+        waits = demand.is_taken_over or waiter.budget_s > 0
+        reserve = need and self.ledger.reserve_step(
+            demand.id, need.model, need.size, rank=lane_rank(need.lane), waits=waits, is_leased=not demand.is_taken_over
+        )
         budget = [*self.budget_steps(need), reserve] if need and reserve else []
         fits = [self.pacer.fits_step(booking.quota, booking.tokens, booking.account)] if booking else []
         turn = [self.pacer.turn_step(booking), *waiter.turn_steps] if booking else []
@@ -144,7 +161,7 @@ class Gates:
             is_next = booking is not None and self._room(booking).is_open()
             asks = booking is not None and (is_next or booking.lane == LANES[0])
             book = self.pacer.book_step(booking, only_borrows=not is_next) if booking and asks else None
-            pacing = filter(None, [book, waiter.go_step]) if book else ()
+            pacing = filter(None, [book, waiter.go_step, waiter.sending_step]) if book or not booking else ()
             replies = await self.ledger.adecide(*first, *budget, *turn, *pacing)
             hold = replies.get(reserve)
             if wait := replies.get(kind):
@@ -219,7 +236,9 @@ class Gates:
         if waiter.should_leave and await waiter.should_leave():
             return Deferral("left")
         book = self.pacer.book_step(booking, overtakes=overtakes)
-        return _pacers_answer(await self.store.achain(book, *filter(None, [waiter.go_step])), book, waiter)
+        return _pacers_answer(
+            await self.store.achain(book, *filter(None, [waiter.go_step, waiter.sending_step])), book, waiter
+        )
 
     def _no_slot(self, booking: Booking, answer: Answer | None) -> Deferral:
         """The deferral for a call that got no slot.
@@ -236,21 +255,37 @@ class Gates:
 
         async def give_back() -> None:
             await self.store.batcher.drain()
-            with suppress(RedisUnavailable):
+            try:
                 await aretry_while_away(
                     lambda: self.afinish(taken, Outcome(was_sent=False)), gives_up=lambda: not waiter.waits_for_redis()
                 )
+            except RedisUnavailable:
+                self._give_back_later(taken)
 
-        self.renewer.discard(taken.id)
+        self.stop_renewing(taken.id)
         return spawn(give_back(), is_owed=True)
+
+    def _give_back_later(self, taken: Admission) -> None:
+        """Redis may have made the hold and lost its reply. If the hold lapsed, it would be charged as a lost call.
+
+        That can be so only for the calls at the start of an outage, so later ones need not be kept.
+        """
+        self.stop_renewing(taken.id)
+        if len(self._to_give_back) < _MOST_TO_GIVE_BACK:
+            self._to_give_back.add(taken.id, taken)
+
+    async def _give_back_all(self, admissions: dict[str, Admission]) -> None:
+        with suppress(RedisUnavailable):
+            for taken in admissions.values():
+                await self.afinish(taken, Outcome(was_sent=False))
+                self._to_give_back.discard(taken.id)
 
     def _finish_steps(self, admission: Admission, outcome: Outcome, also: Sequence[Step[Any]]) -> list[Step[Any]]:
         """The steps that finish a call.
 
         The charge goes first, and the steps after it are optional, so that none can undo it or raise.
         """
-        # A hold that expires meanwhile is still settled.
-        self.renewer.discard(admission.id)
+        self.stop_renewing(admission.id)
         books = [self._ledger_step(admission, outcome)] if admission.has_hold else []
         steps: list[Step[Any]] = [
             *books,
@@ -270,6 +305,7 @@ class Gates:
             estimated=outcome.is_estimate,
             task_id=outcome.task_id,
             hold=admission.hold,
+            is_ours=outcome.is_ours,
         )
 
     def _slot_steps(self, admission: Admission, outcome: Outcome) -> list[Step[Any]]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import redis
 
-from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.ledger import Ledger
 from tokenpace.limiter.store import Store
@@ -15,10 +14,10 @@ logger = logging.getLogger(__name__)
 
 
 class Renewer:
-    def __init__(self, store: Store, ledger: Ledger, settings: Settings) -> None:
-        self._store, self._ledger = store, ledger
+    def __init__(self, store: Store, ledger: Ledger, ttl_s: float) -> None:
+        self._store, self._ledger, self._ttl_s = store, ledger, ttl_s
         # Renewing this often leaves time for several failures before a hold expires.
-        self._every_s = settings.hold_ttl / 4
+        self._every_s = ttl_s / 4
         self._renewed_at, self._is_failing = store.monotonic(), False
         self._holds: Periodic[str, None] = Periodic(min(self._every_s, 1.0), self._renew_if_due)
 
@@ -32,7 +31,7 @@ class Renewer:
         if (now := self._store.monotonic()) - self._renewed_at < self._every_s:
             return
         try:
-            for step in self._ledger.renew_steps(list(hold_ids)):
+            for step in self._ledger.renew_steps(list(hold_ids), self._ttl_s):
                 await self._store.arun(step)
         except (RedisUnavailable, redis.RedisError) as error:
             if not self._is_failing:

@@ -23,7 +23,7 @@ _RESERVE, _CHECK, _ALLOW, _SETTLE, _RELEASE, _RENEW = (
     Script(__file__, name) for name in ("reserve", "check", "allow", "settle", "release", "renew")
 )
 _SHED, _DISOWNED = Script(__file__, "shed"), Script(__file__, "disowned")
-_NOT_ERASED = Script(__file__, "not_erased")
+_NOT_ERASED, _SENDING = Script(__file__, "not_erased"), Script(__file__, "sending")
 _RENEW_BATCH = 2000
 # This gives events about a twentieth of Redis's limit. The marks outlast any call that Redis could have lost.
 _LIMIT_BYTES_FOR_AN_EVENT, _LEAST_MARKS_S = 5000, 3600
@@ -67,12 +67,29 @@ class Ledger(Customers):
     def __init__(self, store: Store, settings: Settings) -> None:
         super().__init__(store, settings)
         self._ttl_us = round(settings.hold_ttl * 1e6)
+        # A hold that nobody else would take over ends after `recover_after`: two thirds of it, and a last chance.
+        self.lease_s = min(settings.worker.recover_after, settings.hold_ttl) * 2 / 3
         self.events = Events(store)
 
-    def reserve_step(self, hold_id: str, model: str | None, size: HoldSize) -> Step[Hold | Denial]:
-        """The step that makes a hold. A denial stops the chain."""
-        args = {"id": hold_id, "ttl_us": self._ttl_us, "model": checks.optional_name("model", model), **size._asdict()}
-        return Step(_RESERVE, args, self._hold_or_denial)
+    def reserve_step(
+        self,
+        hold_id: str,
+        model: str | None,
+        size: HoldSize,
+        *,
+        rank: int | None = None,
+        waits: bool = False,
+        is_leased: bool = False,
+    ) -> Step[Hold | Denial]:
+        """The step that makes a hold. A denial stops the chain. With its lane's `rank`, a call takes its turn."""
+        ttl_us = round(self.lease_s * 1e6) if is_leased else self._ttl_us
+        args = {"id": hold_id, "ttl_us": ttl_us, "model": checks.optional_name("model", model), "rank": rank}
+        return Step(_RESERVE, args | size._asdict() | {"waits": waits}, self._hold_or_denial)
+
+    def sending_step(self, hold_id: str, input_tokens: int, task_id: str | None, *, is_likely: bool) -> Step[None]:
+        """The step after which a hold that lapses is charged: its likely use, or else the amount held."""
+        args = {"id": hold_id, "input": input_tokens, "is_likely": is_likely, "task_id": task_id}
+        return Step(_SENDING, args | {"grace_us": round(self.lease_s / 2 * 1e6)}, ignore)
 
     def not_erased_step(self, customer: str, age_s: float) -> Step[None]:
         """A step that raises `InvalidRequest` if the customer was erased in the last `age_s`."""
@@ -119,11 +136,12 @@ class Ledger(Customers):
         estimated: bool = False,
         task_id: str | None = None,
         hold: Hold | None = None,
+        is_ours: bool = False,
     ) -> Step[Settlement]:
         """Record the use and free the hold. Given the `hold` itself, it records even if Redis lost the reserve."""
         tokens, value = (used, used.total) if isinstance(used, Usage) else (None, used)
         args = {"policy": self._policy, "id": hold_id, "value": value, "tokens": tokens, "cost": cost_nano}
-        args |= {"estimated": estimated, "task_id": task_id}
+        args |= {"estimated": estimated, "task_id": task_id, "is_ours": is_ours}
         if hold is not None:
             args["copy"] = hold.record
         return Step(_SETTLE, args, self._settlement)
@@ -159,10 +177,15 @@ class Ledger(Customers):
             yield Step(_RENEW, {"ids": list(hold_ids[start : start + _RENEW_BATCH]), "ttl_us": ttl_us}, ignore)
 
     def was_erased(self, customer: str, since: float) -> bool:
-        """Whether the customer was erased after `since`. An erasure's tombstone lasts for a day."""
+        """Whether the customer was erased after `since`. An erasure's tombstone lasts for 30 days."""
         with self._store.reachable():
             at_us = self._store.redis.get(self._store.key("erased", hashlib.sha1(customer.encode()).hexdigest()))
         return at_us is not None and int(at_us) >= since * 1e6
+
+    def erasures(self) -> int:
+        """How many customers have ever been erased."""
+        with self._store.reachable():
+            return int(self._store.redis.get(self._store.key("erasures")) or 0)
 
     def is_disowned(self, hold_id: str) -> bool:
         """Whether the hold's customer has been erased. This lasts as long as the hold does."""

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, Self
 
-from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest
+from tokenpace.limiter.errors import OVERSHOOT_CAUSE, BudgetExceeded, InvalidRequest
 from tokenpace.limiter.ledger.calendar import starts_at
 from tokenpace.limiter.ledger.checks import NANO
 from tokenpace.limiter.store.scripts import LuaTable
@@ -84,7 +84,7 @@ class Denial:
         if self.granted:
             text += f", with {self.granted:,} left in grants"
         if self.could_overshoot:
-            return f"{text}; at their largest, the open calls could pass it too far, so this one must wait for them"
+            return f"{text}; this one must wait, since {OVERSHOOT_CAUSE}"
         if self.blocked:
             return f"{text}; it may fit once other calls end"
         if self.clears_at is None:

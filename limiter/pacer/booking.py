@@ -38,6 +38,8 @@ class Booking:
     output_max: int | None = None
     input_nano: int | None = None
     nano_per_output: float | None = None
+    # What the pacer expects it to generate, once it may start.
+    likely_output: int = 0
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     # When it began to wait, by the store's monotonic clock.
     since: float | None = None
@@ -146,5 +148,3 @@ class Blame(NamedTuple):
     alone_s: float | None = None
     # If the worker's breaker is open: the time until its next probe.
     worker_out_s: float | None = None
-    # Of the quota's answered calls.
-    mean_output: float = 0.0

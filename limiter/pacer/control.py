@@ -51,6 +51,8 @@ class PacerView:
     mean_latency_s: float | None
     last_answer_began_at: float | None = None
     kinds: tuple[KindView, ...] = ()
+    # What a call is taken to generate if its outcome is unknown.
+    likely_output: float = 0.0
     # The share of calls that is refused at random, which slowing down would not change.
     random_share: float = 0.0
     # The failure for which calls that have another route lately take that.
@@ -235,6 +237,7 @@ def _parse_view(reply: LuaTable) -> PacerView:
         calls_today=reply["calls_today"],
         last_answer_began_at=scaled("answered_us", 1e6),
         kinds=tuple(KindView(**kind) for kind in reply["kinds"]),
+        likely_output=reply["likely_output"],
         random_share=reply["random_share"],
         avoided_for=reply.get("avoided_for"),
         at=reply["now_us"] / 1e6,

@@ -108,6 +108,7 @@ class Pacer:
         def parse(reply: LuaTable) -> Answer:
             _check_size(reply, model, tokens)
             if not reply.get("stop"):
+                booking.likely_output = reply["output"]
                 return Answer("go", more=reply.get("more", 0) / weights.input)
             if reply.get("booked"):
                 return Answer("booked", reply["wait_us"] / 1e6, more=reply.get("more", 0) / weights.input)
@@ -168,7 +169,7 @@ def _named(booking: Booking) -> dict[str, Any]:
 
 def _parse_blame(reply: LuaTable) -> Blame:
     waits = {name.replace("_us", "_s"): value / 1e6 for name, value in reply.items() if name.endswith("_us")}
-    return Blame(reply["scope"], reply.get("task"), mean_output=reply.get("mean_output", 0), **waits)
+    return Blame(reply["scope"], reply.get("task"), **waits)
 
 
 def _check_size(reply: LuaTable, model: str, tokens: int) -> None:

@@ -8,6 +8,7 @@ import _thread
 import asyncio
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import logging
 import math
@@ -327,7 +328,7 @@ async def in_redis_thread(function: Callable[[], T], undo: Callable[[T], object]
     """Run a blocking Redis operation for a coroutine on any loop. If that is cancelled, `undo` gets the result."""
     # The loop's own pool is the program's, and an outage of Redis would fill it.
     pool = shared("redis threads", lambda: ThreadPoolExecutor(6, "tokenpace-aio"))
-    future = pool.submit(function)
+    future = pool.submit(contextvars.copy_context().run, function)
     try:
         return await asyncio.shield(asyncio.wrap_future(future))
     except asyncio.CancelledError:

@@ -26,6 +26,9 @@ class Periodic(Generic[K, T]):
         self._items: dict[K, T] = {}
         self._is_running = False
 
+    def __len__(self) -> int:
+        return len(self._items)
+
     def add(self, key: K, item: T) -> None:
         self._items[key] = item
         if not self._is_running:

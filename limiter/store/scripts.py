@@ -133,17 +133,26 @@ def link(scripts: tuple[Script, ...]) -> LinkedScript:
 
 
 def pieces(operations: Sequence[Path]) -> Iterator[Piece]:
-    """The parts of a linked script: the frame, around the libraries and then the operations."""
+    """The parts of a linked script: the frame, around the libraries and then the operations.
+
+    Each package has a block of its own, since Lua allows only 200 local names in one.
+    """
     opening, _, closing = _read(_OWN_LUA / "chain.lua").partition("--[[steps]]\n")
     yield Piece(_OWN_LUA / "chain.lua", opening)
-    for library in dict.fromkeys(library for path in operations for library in _libraries(path, _lua_folder(path))):
+    libraries = dict.fromkeys(library for path in operations for library in _libraries(path, _lua_folder(path)))
+    for library in libraries:
         if "SHARED" in _read(library):
             raise BrokenChain(f"{library.name} uses SHARED, which only an operation may; pass it the value")
-        yield Piece(library, _read(library))
-    for path in operations:
-        yield Piece(None, "STEPS[#STEPS + 1] = function(A)\n")
-        yield Piece(path, _read(path))
-        yield Piece(None, "end\n")
+    for folder in dict.fromkeys([_OWN_LUA, *map(_lua_folder, operations)]):
+        is_block = folder != _OWN_LUA
+        yield Piece(None, "do\n" * is_block)
+        yield from (Piece(library, _read(library)) for library in libraries if _lua_folder(library) == folder)
+        for number, path in enumerate(operations, 1):
+            if _lua_folder(path) == folder:
+                yield Piece(None, f"STEPS[{number}] = function(A)\n")
+                yield Piece(path, _read(path))
+                yield Piece(None, "end\n")
+        yield Piece(None, "end\n" * is_block)
     yield Piece(None, closing)
 
 

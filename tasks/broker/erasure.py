@@ -14,10 +14,13 @@ from tokenpace.config import Settings
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.store import Store, literal
 from tokenpace.limiter.store.scripts import LuaTable, Script, Step
+from tokenpace.tasks.broker import headers
+from tokenpace.tasks.broker.canvas import signatures
 from tokenpace.tasks.broker.flows import Flow, stock_lists
 from tokenpace.tasks.broker.results import CHORD_PARTS, as_stored, result_key
 
 _MESSAGES, _RESULTS = Script(__file__, "erase_messages"), Script(__file__, "results/erase_results")
+_REPLACE = Script(__file__, "replace_message")
 # For this long, asking for an erased task's result gives an error where it would hang. Every call has ended by then.
 _TOLD_S = 86400
 
@@ -41,6 +44,7 @@ def erase_tasks(store: Store, settings: Settings, customer: str, *, dry_run: boo
         empty_passes = 2 if dry_run else 0 if found else empty_passes + 1
     counts["results"] = eraser.results()
     if not dry_run:
+        counts["tasks"] += eraser.links()
         eraser.streams()
         eraser.marked_hashes()
         eraser.chord_parts()
@@ -93,6 +97,31 @@ class _TaskEraser:
                             position -= self._run(_MESSAGES, list=name, message=message, task=task)["count"]
         return count
 
+    def links(self) -> int:
+        """Empty the customer's later tasks in chains and chords that begin with somebody else's."""
+        store, index = self._store, self._store.key("queue-carriers", self._mark)
+        with store.reachable():
+            carriers = store.redis.smembers(index)
+
+        def may_carry(name: str) -> bool:
+            customer = (flow := Flow.parse(name)) and flow.customer
+            return hashlib.sha1((customer or "").encode(), usedforsecurity=False).hexdigest() in carriers
+
+        lists, start = list(stock_lists(self._settings.prefix)), store.key("queue", "*").removesuffix("*")
+        if carriers:
+            lists += [key for keys in store.key_pages(f"{start}*") for key in keys if may_carry(key[len(start) :])]
+            for name in ("queue-leases", "queue-delayed"):
+                leases = (lease for lease in self._members(store.key(name)) if may_carry(lease.partition(" ")[2]))
+                lists += [store.key("queue-out", lease) for lease in leases]
+        count = 0
+        for name in lists:
+            for message in self._messages(name):
+                if (emptied := self._without_own_links(message)) is not None:
+                    count += self._run(_REPLACE, list=name, old=message, new=emptied)["count"]
+        with store.reachable():
+            store.redis.unlink(index)
+        return count
+
     def results(self) -> int:
         pages = self._store.key_pages(result_key("*"))
         return sum(self._run(_RESULTS, keys=keys, mark=self._mark, dry=self._dry_run)["count"] for keys in pages)
@@ -140,6 +169,24 @@ class _TaskEraser:
             if json.loads(base64.b64decode(envelope["body"]))[1].get("customer") == self._customer:
                 return str(envelope["headers"]["id"])
         return None
+
+    def _without_own_links(self, message: str) -> str | None:
+        with suppress(ValueError, TypeError, LookupError, AttributeError):
+            envelope = json.loads(message)
+            body = json.loads(base64.b64decode(envelope["body"]))
+            own = [link for link in signatures([*body[2].values()]) if link["kwargs"].get("customer") == self._customer]
+            for link in own:
+                link.update(args=["(erased)"], kwargs={}, immutable=True)
+                link["options"]["headers"] = {**(link["options"].get("headers") or {}), headers.ERASED: True}
+            if own:
+                return json.dumps(envelope | {"body": base64.b64encode(json.dumps(body).encode()).decode()})
+        return None
+
+    def _messages(self, name: str) -> Iterator[str]:
+        position = 0
+        while page := self._range(name, position):
+            position += len(page)
+            yield from page
 
     def _range(self, name: str, position: int) -> list[str]:
         with self._store.reachable():

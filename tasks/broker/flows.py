@@ -1,7 +1,7 @@
 """A Celery queue as one list for each lane, model, endpoint and customer. See `lua/lib/queue.lua`."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -122,12 +122,19 @@ class Flows:
         self._default_queue, self._endpoint = settings.prefix, settings.gemini.name
 
     def put(
-        self, flow: Flow, message: str, publication: str, fingerprints: dict[str, str], *, is_owed: bool = False
+        self,
+        flow: Flow,
+        message: str,
+        publication: str,
+        fingerprints: dict[str, str],
+        marks: Sequence[str] = (),
+        *,
+        is_owed: bool = False,
     ) -> None:
         """Queue a message.
 
         Raises `InvalidRequest` if one of the task ids in `fingerprints` belongs to another request. Raises `RedisFull`,
-        unless the task `is_owed`: it follows from one that was taken.
+        unless the task `is_owed`: it follows from one that was taken. `marks` name the customers of its later tasks.
         """
         ids = [
             {"task": task, "request": request, "result": result_key(task), "leftovers": stream_keys(self._store, task)}
@@ -138,6 +145,8 @@ class Flows:
             "message": message,
             "publication": publication,
             "ids": ids,
+            "customer": flow.customer or "",
+            "marks": marks,
             "ttl_s": WAITING_KEPT_S,
         }
         step = Step(_PUT, args if is_owed else args | {"full_share": REFUSES, "largest_share": LARGEST_MESSAGE}, dict)

@@ -12,6 +12,12 @@ CUSTOMER = "tokenpace_customer"
 LINK = "tokenpace_link"
 # Those fingerprints by task id, on the first task. It is not sent.
 LINKS = "tokenpace_links"
+# On a later task: when its chain was sent, by the fleet's steady clock. An erasure since then stops it.
+BEGAN = "tokenpace_began"
+# The marks of the customers whose later tasks this message carries. It is not sent.
+LINKED = "tokenpace_linked"
+# On a later task whose customer has been erased, in place of its arguments.
+ERASED = "tokenpace_erased"
 # The endpoint that the sender's settings name.
 ENDPOINT = "tokenpace_endpoint"
 # The further endpoints that they name, if any.

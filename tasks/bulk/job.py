@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from tokenpace.config import TokenpaceError
 from tokenpace.config.fields import parse_duration
+from tokenpace.limiter.scopes import in_scope
 from tokenpace.tasks.bulk.given import GivenRows, paths_or_rows
 
 
@@ -46,6 +47,10 @@ class Job:
     fallback: bool = False
 
     def __post_init__(self) -> None:
+        payer = {name: getattr(self, name) for name in ("customer", "entitlement", "member", "tags")}
+        for name, value in in_scope(payer).items():
+            if name in payer:
+                object.__setattr__(self, name, value)
         if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and 0 < self.max_cost < math.inf):
             raise BulkError("the maximum cost must be a number of US dollars above zero")
         if self.deadline_s and self.embed:

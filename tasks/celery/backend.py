@@ -76,7 +76,7 @@ class Backend(RedisBackend):  # type: ignore[misc]
 
     def mark_as_revoked(self, task_id: str, *args: Any, **options: Any) -> None:
         """Every idle worker does this for a revoked id, but a call that has left will have its answer."""
-        if not has_left(self._store, task_id):
+        if not self._insist(has_left, self._store, task_id):
             super().mark_as_revoked(task_id, *args, **options)
 
     def fail_queued(self, task_id: str, fingerprint: str, mark: str | None, error: Exception) -> None:

@@ -13,6 +13,7 @@ from tokenpace.calls.call import Done, Dropped, Failed
 from tokenpace.calls.options import configured_name
 from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 from tokenpace.limiter.failures import Failures
+from tokenpace.limiter.scopes import in_scope
 from tokenpace.limiter.store.background import offload
 from tokenpace.tasks.arguments import ARGUMENTS, InferArguments, as_json_data
 from tokenpace.tasks.broker import Delivery, headers
@@ -35,7 +36,7 @@ class InferTask(Task):  # type: ignore[misc]
             # Only a process that makes calls loads the SDK.
             from tokenpace.tasks.execution import call_directly
 
-            return call_directly(self.app, self._arguments(args, kwargs))
+            return call_directly(self.app, self._arguments(args, ARGUMENTS[self.name].in_scope(kwargs)))
         outcome, delivery.outcome = delivery.outcome, None
         if isinstance(outcome, Done):
             return outcome.result
@@ -88,6 +89,7 @@ class InferTask(Task):  # type: ignore[misc]
     def signature(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         """A signature may travel inside another task's message, or through the user's own app, before it is sent."""
         settings = self.app.settings
+        kwargs = ARGUMENTS[self.name].in_scope(kwargs or {})
         signature = super().signature(*as_json_data(args, kwargs, settings), *more, **options)
         if isinstance(model := signature.kwargs.get("model"), str):
             self.app.check_model(configured_name(model, settings))
@@ -97,6 +99,21 @@ class InferTask(Task):  # type: ignore[misc]
             headers.ENDPOINTS: [endpoint.name for endpoint in settings.endpoints.values()],
             **(signature.options.get("headers") or {}),
         }
+        return signature
+
+    def chunks(self, it: Any, n: int) -> Any:
+        return self._outside_scope(super().chunks(it, n))
+
+    def map(self, it: Any) -> Any:
+        return self._outside_scope(super().map(it))
+
+    def starmap(self, it: Any) -> Any:
+        return self._outside_scope(super().starmap(it))
+
+    def _outside_scope(self, signature: Any) -> Any:
+        """Celery passes no keywords to the calls of these, so they could not be charged to a scope's customer."""
+        if in_scope({}).get("customer") is not None:
+            raise InvalidRequest("map, starmap and chunks cannot follow a scope; send a group of signatures instead")
         return signature
 
     def AsyncResult(self, task_id: str, **options: Any) -> InferResult:

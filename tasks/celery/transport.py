@@ -119,17 +119,19 @@ class Channel(virtual.Channel):  # type: ignore[misc]
             self.redis.lpush(stock_lists(queue)[priority // 3], dumps(message))
             return
         links, is_owed = sent.pop(headers.LINKS, {}), self.app.inbox is not None
+        marks = sent.pop(headers.LINKED, [])
         # Inside a worker this is the next link of a chain, and an error here would fail the task before it.
         fingerprints = {} if is_owed else links | {sent["id"]: sent[headers.REQUEST]}
         try:
             flow_here = Flow(*flow)._replace(queue=queue)
-            self.app.flows.put(flow_here, dumps(message), sent[headers.PUBLICATION], fingerprints, is_owed=is_owed)
+            publication = sent[headers.PUBLICATION]
+            self.app.flows.put(flow_here, dumps(message), publication, fingerprints, marks, is_owed=is_owed)
         except RedisFull:
             # Trying again at once would not help.
             raise
         except RedisUnavailable as error:
             # Celery's publish retries know this class.
-            sent.update({headers.FLOW: flow, headers.LINKS: links})
+            sent.update({headers.FLOW: flow, headers.LINKS: links, headers.LINKED: marks})
             raise redis.ConnectionError(str(error)) from None
 
     def topic(self, exchange: str, routing_key: str) -> str:

@@ -25,10 +25,11 @@ CUT = unknown("no_answer", "cut")
         (refusal(500), State(2), {}, ("server", "nothing", (3, 0), False)),
         (CUT, State(), {}, ("no_answer", "estimate", (1, 0), True)),
         (CUT, State(), {"has_counts": True}, ("no_answer", "arrived", (1, 0), True)),
-        (CUT, State(), {"is_streamed": True}, ("no_answer", "nothing", (1, 0), True)),
+        (CUT, State(), {"is_streamed": True}, ("no_answer", "estimate", (1, 0), True)),
+        (refusal(503), State(), {"is_streamed": True, "was_accepted": True}, ("overload", "arrived", (0, 1), True)),
         (unknown("timeout", ""), State(), {"is_streamed": True}, ("timeout", "estimate", (1, 0), True)),
         (CUT, State(), {"is_streamed": True, "has_output": True}, ("stream_broken", "arrived", (1, 0), False)),
-        (CUT, State(), {"is_streamed": True, "reader_left": True}, ("reader_left", "nothing", (1, 0), False)),
+        (CUT, State(), {"is_streamed": True, "reader_left": True}, ("reader_left", "estimate", (1, 0), False)),
     ],
 )
 def test_the_charge_and_the_next_try(failure, tries, known, expected):
@@ -54,10 +55,12 @@ def test_only_a_task_that_fails_alone_runs_out(status, alone_s, kind, attempts, 
     )
 
 
-@pytest.mark.parametrize("failure", [CUT, refusal(502), refusal(401)])
-def test_a_workers_fault_costs_the_task_nothing(failure):
+@pytest.mark.parametrize(
+    ("failure", "charge"), [(CUT, "estimate"), (refusal(502), "nothing"), (refusal(401), "nothing")]
+)
+def test_a_workers_fault_costs_the_task_no_attempt(failure, charge):
     decision = decide(failure, State(), Blame("worker"), Circumstances(3))
-    assert (decision.charge, decision.state) == ("nothing", State())
+    assert (decision.charge, decision.state) == (charge, State())
 
 
 DAILY_INFO = {"@type": "ErrorInfo", "metadata": {"quota_limit": "RequestsPerDay"}}

@@ -96,5 +96,4 @@ def test_scenario(running, outcomes, name, entry_point):
     assert tuple(call.status for call in calls) == scenario.statuses
     wait_for(lambda: running.limiter.held(customer) == 0, what="the hold to end")
     charged, answered = running.limiter.value(customer), billed(calls[-1:])
-    # A stream that showed nothing is known to have generated nothing.
-    assert charged > answered if scenario.has_unknown_outcome and "stream" not in entry_point else charged == answered
+    assert charged > answered if scenario.has_unknown_outcome else charged == answered

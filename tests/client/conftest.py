@@ -25,7 +25,7 @@ def running(open_fleet, backend):
 
 @pytest.fixture(scope="module")
 def shared_client(running):
-    return Client(running.settings)
+    return Client(running.settings, customer=None)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tokenpace.gemini import Client, Overloaded, scope
 
 
 def ask(client, text="hi", **config):
-    with scope(max_wait="0.5s"):
+    with scope(customer=None, max_wait="0.5s"):
         return client.models.generate_content(model="m", contents=text, config=config)
 
 

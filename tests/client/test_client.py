@@ -176,7 +176,7 @@ def test_a_stream_that_is_left_stops_and_pays_for_what_came(fleet, client, custo
     assert held == 0 and 40 < used < 1.5 * arrival.billed_tokens < 5000
 
 
-def test_a_cancelled_call_costs_its_input_if_it_had_left_and_else_nothing(fleet, client, customer):
+def test_a_cancelled_call_costs_an_estimate_if_it_had_left_and_else_nothing(fleet, client, customer):
     async def cancel(once):
         calling = asyncio.create_task(client.aio.models.generate_content(model="m", contents=LONG))
         await asyncio.sleep(0.05)
@@ -191,7 +191,9 @@ def test_a_cancelled_call_costs_its_input_if_it_had_left_and_else_nothing(fleet,
         asyncio.run(cancel(lambda: sent(fleet)))
     [arrival] = wait_for(lambda: sent(fleet, hung_up=True))
     used, held = books(fleet, customer)
-    assert held == 0 and 0 < used < 3 * arrival.input_tokens
+    [row] = fleet.limiter.export(customer)
+    assert (held, row.estimated_used) == (0, used)
+    assert 0 < row.input_tokens < 3 * arrival.input_tokens and row.output_tokens > 0
 
 
 def test_no_scope_reaches_another_request(fleet, client, customer):
@@ -253,8 +255,8 @@ def test_waiting_callers_take_no_threads(fleet, client):
 @pytest.mark.filterwarnings("ignore")
 def test_free_requests_pass_and_unmetered_ones_are_refused(fleet, client, side, backend):
     assert result(side.models.count_tokens(model="unlisted", contents="hi")).total_tokens
-    # The stand-in has no such paths, so its 404 shows that they were sent.
-    for passing in (lambda: side.models.list(), lambda: side.caches.create(model="models/m", config={"ttl": "60s"})):
+    # The stand-in has neither of these, so its 404 shows that they were sent.
+    for passing in (lambda: side.models.list(), lambda: side.caches.get(name="cachedContents/none")):
         with pytest.raises(errors.ClientError, match="404"):
             result(passing())
 
@@ -303,3 +305,10 @@ def test_an_answer_is_delivered_while_redis_is_away_and_charged_when_it_is_back(
         redis.start()
         limiter = Limiter(settings)
         assert wait_for(lambda: limiter.value(None)) == billed(sent(fleet))
+
+
+def test_with_plans_a_call_for_nobody_is_refused(fleet, backend):
+    models = Client(fleet.settings).models
+    with scope(lane="bulk"), pytest.raises(InvalidRequest, match=r"Client\(customer=None\)"):
+        models.generate_content(model="m", contents="hi")
+    assert not sent(fleet)

@@ -64,7 +64,7 @@ def test_the_callers_timeout_bounds_the_wait_too(fleet, client):
 @pytest.mark.parametrize("attempts", [1, 2])
 def test_the_callers_retry_limit_counts_every_try(fleet, attempts):
     fleet.standin.fault("unavailable", times=None)
-    client = Client(fleet.settings, http_options={"retry_options": {"attempts": attempts}})
+    client = Client(fleet.settings, customer=None, http_options={"retry_options": {"attempts": attempts}})
     with pytest.raises(errors.ServerError):
         client.models.generate_content(model="m", contents="hi")
     assert len(sent(fleet)) == attempts
@@ -74,7 +74,9 @@ def test_an_error_shows_neither_the_prompt_nor_the_key(fleet):
     prompt, key = "the-patient-has-a-rare-illness", "a-key-of-the-callers-own"
     fleet.standin.fault("bad_request_quoting")
     with pytest.raises(errors.ClientError) as caught:
-        Client(fleet.settings, api_key=key).models.generate_content(model="m", contents=f"{prompt} {key}")
+        Client(fleet.settings, api_key=key, customer=None).models.generate_content(
+            model="m", contents=f"{prompt} {key}"
+        )
     error = caught.value
     shown = f"{error} {error.details} {error.response.text} {error.__cause__!r}"
     assert (prompt in shown, key in shown, error.code) == (False, False, 400)

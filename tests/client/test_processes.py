@@ -39,7 +39,7 @@ def test_slow_counts_hold_up_no_other_call(fleet, make_settings):
 def test_closed_clients_leave_no_threads_or_files(fleet):
     def use(keys):
         for key in keys:
-            with Client(fleet.settings, api_key=f"dummy-{key}") as client:
+            with Client(fleet.settings, api_key=f"dummy-{key}", customer=None) as client:
                 client.models.generate_content(model="m", contents="hi")
                 client.models.count_tokens(model="m", contents="hi")
         return [len(list(Path(f"/proc/{os.getpid()}/{kind}").iterdir())) for kind in ("task", "fd")]

@@ -159,3 +159,9 @@ def test_a_system_instruction_may_be_a_content_and_a_cache_is_named():
         system_instruction=types.Content(parts=[types.Part(text="Be brief")]), cached_content="cachedContents/a"
     )
     assert (found.chars, found.cache) == (8, "cachedContents/a")
+
+
+def test_a_signature_after_a_search_is_not_counted():
+    turn = {"role": "model", "parts": [{"text": "Found", "thought_signature": "c2ln" * 12_500}]}
+    request = to_wire(Endpoint(), NEW, ["Look", turn], {"tools": [{"google_search": {}}]})
+    assert request_features(request, None).structure.open_signature_bytes == 0

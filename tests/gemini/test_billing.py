@@ -4,7 +4,7 @@ import genai_prices
 import pytest
 
 from tests.gemini.conftest import answer, events, refusal
-from tokenpace.limiter.pricing import Pricer
+from tokenpace.limiter.pricing import BATCH, Pricer, Terms
 from tokenpace.limiter.usage import Usage
 from tokenpace.tasks import InvalidRequest
 
@@ -67,7 +67,7 @@ def test_a_timeout_that_vertex_reports_is_free(local, provider, backend, status)
     provider.replies = [refusal(status), (200, answer())]
     app = local(gemini={"backend": backend})
     assert app.infer("hi", customer="c", input_tokens=70)["attempts"] == 2
-    assert app.limiter.value("c") == 905 + 70 * (backend == "developer")
+    assert app.limiter.value("c") == 905 + (70 + 1024) * (backend == "developer")
 
 
 def test_a_throttled_url_is_tried_again_and_a_forbidden_one_is_not(local, provider):
@@ -97,7 +97,22 @@ def test_listed_prices_follow_the_endpoint(make_settings):
     for location in ("us", "europe-west4"):
         assert cost(LITE, **vertex, location=location) == pytest.approx(1.1 * cost(LITE), abs=1)
         assert [cost(name, **vertex, location=location) for name in ("own", "gpt-4o")] == [cost("own"), cost("gpt-4o")]
+        for name in ("gemini-2.5-flash", "gemini-3.1-pro-preview"):
+            assert cost(name, **vertex, location=location) == cost(name, **vertex, location="global")
     # Since the Developer API began to route this model to a cheaper one.
     assert cost("gemini-2.5-pro", backend="vertex") == 800 * 1250 + 200 * 125 + 300 * 10_000
     usage = genai_prices.Usage(input_tokens=1000, cache_read_tokens=200, output_tokens=300)
     assert cost("gemini-2.5-pro") == genai_prices.calc_price(usage, "gemini-2.5-pro").total_price * 10**9
+
+
+@pytest.mark.parametrize("total", [105, 5105])
+def test_cached_tokens_that_the_prompts_count_leaves_out_are_charged(provider, local, total):
+    provider.replies = [(200, answer(promptTokenCount=100, cachedContentTokenCount=5000, totalTokenCount=total))]
+    usage = local().infer("hi")["usage"]
+    assert (usage["input"], usage["cached"], usage["total"]) == (5100, 5000, 5105)
+
+
+@pytest.mark.parametrize(("model", "nano_each"), [(LITE, 20), ("gemini-3.1-pro-preview", 200)])
+def test_cached_tokens_in_a_job_cost_what_the_table_says(make_settings, model, nano_each):
+    cost = Pricer(make_settings()).cost_nano(model, Usage(1000, cached=1000), terms=Terms(BATCH))
+    assert cost == 1000 * nano_each

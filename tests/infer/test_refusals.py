@@ -159,7 +159,8 @@ def test_an_unanswered_call_is_booked_as_unknown_and_repeated(lone_worker, model
     job = fleet.infer.delay("[[input=70]]", model=model, customer=customer, input_tokens=70)
     assert (job.get(timeout=60)["text"], job.result["attempts"]) == (answer_for("[[input=70]]"), 2)
     [unknown] = [entry for entry in fleet.limiter.ledger.unknown_outcomes() if entry.task_id == job.id]
-    assert (unknown.amount, fleet.limiter.value(customer)) == (70, 70 + billed(sent(fleet, model=model)[1:]))
+    # The model has yet to answer, so its likely output is 1,024 tokens.
+    assert (unknown.amount, fleet.limiter.value(customer)) == (1094, 1094 + billed(sent(fleet, model=model)[1:]))
     assert fleet.limiter.holds.health(model)["samples"] == 1
 
 

@@ -53,14 +53,15 @@ def test_a_reader_who_falls_silent_is_given_a_moment_and_then_counts_as_gone(fle
         assert isinstance(answers([job])[0], dict if task_id == "short" else ProviderError)
 
 
-def test_a_reader_who_leaves_before_any_text_pays_nothing(fleet, customer):
+def test_a_reader_who_leaves_before_any_text_pays_an_estimate(fleet, customer):
     fleet.standin.fault("silent")
     job = fleet.infer.delay("hi", customer=customer, stream=True)
     wait_for(lambda: sent(fleet))
     with pytest.raises(TimeoutError):
         next(job.stream(timeout=0.1))
     assert answers([job])[0].kind == "reader_left"
-    assert (fleet.limiter.value(customer), fleet.limiter.held(customer), len(sent(fleet))) == (0, 0, 1)
+    [row] = fleet.limiter.export(customer)
+    assert (row.calls, row.estimated_calls, fleet.limiter.held(customer), len(sent(fleet))) == (1, 1, 0, 1)
 
 
 @pytest.mark.parametrize("fault", ["stream_cut", "stream_error", "stream_unfinished"])
@@ -77,8 +78,9 @@ def test_a_broken_stream_is_an_error_and_is_settled_so_far(fleet, customer, faul
     assert fleet.limiter.value(customer) == pytest.approx(call.billed_tokens, rel=tolerance)
 
 
-def test_a_stream_that_breaks_before_any_text_is_released_and_tried_again(fleet, customer):
+def test_a_stream_that_breaks_before_any_text_is_estimated_and_tried_again(fleet, customer):
     fleet.standin.fault("stream_cut", after_chunks=0)
     job = fleet.infer.delay("hi", customer=customer, stream=True)
     assert "".join(job.stream(timeout=60)) == answer_for("hi")
-    assert (len(sent(fleet)), fleet.limiter.value(customer)) == (2, job.get()["usage"]["total"])
+    [row] = fleet.limiter.export(customer)
+    assert (len(sent(fleet)), row.estimated_calls, row.used - row.estimated_used) == (2, 1, job.get()["usage"]["total"])

@@ -32,7 +32,7 @@ def test_reported_refusals_are_free_are_shown_and_pause_the_model(limiter, contr
     assert sum(point.refused for point in control.history("m")) == len(calls)
     assert (limiter.value(None), limiter.held(None)) == (0, 0)
     with pytest.raises(InvalidRequest, match="status"):
-        calls[0].refused(400)
+        calls[0].refused(200)
 
 
 def test_a_refusal_with_a_delay_pauses_the_quota_and_a_timeout_says_so(limiter):

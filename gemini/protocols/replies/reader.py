@@ -14,7 +14,7 @@ from tokenpace.gemini.protocols.replies.redact import redact
 from tokenpace.gemini.protocols.replies.refusals import classify
 from tokenpace.gemini.protocols.replies.reply import ACCOUNT_DISABLED, Reply, is_response, visible_text
 from tokenpace.gemini.protocols.requests.blobs import HEAVY_CHARACTERS
-from tokenpace.gemini.protocols.requests.request import COUNT, WireRequest, read
+from tokenpace.gemini.protocols.requests.request import CACHE, COUNT, WireRequest, read
 from tokenpace.gemini.protocols.requests.ties import signature_digests
 
 _ERROR_START = re.compile(r'[\s\[]*\{\s*"error"')
@@ -51,6 +51,10 @@ class ReplyReader:
     @property
     def has_counts(self) -> bool:
         return self.reply.counts is not None
+
+    @property
+    def was_accepted(self) -> bool:
+        return self._status == 200 and self._error is not None
 
     @property
     def is_heavy(self) -> bool:
@@ -113,8 +117,11 @@ class ReplyReader:
             self._note_any_error(body)
         if self.has_failed:
             return
-        if request.verb == COUNT:
-            reply.counts, reply.is_whole = {"promptTokenCount": read(body, "totalTokens")}, True
+        if request.verb in (COUNT, CACHE):
+            holder, name = (
+                (body, "totalTokens") if request.verb == COUNT else (read(body, "usageMetadata"), "totalTokenCount")
+            )
+            reply.counts, reply.is_whole = {"promptTokenCount": read(holder, name)}, True
             return
         reply.add(body, self.headers)
         if request.is_embedding:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenpace.calls.protocol import ReportedUsage
 from tokenpace.gemini.protocols.replies.decoding import with_pairs_joined
-from tokenpace.gemini.protocols.requests.request import WEB_SEARCH_TOOLS, Json, listed, read
+from tokenpace.gemini.protocols.requests.request import WEB_SEARCH_TOOLS, Json, listed, read, snake
 from tokenpace.limiter.pricing import SERVICE_TIERS, Terms
 from tokenpace.limiter.usage import Usage
 
@@ -70,7 +70,7 @@ class Reply:
         # A stream's counts are running totals, and Vertex's early chunks have none.
         is_counted = any(token_count(read(counts, f"{kind}TokenCount")) for kind in ("prompt", "total", "candidates"))
         if is_counted:
-            self.counts, self.has_uncounted_text = counts, False
+            self.counts, self.has_uncounted_text = _with_cached_in_prompt(counts), False
         self.notes |= {name: value for name in _NOTES if (value := read(response, name))}
         self.model_version = _word(response, "modelVersion") or self.model_version
         self.service_tier = _served_tier(counts, headers) or self.service_tier
@@ -212,6 +212,22 @@ def is_response(body: object) -> bool:
     Any of a response's fields may be missing, but JSON with only other fields is from something on the way.
     """
     return body == {} or any(read(body, name) is not None for name in _FIELDS)
+
+
+def _with_cached_in_prompt(counts: Json) -> Json:
+    """The counts, with the cached tokens as part of the prompt's. Vertex has been seen to leave them out of it."""
+    kinds = ("prompt", "cachedContent", "total", "candidates", "thoughts", "toolUsePrompt")
+    prompt, cached, total, *others = (token_count(read(counts, f"{kind}TokenCount")) or 0 for kind in kinds)
+    is_in_total = total == prompt + cached + sum(others)
+    if not (prompt and cached and (cached > prompt or is_in_total)):
+        return counts
+    named = {
+        name: value for name, value in counts.items() if snake(name) not in ("prompt_token_count", "total_token_count")
+    }
+    return named | {
+        "promptTokenCount": prompt + cached,
+        "totalTokenCount": total and total + cached * (not is_in_total),
+    }
 
 
 def _fitted(

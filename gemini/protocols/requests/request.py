@@ -23,7 +23,7 @@ LONGEST_ANSWER = 1_048_576
 # Ends a chain of hops that get nowhere.
 MOST_HOPS = LONGEST_ANSWER // SHORTEST_HOP
 
-GENERATE, COUNT = "generateContent", "countTokens"
+GENERATE, COUNT, CACHE = "generateContent", "countTokens", "cachedContents"
 
 # What the model said when it said nothing.
 EMPTY_TURN: Json = {"role": "model", "parts": [{"text": ""}]}
@@ -78,7 +78,7 @@ class WireRequest:
 
     @property
     def is_embedding(self) -> bool:
-        return self.verb not in (GENERATE, COUNT)
+        return self.verb not in (GENERATE, COUNT, CACHE)
 
     @property
     def inputs(self) -> list[Json]:
@@ -115,8 +115,13 @@ class WireRequest:
 
     @property
     def answer_largest(self) -> int:
-        """The most output of the whole answer. No hop is sent once the answer has this many tokens."""
-        return min((self.setting("maxOutputTokens") or LONGEST_ANSWER) * self._candidates, LONGEST_ANSWER)
+        """The most output of the whole answer. With no limit, the provider stops at that of one request."""
+        return min((self.setting("maxOutputTokens") or LONGEST_OUTPUT) * self._candidates, LONGEST_ANSWER)
+
+    @property
+    def answer_limit(self) -> int:
+        """No hop is sent once the answer has this many tokens. With no limit, the provider's word is followed."""
+        return self.answer_largest if self.setting("maxOutputTokens") else LONGEST_ANSWER
 
     @property
     def expects_hops(self) -> bool:

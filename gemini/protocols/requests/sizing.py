@@ -67,12 +67,14 @@ def _structure(request: WireRequest, found: "_Contents") -> Structure:
     ]
     schemas = [schema for name in _SCHEMAS if (schema := request.setting(name))]
     # The provider may count the thinking that a signature stands for: as a rule, only since the user last spoke.
-    open_bytes = 0
+    open_bytes, may_search = 0, request.terms.searches > 0
     for turn in listed(request.body.get("contents")):
         parts = listed(read(turn, "parts"))
         if read(turn, "role") != "model" and not any(read(part, "functionResponse") for part in parts):
             open_bytes = 0
-        open_bytes += sum(len(read(part, "thoughtSignature") or "") for part in parts)
+        # After a search, a signature holds what was found, which the provider does not count.
+        if not (may_search or any(read(part, "toolCall") or read(part, "toolResponse") for part in parts)):
+            open_bytes += sum(len(read(part, "thoughtSignature") or "") for part in parts)
     return Structure(
         function_bytes=sum(map(_declared_bytes, functions)),
         schema_bytes=sum(map(_declared_bytes, schemas)),

@@ -1,6 +1,6 @@
 -- Removes a customer's books, and in the same step hands their open holds to the erased customers' account.
 -- Keys:      customer:<id>, members:<id>, grants:<id>, holds, hold:<id>, ranking, overshoot-waits, unknown-outcomes,
---            erased:<digest> (when, kept for as long as a lost hold can settle)
+--            erased:<digest> (when, kept for as long as a task may wait), erasures (how many there have been)
 -- Arguments: policy, customer, dry (only count)
 -- Reply:     meters and open_holds: how many there were.
 -- Uses: policy, meters, disown
@@ -15,7 +15,8 @@ if reply.open_holds > 0 then
 end
 for _, entitlement in ipairs(entitlements) do redis.call('ZREM', Ledger.RANKING, A.customer .. '\t' .. entitlement) end
 redis.call('UNLINK', key, P .. 'members:' .. A.customer, P .. 'grants:' .. A.customer)
-redis.call('SET', P .. 'erased:' .. redis.sha1hex(A.customer), string.format('%d', WALL_US), 'EX', 86400)
+redis.call('SET', P .. 'erased:' .. redis.sha1hex(A.customer), string.format('%d', WALL_US), 'EX', 30 * 86400)
+redis.call('INCR', P .. 'erasures')
 
 for _, wait in ipairs(redis.call('ZRANGE', P .. 'overshoot-waits', 0, -1)) do
   if wait:match('^[^\t]*') == A.customer then redis.call('ZREM', P .. 'overshoot-waits', wait) end

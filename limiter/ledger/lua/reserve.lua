@@ -1,6 +1,7 @@
 -- Holds room for one call.
 -- Keys:      customer:<id>, members:<id>, fleet, hold:<id>, holds, ranking, events, overshoot-waits
--- Arguments: id, ttl_us, model (optional), and the fields of HoldSize in ledger.py
+-- Arguments: id, ttl_us, the fields of HoldSize in ledger.py, and optionally model, rank (of its lane) and waits (it
+--            will ask again if it is blocked)
 -- Reply:     id and hold (the record); or a denial, which stops the chain.
 -- Needs: account
 -- Takes if given: prediction

@@ -15,7 +15,7 @@ local TRUSTED_DAILY_DELAY_US, LATE_RESET_US = 120e6, 60e6
 local WASTED_TURN_COSTS, NEWCOMERS_PROBE_US, NEARLY_ALL = 15, 10e6, 0.9
 
 local slot, home, state = slot_read(A.id), pacer_load(A.quota), pacer_load(A.quota, A.account)
-local reply = {scope = 'task', task = A.task, retry_in_us = TASK.gap_us, mean_output = state.means.output}
+local reply = {scope = 'task', task = A.task, retry_in_us = TASK.gap_us}
 if not (slot and slot.call) then return reply end
 route_advance(state)
 local call, answered_us = slot.call, math.max(home.answered_us or 0, state.answered_us or 0)

@@ -10,7 +10,9 @@
 --            {stop, reason, wait_us, parked}  not booked; ask again after wait_us. With `gap`, a call of up to that
 --                                             many tokens could go meanwhile
 --            {stop, tpm}                      can never fit
+--            A reply that says to start has `output`: what the call is likely to generate
 -- Takes if given: turn
+-- Gives: booked
 -- Uses: pacer_slot, pacer_borrow, pacer_kind
 
 -- A more urgent lane books further ahead, which keeps the timestamp out of the other lanes' reach.
@@ -23,7 +25,6 @@ local LAG_US = 250e3
 -- A call may go this much before its slot, and this much after it.
 local SOON_US, LATE_US = 2000, 1e6
 local CLAIM_US = 2.5e6
-local COLD_OUTPUT = 1024
 -- This many times the mean error covers about nine calls in ten, as the estimator's own cautious size does.
 local STATED_CAUTION = 1.6
 -- For this many windows, a call that waits for room lets others fill the gap that it cannot use.
@@ -37,6 +38,10 @@ route_advance(state)
 local function stopped_for()
   return pacer_stopped(home.paused and home or state)
 end
+
+local output_max = A.output_max or math.huge
+local output = math.min(state.means.output or COLD_OUTPUT, output_max)
+SHARED.booked = {output = math.floor(output + 0.5)}
 
 local function save_slot(slot)
   if slot.start_us - NOW_US <= SOON_US then
@@ -61,7 +66,7 @@ if slot then
   end
   if may_go and is_on_time then
     if not slot.call then save_slot(slot) end
-    return {}
+    return {output = math.floor(output + 0.5)}
   end
   -- The time of a missed slot is gone; giving it back would let the late calls go all at once.
   slot_undo(state, A.id, slot, {tpm = true, rpm = true, spend = true})
@@ -80,8 +85,6 @@ if stopped then
   return refuse({reason = stopped, wait_us = until_us - NOW_US, parked = true})
 end
 
-local output_max = A.output_max or math.huge
-local output = math.min(state.means.output or COLD_OUTPUT, output_max)
 local output_cautious = math.min(output + (state.means.output_error or COLD_OUTPUT), output_max)
 local function amounts(tokens, output_tokens)
   local spend = (A.input_nano or 0) + output_tokens * (A.nano_per_output or 0)
@@ -179,4 +182,4 @@ save_slot({
 })
 local more = (NOW_US + horizon_us - state.meters.tpm.next_us) * 1000 / meter_duration_ns(state, 'tpm', 1)
 if start_us - NOW_US > SOON_US then return {stop = true, booked = true, wait_us = start_us - NOW_US, more = more} end
-return {more = more}
+return {more = more, output = math.floor(output + 0.5)}

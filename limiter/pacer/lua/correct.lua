@@ -21,9 +21,12 @@ if A.tokens then
   local function learn(name, value)
     means[name] = (means[name] or value) + (value - (means[name] or value)) / math.min(means.calls, 100)
   end
-  learn('output_error', math.abs(A.output - (means.output or 0)))
+  -- A new cache or a blocked prompt says nothing of how long answers are.
+  if A.output > 0 then
+    learn('output_error', math.abs(A.output - (means.output or 0)))
+    learn('output', A.output)
+  end
   if slot.stated then learn(STATED_ERROR, math.min(math.abs(A.input - slot.stated) / math.max(slot.stated, 1), 1)) end
-  learn('output', A.output)
   learn('tokens', A.tokens)
   learn('latency_us', math.max(NOW_US - slot.start_us, 0))
   history_add(state, slot.start_us, 'calls', 1)

@@ -45,6 +45,7 @@ local reply = {
   calls_today = state.day_end_us > NOW_US and state.day_calls or 0,
   answered_us = state.answered_us,
   mean_tokens = state.means.tokens,
+  likely_output = state.means.output or COLD_OUTPUT,
   mean_output = state.means.output,
   mean_latency_us = state.means.latency_us,
 }

@@ -3,9 +3,10 @@
 --            task-request:<task>, the fingerprint of a task that has yet to end;
 --            call:<task> (see claim.lua) and the task's Celery result (both read);
 --            queue-allowance, the bytes that may be added before Redis's memory is read again
--- Arguments: flow, message, publication, ttl_s, and ids: a list of {task, request (its fingerprint), result (its key),
---            leftovers (keys that an earlier use of the id may have left)}; and unless the task must be taken,
---            full_share and largest_share (of Redis's limit: for all that it holds, and for this message)
+--            queue-carriers:<mark>, digests of the customers whose messages may carry later tasks of that one
+-- Arguments: flow, message, publication, ttl_s, customer, marks; ids, a list of {task, request (its fingerprint),
+--            result (its key), leftovers (keys that an earlier use of the id may have left)}; and unless the task
+--            must be taken, full_share and largest_share (of Redis's limit: for all that it holds, and for this one)
 -- Reply:     {}, {taken (that id)}, or {used, limit, is_too_large} if there is no room
 -- Uses: queue, celery, memory
 local put = P .. 'queue-put:' .. A.publication
@@ -40,6 +41,10 @@ for _, id in ipairs(A.ids) do
   end
 end
 
+for _, mark in ipairs(A.marks) do
+  redis.call('SADD', P .. 'queue-carriers:' .. mark, redis.sha1hex(A.customer))
+  redis.call('EXPIRE', P .. 'queue-carriers:' .. mark, A.ttl_s)
+end
 redis.call('SET', put, 1, 'EX', 120)
 redis.call('LPUSH', queue_list(A.flow), A.message)
 queue_grew(A.flow)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from tokenpace.limiter.pacer import PacerControl, PacerView
+from tokenpace.limiter.scopes import no_scope
 from tokenpace.tasks.application import App
 from tokenpace.tasks.arguments import EMBED_NAME, TASK_NAME, InferArguments
 from tokenpace.tasks.broker import headers
@@ -21,7 +22,8 @@ class Remote:
         self.flow = common.flow(queue, app.settings.gemini.name, run_id).name
 
     def send(self, task_id: str, row: Row, expires: float | None = None) -> None:
-        with self._store.reachable():
+        # The job has taken the payer from the caller's scope. How its rows wait is for the run to say.
+        with self._store.reachable(), no_scope():
             self._app.send_task(
                 EMBED_NAME if row.embeds else TASK_NAME,
                 [row.contents],

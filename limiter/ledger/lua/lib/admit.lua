@@ -1,6 +1,6 @@
 -- The one decision behind reserve, check and allow: does an amount fit the limits, the grants and both caps?
 -- A gate is {reason, book, limit, used, held, room, free, from, to}: `room` ignores open holds, and `free` counts them.
--- Uses: policy, calendar, events, meters, holds, money, overshoot, rates
+-- Uses: policy, calendar, events, meters, settle, money, overshoot, rates, claims
 
 local REFUSAL_EVENT_GAP_US = 60e6
 
@@ -186,17 +186,31 @@ function Ledger.admit(account, ask)
     largest = math.max(most_units, amount)
     largest_nano = nano and math.max(hold_cost(ask, rule, most_tokens, largest, ask.largest_tariff), nano)
   end
+  local share = account.plan and Ledger.policy.shares[account.plan] or 1
+  local asker = ask.rank and #gates > 0
+    and {rank = ask.rank, who = redis.sha1hex(account.customer):sub(1, 8), load = books.spend.open / share}
+  local function claim(at, must_wait)
+    return Ledger.claim(at, asker, at.money and nano or amount, at.money and largest_nano or largest, must_wait)
+  end
+  if asker then Ledger.leave_claimed(gates, asker) end
   local full = first_closed(gates, 'free', amount, nano)
   local gate = full or largest and Ledger.first_overshot(gates, largest, largest_nano)
   if gate then
     local reply = denial_at(account, gate, gate.reason, gate.money and nano or amount, true)
     reply.overdue, reply.could_overshoot = overdue, not full
     if not (full or ask.dry) then Ledger.note_overshoot_wait(account, ask.model) end
+    if asker and ask.waits and claim(gate, true) then
+      if books.new then Ledger.rank(account, 0) end
+      Ledger.save(books)
+    end
     return reply
   end
   if not ask.dry then
     enter_period(account, books, from, to)
-    for _, passed in ipairs(gates) do passed.book.refused = nil end
+    for _, passed in ipairs(gates) do
+      passed.book.refused = nil
+      if asker then claim(passed, false) end
+    end
   end
   return nil, {
     customer = account.customer, entitlement = account.entitlement, amount = amount, nano = nano or 0,

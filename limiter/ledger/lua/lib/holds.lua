@@ -1,33 +1,13 @@
--- Holds: their records, their expiry, and the marks that finished ones leave.
+-- Holds: their records, and the marks that finished ones leave.
 -- Keys: hold:<id> (the record, while open or expired), holds (open ids by deadline), finished:<ten seconds> (marks),
 --       finished-from (the first of those that is kept, if Redis was short of memory).
 -- A record is made in admit.lua. It keeps the call's tariff under the name `line`.
--- Uses: policy, meters, events
+-- Uses: policy
 
-local EXPIRED_KEPT_S, MARKS_KEPT_S, EXPIRY_BATCH = 30 * 86400, 86400, 100
+local MARKS_KEPT_S = 86400
 
 function Ledger.hold_key(id)
   return P .. 'hold:' .. id
-end
-
--- Gives how many holds it expired, and whether more may be overdue.
-function Ledger.expire_overdue()
-  if Ledger.none_overdue then return 0, false end
-  local ids = redis.call('ZRANGEBYSCORE', Ledger.OPEN, '-inf', NOW_US, 'LIMIT', 0, EXPIRY_BATCH)
-  for _, id in ipairs(ids) do
-    local packed = redis.call('GET', Ledger.hold_key(id))
-    if packed then
-      local hold = cmsgpack.unpack(packed)
-      local books = Ledger.load(hold)
-      Ledger.count_hold(books, hold, -1)
-      Ledger.save(books)
-      redis.call('EXPIRE', Ledger.hold_key(id), EXPIRED_KEPT_S)
-      Ledger.emit('hold-expired', hold, 'amount', hold.amount, 'hold', id)
-    end
-    redis.call('ZREM', Ledger.OPEN, id)
-  end
-  Ledger.none_overdue = #ids < EXPIRY_BATCH
-  return #ids, #ids == EXPIRY_BATCH
 end
 
 -- A hold with no record has either finished, or was lost with Redis's last writes. A ten-byte mark, kept for a day,

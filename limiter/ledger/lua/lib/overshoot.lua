@@ -6,10 +6,11 @@
 local OVERSHOOT_WAITS_KEPT_US = 60e6
 
 -- What the open calls could use beyond their holds. Those of earlier periods can reach this one only through grants.
+-- A call that has claimed room counts as open.
 local function unheld_at(gate)
   local unheld = gate.book.unheld or {}
   local earlier = math.min(gate.granted or 0, Ledger.sum(unheld, 0, gate.from))
-  return Ledger.sum(unheld, gate.from, gate.to) + earlier
+  return Ledger.sum(unheld, gate.from, gate.to) + earlier + (gate.claimed or 0)
 end
 
 -- The first gate that a call of this largest size, in units and in nano-USD, could overshoot too far.

@@ -30,6 +30,7 @@ local function add_use(meter, rule, hold, value)
 end
 
 -- `use` is {id, value, tokens, cost, estimated, task_id}. With `tokens`, `value` is their sum; without, it is in units.
+-- With `paid`, the call has been charged an estimate, and only what it used beyond that is added.
 -- Gives {used (in the period), cost (nil when unknown), amount (in units), size (in tokens)}.
 function Ledger.record(books, rule, hold, use)
   local value, tokens = use.value, use.tokens or {0, 0, 0, 0}
@@ -41,6 +42,10 @@ function Ledger.record(books, rule, hold, use)
   end
   local by_tariff = Ledger.tariff_cost(hold.line, size)
   local cost = use.cost or (use.estimated and by_tariff) or Ledger.unit_cost(hold.overhead, value) or by_tariff
+  if use.paid then
+    value, cost = math.max(value - use.paid.amount, 0), cost and math.max(cost - (use.paid.cost or 0), 0)
+    for i, count in ipairs(use.paid.tokens or {}) do tokens[i] = math.max(tokens[i] - count, 0) end
+  end
   local revenue, estimated = Ledger.unit_cost(hold.price, value) or 0, use.estimated and 1 or 0
   local used, drawn, overage = add_use(books.meter, rule, hold, value)
   if books.member then Ledger.add(books.member, hold.day, value) end
@@ -48,7 +53,7 @@ function Ledger.record(books, rule, hold, use)
   Ledger.add(books.fleet, hold.day, cost or 0)
   Ledger.save(books)
   Ledger.add_row(hold, {
-    1, value, drawn, overage, estimated, estimated * value, cost and 0 or 1,
+    use.paid and 0 or 1, value, drawn, overage, estimated, estimated * value, cost and 0 or 1,
     tokens[1], tokens[2], tokens[3], tokens[4], cost or 0, revenue,
   })
   Ledger.emit('meter-changed', hold, 'amount', value, 'used', used, 'granted', drawn, 'day', hold.day,

@@ -7,6 +7,8 @@
 -- Uses: apart
 
 local FOREVER_US = 2 ^ 53
+-- What a call is taken to generate before any has been answered.
+local COLD_OUTPUT = 1024
 local FILE_ABANDONED_US, ACCOUNT_KEPT_S = 60e6, 86400
 -- By key, so that a script decodes each state once.
 local pacer_states = {}
