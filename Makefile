@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint bench redis
+.PHONY: demo test test-oldest simulate lint bench redis
 
 demo: .venv/.installed redis
 	$(BIN)/tokenpace demo $(ARGS)
@@ -18,6 +18,9 @@ OLDEST_TESTS := tests/calls/test_scenarios.py tests/celery tests/client/test_cli
 
 test-oldest: .venv/oldest/.installed redis
 	.venv/oldest/bin/pytest -n 3 --dist loadfile -q $(OLDEST_TESTS)
+
+simulate: .venv/.installed-dev redis
+	$(BIN)/python -m tests.simulation --minutes $(or $(MINUTES),5) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

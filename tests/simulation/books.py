@@ -1,0 +1,156 @@
+"""The auditor's checks of money. They price the provider's own log, and share no code with the ledger."""
+
+from collections import Counter, defaultdict
+
+from tests.simulation.script import HOP_TOKENS, PRICES, RATES, SHORTEST_ANSWER, STORAGE_PRICE
+
+_OVERSHOOT, _NO_LIMIT_OUTPUT = 0.1, 65_536
+_OURS = "(unlimited)"
+
+
+def cost_nano(arrival, generated):
+    per_input, per_output = PRICES[arrival.model]
+    if arrival.verb == "cache":
+        return arrival.input_tokens * (per_input + STORAGE_PRICE)
+    return (arrival.input_tokens * per_input + generated * per_output) * (0.5 if arrival.service_tier == "flex" else 1)
+
+
+def units(plan, model, input_tokens, generated):
+    per_input, per_output = RATES.get(model, (1, 1)) if plan == "rated" else (1, 1)
+    return input_tokens * per_input + generated * per_output
+
+
+class Books:
+    """Pairs each request that the provider billed with its charge. `audit` gives what is wrong."""
+
+    def __init__(self, run, events):
+        self._run, self._calls = run, run.script.calls
+        self.charges = [event for event in events if event.type == "meter-changed"]
+        # Each is a call, one of its billed requests, and the charge for that.
+        self._pairs = []
+
+    def audit(self):
+        requests, charges = defaultdict(list), defaultdict(list)
+        for request in self._run.network.requests:
+            if request.arrival.verb != "count":
+                requests[self._group(request.number)].append(request)
+        for charge in self.charges:
+            number = (charge.data["tags"] or {}).get("call")
+            charges["erased" if number is None else self._group(int(number))].append(charge)
+        for group in dict.fromkeys([*requests, *charges]):
+            yield from (f"call {group}: {fault}" for fault in self._pair(requests[group], charges[group]))
+        yield from self._accounts()
+        yield from self._results(charges)
+        yield from self._totals()
+        yield from self._bounds()
+
+    def _group(self, number):
+        """An erased customer's charges lose their tags, so those calls are audited together."""
+        return number if self._calls[number].customer.erased_at is None else "erased"
+
+    def _pair(self, requests, charges):
+        left = list(requests)
+        for charge in (charge for charge in charges if not charge.data["estimated"]):
+            request = next((request for request in left if _is_exactly(request.arrival, charge.data)), None)
+            if request is None:
+                yield f"an exact charge has no request: {charge.data}"
+                continue
+            left.remove(request)
+            self._pairs.append((self._calls[request.number], request, charge))
+        estimates = [charge for charge in charges if charge.data["estimated"]]
+        for request in [request for request in left if request.arrival.billed]:
+            charge = next((each for each in estimates if each.data["model"] == request.arrival.model), None)
+            if charge is None:
+                yield f"a billed request is not in the books: {request}"
+                continue
+            left.remove(request)
+            estimates.remove(charge)
+            self._pairs.append((self._calls[request.number], request, charge))
+        # Only a request that was heard to be refused is known to be free. A death can lose that news, or a request.
+        may_be_billed = [each for each in left if not each.is_heard or each.arrival.status in (499, 500, 504)]
+        if len(estimates) > len(may_be_billed) + len(self._run.deaths):
+            yield f"an estimate has no request: {estimates[0].data}"
+
+    def _accounts(self):
+        for call, request, charge in self._pairs:
+            data, customer = charge.data, call.customer
+            if customer.erased_at is not None:
+                continue
+            # The deployment pays for a worker's own fault.
+            is_ours = charge.customer == _OURS and data["estimated"] and call.is_queued | call.is_link
+            if not is_ours and (charge.customer, data["member"]) != (customer.name, call.options.get("member")):
+                yield f"call {call.number}: charged to {charge.customer}, {data['member']}"
+            arrival = request.arrival
+            exact = units(customer.plan, arrival.model, arrival.input_tokens, arrival.generated_tokens)
+            if not data["estimated"] and data["amount"] != exact:
+                yield f"call {call.number}: charged {data['amount']} units for {exact}"
+            if data["estimated"] and arrival.verb == "generate" and not request.is_heard and data["output_tokens"] == 0:
+                yield f"call {call.number}: a lost answer is charged its input alone"
+
+    def _results(self, charges):
+        for call in self._calls:
+            if isinstance(result := call.outcome, dict) and call.customer.erased_at is None:
+                own = [charge.data for charge in charges[call.number] if charge.customer != _OURS]
+                shown = round(1e9 * (result["cost_usd"] + result.get("lost_cost_usd", 0)))
+                if abs(shown - sum(data["cost_nano"] for data in own)) > len(own):
+                    yield f"call {call.number}: its result shows a cost of {shown}, and its charges are {own}"
+
+    def _totals(self):
+        rows = list(self._run.limiter.export(by="total"))
+        for customer in self._run.script.customers:
+            if customer.erased_at is None:
+                charged = sum(charge.data["amount"] for charge in self.charges if charge.customer == customer.name)
+                if (exported := sum(row.used for row in rows if row.customer == customer.name)) != charged:
+                    yield f"{customer.name}: the export has {exported} units, and the events {charged}"
+        exported = (sum(row.calls for row in rows), round(sum(row.known_cost_usd for row in rows) * 10**9))
+        if exported != (charged := (len(self.charges), sum(charge.data["cost_nano"] for charge in self.charges))):
+            yield f"the export has {exported} calls and cost, and the events {charged}"
+
+    def _bounds(self):
+        script = self._run.script
+        if cap := script.settings.get("cap"):
+            yield from _within("the deployment's cap", self._pairs, cap["usd"] * 1e9, "monthly:1", None)
+        for customer in (customer for customer in script.customers if customer.erased_at is None):
+            own = [pair for pair in self._pairs if pair[2].customer == customer.name]
+            if customer.cap_usd:
+                yield from _within(f"{customer.name}'s cap", own, customer.cap_usd * 1e9, "monthly:1", None)
+            limit = script.settings["plans"][customer.plan]["entitlements"]["chat"].get("limit")
+            if limit and limit.get("mode") != "soft":
+                value, terms = limit["value"] + customer.granted, (limit["reset"], customer.plan)
+                yield from _within(f"{customer.name}'s limit", own, value, *terms)
+                for member in ("ann", "bob") if "per_member" in limit else ():
+                    members = [pair for pair in own if pair[2].data["member"] == member]
+                    yield from _within(f"{member}'s limit", members, limit["per_member"], *terms)
+
+
+def _is_exactly(arrival, data):
+    tokens = (data["input_tokens"], data["output_tokens"] + data["thinking_tokens"])
+    billed = (arrival.input_tokens, arrival.generated_tokens)
+    is_same = arrival.billed and arrival.model == data["model"] and tokens == billed
+    return is_same and abs(data["cost_nano"] - cost_nano(arrival, arrival.generated_tokens)) <= 1
+
+
+def _within(name, pairs, limit, reset, plan):
+    """Checks one limit by the provider's bill: in a plan's units, or with no plan in nano-USD.
+
+    Nobody can know the length of a lost answer, so no more of it is counted than the shortest answer has.
+    """
+
+    def size(model, input_tokens, generated):
+        per_input, per_output = PRICES[model]
+        return (
+            units(plan, model, input_tokens, generated) if plan else input_tokens * per_input + generated * per_output
+        )
+
+    bill, largest = Counter(), 0
+    for call, request, charge in pairs:
+        arrival, generated = request.arrival, request.arrival.generated_tokens
+        if charge.data["estimated"]:
+            generated = min(generated, SHORTEST_ANSWER if arrival.verb == "generate" and not request.is_heard else 0)
+        period = None if reset == "never" else charge.data["day"]
+        bill[period] += size(arrival.model, arrival.input_tokens, generated) if plan else cost_nano(arrival, generated)
+        most_input = len(call.text) + HOP_TOKENS
+        largest = max(largest, size(arrival.model, most_input, call.max_output or _NO_LIMIT_OUTPUT))
+    allowed = 0 if plan == "strict" else max(_OVERSHOOT * limit, largest)
+    if max(bill.values(), default=0) > limit + allowed:
+        yield f"{name} of {limit} is passed by more than {allowed}: the provider billed {dict(bill)}"

@@ -1,0 +1,200 @@
+"""Each entry point, as a program would use it. A function that is not a coroutine runs in a thread."""
+
+import asyncio
+import json
+import time
+from contextlib import aclosing, closing, nullcontext, suppress
+
+import aiohttp
+from celery.worker import state as worker_state
+
+from tests.simulation import world
+from tests.simulation.script import EMBEDDER, HOP_TOKENS, MAX_OUTPUT
+from tokenpace.gemini import scope
+from tokenpace.limiter import Usage
+from tokenpace.tasks import RedisUnavailable
+
+
+def payer(call):
+    """The tag is how the auditor finds a call's charges."""
+    return {"customer": call.customer.name, "member": call.options.get("member"), "tags": {"call": str(call.number)}}
+
+
+def keywords(call):
+    return {} if call.is_scoped else payer(call)
+
+
+def scope_of(call):
+    return scope(**payer(call)) if call.is_scoped else nullcontext()
+
+
+def _config(call):
+    return {"max_output_tokens": call.max_output}
+
+
+def _infer_keywords(call):
+    return call.options | keywords(call) | {"config": _config(call)}
+
+
+def _embed_keywords(call):
+    options = {name: value for name, value in call.options.items() if name != "deadline"}
+    return options | keywords(call) | {"model": EMBEDDER}
+
+
+def _queue(call, signature):
+    """A task that may not have been queued is sent again under the same id, as the manual says."""
+    while True:
+        with suppress(RedisUnavailable):
+            job, call.is_queued = signature.apply_async(), True
+            return job
+        time.sleep(1)
+
+
+def _result(call, job):
+    if call.gives_up_after is not None:
+        time.sleep(call.gives_up_after)
+        with suppress(Exception):
+            job.revoke()
+            # The workers hear of it.
+            worker_state.revoked.add(job.id)
+    return job.get()
+
+
+def _task(call, app, **more):
+    with scope_of(call):
+        return app.infer.s(call.text, **_infer_keywords(call), **more).set(task_id=call.task_id, immutable=True)
+
+
+def delay(call, process, _network):
+    return _result(call, _queue(call, _task(call, process.app)))
+
+
+def chain(call, process, _network):
+    return _queue(call, _task(call, process.app) | _task(call.link, process.app)).parent.get()
+
+
+def delay_embed(call, process, _network):
+    with scope_of(call):
+        signature = process.app.embed.s([call.text, "more"], **_embed_keywords(call))
+    return _result(call, _queue(call, signature.set(task_id=call.task_id)))
+
+
+def _read(call, stream):
+    with closing(stream):
+        for _ in stream:
+            if call.gives_up_after is not None:
+                raise TimeoutError("the reader left")
+
+
+def delay_stream(call, process, _network):
+    job = _queue(call, _task(call, process.app, stream=True))
+    _read(call, job.stream())
+    return job.get()
+
+
+async def delay_astream(call, process, _network):
+    queuing = world.current.start_thread(lambda: _queue(call, _task(call, process.app, stream=True)))
+    job = await asyncio.wrap_future(queuing)
+    async with asyncio.timeout(call.gives_up_after), aclosing(job.astream()) as stream:
+        async for _ in stream:
+            pass
+    return await job.aget()
+
+
+def direct(call, process, _network):
+    with scope_of(call):
+        return process.app.infer(call.text, **_infer_keywords(call))
+
+
+def direct_embed(call, process, _network):
+    with scope_of(call):
+        return process.app.embed([call.text, "more"], **_embed_keywords(call))
+
+
+def _client_scope(call):
+    return scope(**call.options | payer(call))
+
+
+def _request(call):
+    return {"model": "main", "contents": call.text, "config": _config(call)}
+
+
+def client(call, process, _network):
+    with _client_scope(call):
+        return process.client.models.generate_content(**_request(call))
+
+
+def unscoped_client(call, process, _network):
+    """As in a pool's thread, which the scope around it does not reach."""
+    return process.client.models.generate_content(**_request(call))
+
+
+def client_stream(call, process, _network):
+    with _client_scope(call):
+        stream = process.client.models.generate_content_stream(**_request(call))
+    _read(call, stream)
+
+
+def client_embed(call, process, _network):
+    with _client_scope(call):
+        return process.client.models.embed_content(model=EMBEDDER, contents=call.text)
+
+
+async def aclient(call, process, _network):
+    with _client_scope(call):
+        return await asyncio.wait_for(process.client.aio.models.generate_content(**_request(call)), call.gives_up_after)
+
+
+async def aclient_stream(call, process, _network):
+    async with asyncio.timeout(call.gives_up_after):
+        with _client_scope(call):
+            stream = await process.client.aio.models.generate_content_stream(**_request(call))
+        async with aclosing(stream):
+            async for _ in stream:
+                pass
+
+
+async def cache(call, process, _network):
+    with _client_scope(call):
+        return await process.client.aio.caches.create(model="main", config={"contents": [call.text], "ttl": "3600s"})
+
+
+class OwnCallFailed(Exception):
+    def __init__(self, status_code=None):
+        self.status_code = status_code
+
+
+async def _own_request(call, network):
+    """A request by the program's own means. It gives the use that the provider reports."""
+    body = {"contents": [{"parts": [{"text": call.text}]}], "generationConfig": {"maxOutputTokens": HOP_TOKENS}}
+    path, headers, text = "/v1beta/models/main:generateContent", {"x-goog-api-key": "dummy"}, b""
+    with suppress(aiohttp.ClientError, TimeoutError, ValueError, KeyError):
+        async with asyncio.timeout(5), network.exchange("POST", path, headers, json.dumps(body).encode()) as reply:
+            if reply.status != 200:
+                raise OwnCallFailed(reply.status)
+            while piece := await reply.readany():
+                text += piece
+        counts = json.loads(text)["usageMetadata"]
+        output, thinking = (counts.get(f"{kind}TokenCount", 0) for kind in ("candidates", "thoughts"))
+        return Usage(input=counts["promptTokenCount"], output=output, thinking=thinking)
+    raise OwnCallFailed
+
+
+def _block(call, process):
+    size = {"input_tokens": len(call.text) // 4, "largest": 6 * (len(call.text) + MAX_OUTPUT)}
+    with scope_of(call):
+        return process.app.limiter.call(model="main", wait=3, timeout=10, **size, **keywords(call))
+
+
+def limiter_call(call, process, network):
+    with _block(call, process) as block:
+        block.sent()
+        request = asyncio.run_coroutine_threadsafe(_own_request(call, network), world.current.loop)
+        world.current.wait_for_future(request)
+        block.record(request.result())
+
+
+async def alimiter_call(call, process, network):
+    async with asyncio.timeout(call.gives_up_after), _block(call, process) as block:
+        block.sent()
+        block.record(await _own_request(call, network))

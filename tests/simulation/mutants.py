@@ -1,0 +1,83 @@
+"""Faults that the product has had, each put back by taking its fix out. The simulation must find every one."""
+
+from tokenpace.calls import scopes, step
+from tokenpace.gemini.sdk import gate
+from tokenpace.limiter import call, errors, operations
+from tokenpace.limiter.store import scripts
+from tokenpace.tasks.broker import erasure
+from tokenpace.tasks.celery import links
+
+
+def _in_lua(name, old, new):
+    read = scripts._read
+
+    def changed(path):
+        if not path.match(name):
+            return read(path)
+        assert old in read(path), f"{name} has changed, so this mutant must too"
+        return read(path).replace(old, new)
+
+    scripts._read = changed
+    scripts.link.cache_clear()
+
+
+def killed_client_is_not_charged():
+    _in_lua("lib/settle.lua", "if hold and hold.if_lost then", "if false then")
+
+
+def lost_answer_costs_its_input():
+    estimated = step.charges.estimated_charge
+    step.charges.estimated_charge = lambda *args: estimated(*args[:3], 0, args[4])
+
+
+def blamed_workers_call_is_free():
+    decide = step.decide
+    step.decide = lambda *args: decide(*args)._replace(**{"charge": "nothing"} if args[2].scope == "worker" else {})
+
+
+def limiter_ignores_the_scope():
+    operations.in_scope = lambda given: given
+
+
+def call_for_nobody_is_sent():
+    gate.options_in_scope = lambda defaults, needs_payer: scopes.options_in_scope(defaults, needs_payer=False)
+
+
+def cache_is_free():
+    charge = step.charges.reported_charge
+    step.charges.reported_charge = lambda pricer, model, reported, task_id: (
+        charge(pricer, model, reported, task_id)._replace(used=None, counted=None, context=None)
+        if reported.terms.stored_s
+        else charge(pricer, model, reported, task_id)
+    )
+
+
+def lanes_do_not_order_the_budget():
+    _in_lua("lib/admit.lua", "if asker then Ledger.leave_claimed(gates, asker) end", "")
+
+
+def error_hides_the_overshoot_bound():
+    errors.OVERSHOOT_CAUSE = errors._CAUSES["budget"]
+
+
+def erasure_misses_a_link():
+    erasure._TaskEraser.links = lambda _: 0
+    links.headers = type("headers", (), vars(links.headers) | {"BEGAN": "never read"})
+
+
+def rejected_own_call_is_charged():
+    call._status_of = lambda _: 0
+
+
+def holds_are_not_counted():
+    _in_lua("lib/admit.lua", "local gate = full or", "local gate = false and")
+
+
+MUTANTS = {
+    mutant.__name__: mutant
+    for mutant in (
+        *(killed_client_is_not_charged, lost_answer_costs_its_input, blamed_workers_call_is_free),
+        *(limiter_ignores_the_scope, call_for_nobody_is_sent, cache_is_free, lanes_do_not_order_the_budget),
+        *(error_hides_the_overshoot_bound, erasure_misses_a_link, rejected_own_call_is_charged, holds_are_not_counted),
+    )
+}
