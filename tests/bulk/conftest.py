@@ -98,6 +98,10 @@ def files(tmp_path, standin):
 
 
 def leftovers(fleet):
-    """Results and queued messages in Redis."""
+    """Results and queued messages in Redis. Other tests' short-lived results may expire meanwhile, so do not count."""
     client = fleet.limiter.store.redis
-    return len(client.keys("celery-task-meta-*")), sum(fleet.app.flows.census().queued.values())
+    ttls = client.pipeline()
+    for key in client.keys("celery-task-meta-*"):
+        ttls.ttl(key)
+    results = sum(ttl == -1 or ttl > fleet.settings.result_ttl / 2 for ttl in ttls.execute())
+    return results, sum(fleet.app.flows.census().queued.values())
