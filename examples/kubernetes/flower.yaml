@@ -12,7 +12,6 @@ spec:
   template:
     metadata:
       labels: {app: tokenpace-flower}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "5555"}
     spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001}
       containers:

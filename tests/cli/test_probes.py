@@ -4,9 +4,9 @@ import os
 import re
 import signal
 import subprocess
-import urllib.request
 from contextlib import ExitStack
 
+import httpx2
 import kubernetes_validate
 import pytest
 import yaml
@@ -173,9 +173,8 @@ def test_the_manifests_commands_serve_a_call_with_the_manuals_secret(documents, 
         stack.callback(process.kill)
         return process
 
-    def get(path):
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=30) as reply:
-            return reply.read().decode()
+    def get(path, login=None):
+        return httpx2.get(f"http://127.0.0.1:{port}{path}", auth=login, timeout=30).raise_for_status().text
 
     with open_fleet(0) as fleet, ExitStack() as stack:
         pod = start(worker, worker["command"])
@@ -187,8 +186,7 @@ def test_the_manifests_commands_serve_a_call_with_the_manuals_secret(documents, 
         assert [probe.wait(60) for probe in probes] == [0, 0, 0]
         wait_for(lambda: is_listening(port), what="Flower")
         assert get(flower["livenessProbe"]["httpGet"]["path"]) == "OK"
-        wait_for(
-            lambda: f"\n{metric['external']['metric']['name']} " in get("/metrics"), what="the autoscaler's metric"
-        )
+        sample = f"\n{metric['external']['metric']['name']} "
+        wait_for(lambda: sample in get("/metrics", ("ops", "dummy")), what="the autoscaler's metric")
         pod.terminate()
         assert (pod.wait(60), len(sent(fleet))) == (0, 1)

@@ -190,10 +190,19 @@ def test_a_call_with_an_unknown_outcome_is_listed(stack):
 
 def test_the_page_needs_the_login(stack):
     ours = ("history?format=csv", "tasks", "task?id=x", "customers", "customer?id=lin&format=csv", "runs", "run?id=x")
-    for path in ("tokenpace", *(f"tokenpace/{each}" for each in ours), "task/x", "api/queues/length"):
+    for path in ("tokenpace", *(f"tokenpace/{each}" for each in ours), "task/x", "api/queues/length", "metrics"):
         assert stack.http.get(path, auth=None).status_code == 401
     assert stack.http.post("api/task/revoke/x", auth=None).status_code == 401
     assert stack.http.post("api/task/revoke/x", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+
+
+@pytest.mark.parametrize(("options", "status"), [((), 401), (("--open-metrics",), 200)])
+def test_metrics_are_shut_under_oauth_unless_they_are_opened(stack, options, status):
+    oauth = ("--auth=ops@example.test", "--auth-provider=flower.views.auth.GithubLoginHandler")
+    with flower(stack.fleet.env, stack.fleet.folder, *oauth, *options) as url:
+        reply = httpx2.get(url.replace("tokenpace", "metrics"), timeout=30)
+        assert (reply.status_code, "tokenpace_threads " in reply.text) == (status, status == 200)
+        assert httpx2.get(url, timeout=30).status_code == 302
 
 
 def test_near_misses_of_the_address_lead_to_the_page(stack):

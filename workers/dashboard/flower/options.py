@@ -2,7 +2,7 @@
 
 from flower import command
 from tornado.options import Error as OptionError
-from tornado.options import options
+from tornado.options import define, options
 
 from tokenpace.config import ConfigError
 from tokenpace.workers.dashboard.flower import access
@@ -16,6 +16,9 @@ _DEFAULTS = {
     "task_runtime_metric_buckets": [0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 60.0, 120.0, 300.0, 600.0, 1800.0],
     "tasks_columns": "uuid,name,state,kwargs,result,received,runtime,worker",
 }
+
+# As one of Flower's options, it can be set in each of Flower's ways.
+define("open_metrics", type=bool, default=False, help="serve /metrics with no login")
 
 
 def configure(arguments: list[str], *, behind_loopback: bool) -> None:

@@ -54,7 +54,11 @@ class _Task(PageWithButtons, TaskView):  # type: ignore[misc]
 
 
 class _Metrics(Metrics):  # type: ignore[misc]
+    """Flower serves its own metrics with no login, but these show what is spent."""
+
     async def get(self) -> None:
+        if not (self.application.options.open_metrics or self.current_user):
+            raise web.HTTPError(401)
         snapshot = totals = None
         with suppress(RedisUnavailable):
             snapshot = await self.settings["feed"].snapshot()
