@@ -12,7 +12,8 @@ from tokenpace.calls.failure import Failure, pause, refusal, unknown
 from tokenpace.calls.journal import Sink
 from tokenpace.calls.protocol import Reader
 from tokenpace.calls.routing.account import Account, Address, CredentialsError, HttpRequest
-from tokenpace.limiter.store.background import offload, shared
+from tokenpace.limiter.store.background import shared
+from tokenpace.limiter.store.blocking import offload
 
 _CONNECT_S = 10.0
 # Servers close idle connections, and a request that crosses with such a close has to be charged as unknown.

@@ -20,7 +20,7 @@ from tokenpace.config import TokenpaceError
 from tokenpace.limiter.errors import InvalidRequest
 from tokenpace.limiter.pacer import QuotaId
 from tokenpace.limiter.pacer.booking import lane_rank
-from tokenpace.limiter.store.background import offload
+from tokenpace.limiter.store.blocking import offload
 from tokenpace.limiter.store.scripts import Step
 
 # A waiting call looks at its other routes this often, and leaves a route on which even the first in line waits so long.

@@ -14,7 +14,8 @@ from tokenpace.calls.protocol import Measure, Protocol
 from tokenpace.calls.routing.routes import Route
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.pacer import LANES
-from tokenpace.limiter.store.background import offload, shared
+from tokenpace.limiter.store.background import shared
+from tokenpace.limiter.store.blocking import offload
 from tokenpace.limiter.store.scripts import Script, Step
 
 logger = logging.getLogger(__name__)

@@ -19,15 +19,17 @@ from tokenpace.calls.failure import Failure, unknown
 from tokenpace.calls.http import Exchange, Timeouts
 from tokenpace.calls.journal import Claim, Journal, Orphan, Sink
 from tokenpace.calls.protocol import Advance
-from tokenpace.calls.retries import Charge, Circumstances, RetryDecision, charge_for, concerns_kind, decide, next_after
+from tokenpace.calls.retries import Circumstances, RetryDecision, charge_for, concerns_kind, decide, next_after
 from tokenpace.calls.routing_policy import Routing
 from tokenpace.calls.runtime import Runtime
-from tokenpace.limiter.admission import Admission, CountedInput, Gates, Outcome
+from tokenpace.calls.try_charge import TryCharge
+from tokenpace.limiter.admission import Admission, Gates, Outcome
 from tokenpace.limiter.admission.callers import CallStage
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable, overloaded
 from tokenpace.limiter.pacer import Blame, Suspects
 from tokenpace.limiter.store import aretry_while_away
-from tokenpace.limiter.store.background import offload, see_through, spawn, spawn_before_exit
+from tokenpace.limiter.store.background import see_through, spawn, spawn_before_exit
+from tokenpace.limiter.store.blocking import offload
 from tokenpace.limiter.store.ids import unique_id
 from tokenpace.limiter.store.scripts import Step
 from tokenpace.limiter.usage import Usage
@@ -39,8 +41,6 @@ _RECORD_TRIES = 4
 _ASK_AGAIN_S = 1.0
 # The longest that a caller waits for its failure to be recorded for `status`.
 _NOTE_S = 0.25
-# A measured speed above this is not a model's, as when a gateway answers from its cache.
-_MOST_OUTPUT_PER_S = 1000
 _STAGES: dict[str, CallStage] = {"budget": "blocked", "refused": "delayed"}
 _STOPPED = unknown("no_answer", "the call was stopped")
 
@@ -105,11 +105,12 @@ class _Try:
 
     def __init__(self, call: Call, journal: Journal, sink: Sink, runtime: Runtime, admitted: Admitted) -> None:
         self._call, self._journal, self._sink, self._runtime = call, journal, sink, runtime
-        self._state, self._admission, self._routing, self._sizer, self._size, self._admitted_at = admitted
+        self._state, self._admission, self._routing, self._sizer, self._size, _ = admitted
         self._route, self._request, self._measure, self._is_flex = self._routing.choice
         # A bound method here would make a cycle, and keep the reply in memory until the next full collection.
         self._note_answering = partial(_note_answering, journal, self._route.gates, self._admission.id)
         self._exchange = Exchange(call.protocol.reader(self._route, self._request), runtime.now, self._note_answering)
+        self._charge = TryCharge(call, admitted, self._exchange, sink, runtime.now)
         # Only an ordinary call's first try can show that this process is at fault.
         is_ordinary = self._state == State(progress=self._state.progress) and self._measure.kind.name is None
         self._number = self._route.client.health.number() if is_ordinary else None
@@ -147,17 +148,7 @@ class _Try:
         call, state, measure, size, reader = self._call, self._state, self._measure, self._size, self._exchange.reader
         self._route.client.health.answered(self._exchange.began_at)
         reported = reader.usage(size.tokens)
-        teaches_input = not size.counted and measure.known_input is None and not measure.history
-        pricer = self._route.gates.pricer
-        outcome = charges.reported_charge(pricer, measure.model, reported, call.task_id, self._ran_s)._replace(
-            late_s=self._late_s,
-            context=None
-            if reported.is_estimate or measure.terms.stored_s
-            else charges.hold_context(measure, size, call.options),
-            counted_input=CountedInput(measure.model, measure.features, reported.prompt_tokens, size.estimated)
-            if reported.prompt_tokens and teaches_input
-            else None,
-        )
+        outcome = self._charge.of_answer(reported)
         assert self._admission.hold is not None
         fields = charges.charge_fields(outcome, reported, size.estimated, self._admission.hold.amount) | {
             "waited_s": round(self._admission.waited_s, 3),
@@ -185,7 +176,7 @@ class _Try:
         decision = decide(failure, state, blame, self._circumstances())
         level = logging.INFO if decision.failure.kind in ("busy", "overload", "reader_left") else logging.WARNING
         logger.log(level, "Task %s on %s: %s: %s", call.task_id, route.model, *decision.failure[:2])
-        outcome = self._failed_charge(failure, decision.charge)
+        outcome = self._charge.of_failure(failure, decision.charge)
         outcome = outcome._replace(is_ours=blame.scope == "worker")
         decision = self._routing.failed(failure, decision)
         decision = decision.having_cost(state, 0 if outcome.is_ours else outcome.cost_nano)
@@ -226,66 +217,12 @@ class _Try:
             reader_left=self._sink.reader_left,
         )
 
-    def _failed_charge(self, failure: Failure, charge: Charge) -> Outcome:
-        if charge == "arrived":
-            # More may have been on its way than a stream's last counts say.
-            arrived = self._reported_charge()
-            return arrived._replace(is_estimate=arrived.is_estimate or failure.kind == "timeout")
-        outcome = self._estimated_charge() if charge == "estimate" else Outcome(was_sent=failure.cost != "unsent")
-        return outcome._replace(late_s=self._late_s)
-
     def _interrupted_charge(self) -> Outcome:
         """The charge for a try that is stopped before its end. One that had left is of unknown outcome."""
         if self._exchange.sent_at is None:
             return Outcome(was_sent=False)
         failure = self._exchange.failure or _STOPPED
-        return self._failed_charge(failure, charge_for(failure, self._circumstances()))
-
-    def _reported_charge(self) -> Outcome:
-        reported, pricer = self._exchange.reader.usage(self._size.tokens), self._route.gates.pricer
-        if reported.hides_thinking:
-            thinking = max(min(self._likely_output, self._measure.output_largest) - reported.counted.output, 0)
-            reported = reported._replace(counted=reported.counted._replace(thinking=thinking))
-        outcome = charges.reported_charge(pricer, self._measure.model, reported, self._call.task_id, self._ran_s)
-        return outcome._replace(late_s=self._late_s)
-
-    def _estimated_charge(self) -> Outcome:
-        """A stream that broke before any output may still have had the provider's count of its input."""
-        pricer, input_tokens = (
-            self._route.gates.pricer,
-            self._exchange.reader.usage(0).prompt_tokens or self._size.tokens,
-        )
-        return charges.estimated_charge(pricer, self._measure, input_tokens, self._likely_output, self._call.task_id)
-
-    @property
-    def _likely_output(self) -> int:
-        """The route's mean, or what it generates in the time that the caller allowed, if that is more.
-
-        A caller's timeout cuts just the long answers, and the mean is of the others.
-        """
-        booking = self._admission.booking
-        assert booking is not None
-        # A call on the flex tier may have spent its time in the provider's queue.
-        if not self._was_cut_by_caller or self._measure.terms.service_tier == "flex":
-            return booking.likely_output
-        return max(booking.likely_output, round(min(booking.output_per_s, _MOST_OUTPUT_PER_S) * self._ran_s))
-
-    @property
-    def _was_cut_by_caller(self) -> bool:
-        """`call_timeout` does not count, since it outlasts any answer. Nor does a stream that was left half read."""
-        if (failure := self._exchange.failure) is None or self._sink.reader_left:
-            return not self._exchange.reader.has_output
-        return failure.kind == "timeout" and failure.then == "fail"
-
-    @property
-    def _ran_s(self) -> float:
-        """How long ago the request left."""
-        return self._runtime.now() - (self._exchange.sent_at or self._exchange.began_at)
-
-    @property
-    def _late_s(self) -> float:
-        """How long after its slot the request left."""
-        return (self._exchange.sent_at or self._exchange.began_at) - self._admitted_at
+        return self._charge.of_failure(failure, charge_for(failure, self._circumstances()))
 
 
 def _note_answering(journal: Journal, gates: Gates, hold_id: str) -> None:

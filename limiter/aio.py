@@ -8,7 +8,7 @@ from tokenpace.limiter.ledger import Hold
 from tokenpace.limiter.ledger.checks import Duration
 from tokenpace.limiter.operations import Operations
 from tokenpace.limiter.slot import Slot, take_slot
-from tokenpace.limiter.store import background
+from tokenpace.limiter.store import background, blocking
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class AsyncLimiter:
 
     def _awaitable(self, function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            return await background.in_redis_thread(partial(function, *args, **kwargs), self._release_unclaimed)
+            return await blocking.in_redis_thread(partial(function, *args, **kwargs), self._release_unclaimed)
 
         return call
 

@@ -24,7 +24,7 @@ from tokenpace.gemini.protocols.requests.blobs import characters, has_inline_fil
 from tokenpace.gemini.protocols.requests.request import AnswerFormat
 from tokenpace.gemini.sdk.convert import embedding_to_wire, forget_configs, to_wire
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
-from tokenpace.limiter.store import background
+from tokenpace.limiter.store import background, blocking
 from tokenpace.tasks.arguments import EmbedArguments, InferArguments
 from tokenpace.tasks.broker import Delivery, Inbox, answers, headers
 from tokenpace.tasks.broker.erasure import erased
@@ -86,7 +86,7 @@ class DeliveredCall:
             arguments = replace(arguments, run=f"task:{sent.get(headers.PUBLICATION, '')}:{self._task_id:.200}")
         sent[headers.CUSTOMER] = customer_mark(app.settings, arguments.customer)
         record = TaskRecord(self._task_id, delivery.lease, sent[headers.REQUEST])
-        protocol, vectors = await background.offload(
+        protocol, vectors = await blocking.offload(
             lambda: (_protocol(arguments), _vector_sink(app, arguments, self._task_id, is_queued=True)),
             when=delivery.is_heavy,
         )
@@ -162,7 +162,7 @@ class DeliveredCall:
             return vectors.with_vectors(dict(done.result)) if is_whole else None
 
         try:
-            result = await background.in_redis_thread(whole)
+            result = await blocking.in_redis_thread(whole)
         except InvalidRequest as error:
             await vectors.abandon()
             return Failed(error)

@@ -14,7 +14,7 @@ from tokenpace.config import TokenpaceError
 from tokenpace.gemini.protocols.embed_limits import VECTORS_APART
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
 from tokenpace.limiter.store import Store, retry_while_away
-from tokenpace.limiter.store.background import in_redis_thread
+from tokenpace.limiter.store.blocking import in_redis_thread
 from tokenpace.limiter.store.scripts import Step, ignore
 from tokenpace.tasks.answer_sizes import MOST_PASSED_ON, PACKED_BYTES, is_whole_in_result
 from tokenpace.tasks.arguments import EmbedArguments

@@ -10,7 +10,8 @@ from kombu.exceptions import KombuError
 from kombu.message import Message
 
 from tokenpace.limiter.errors import InvalidRequest, RedisUnavailable
-from tokenpace.limiter.store.background import call_soon, in_redis_thread, offload, spawn
+from tokenpace.limiter.store.background import call_soon, spawn
+from tokenpace.limiter.store.blocking import in_redis_thread, offload
 from tokenpace.tasks import App
 from tokenpace.tasks.arguments import ARGUMENTS
 from tokenpace.tasks.broker import Delivery, Inbox

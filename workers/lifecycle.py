@@ -17,7 +17,7 @@ from tokenpace.config import ConfigError, Settings
 from tokenpace.config.liveness import TOUCH_EVERY_S, Pulse
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.estimators import Refitter
-from tokenpace.limiter.store import Store, background, retry_while_away
+from tokenpace.limiter.store import Store, background, blocking, retry_while_away
 from tokenpace.limiter.store.server_check import check_server
 from tokenpace.tasks import App
 from tokenpace.tasks.broker import Inbox
@@ -78,7 +78,7 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
         background.call_soon(self._start_on_loop, sender)
 
     def _start_on_loop(self, consumer: Any) -> None:
-        events = repeat(partial(background.in_thread, self._send_events), _EVENTS_EVERY_S, "send events")
+        events = repeat(partial(blocking.in_thread, self._send_events), _EVENTS_EVERY_S, "send events")
         self._upkeep = [background.spawn(events), *start_loops(self._app, self._inbox, consumer)]
 
     def _send_events(self) -> None:
@@ -113,7 +113,7 @@ class Lifecycle(bootsteps.Step):  # type: ignore[misc]
 def start_loops(app: App, inbox: Inbox, consumer: Any) -> list[asyncio.Task[None]]:
     """Start the intake, which ends when the inbox closes, and the upkeep, whose tasks it gives."""
     heartbeat, chores = Heartbeat(app.limiter, inbox, consumer.hostname), Chores(app.limiter)
-    blocking: dict[str, tuple[Callable[[], object], float]] = {
+    jobs: dict[str, tuple[Callable[[], object], float]] = {
         "free Redis's memory": (chores.mind_memory, heartbeat.every_s),
         "end overdue tasks": (app.waits.end_overdue, heartbeat.every_s),
         "forget erased customers": (chores.forget_erased, heartbeat.every_s),
@@ -128,7 +128,7 @@ def start_loops(app: App, inbox: Inbox, consumer: Any) -> list[asyncio.Task[None
         repeat(client.keys.other_account, _CHORES_EVERY_S, "note the deployment's keys")
         for client in app.runtime.clients.values()
     ]
-    loops += [repeat(partial(background.in_thread, job), every_s, what) for what, (job, every_s) in blocking.items()]
+    loops += [repeat(partial(blocking.in_thread, job), every_s, what) for what, (job, every_s) in jobs.items()]
     upkeep = [background.spawn(each) for each in loops]
     background.spawn(Intake(app, inbox, consumer).run())
     return upkeep

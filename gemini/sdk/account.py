@@ -23,7 +23,7 @@ from tokenpace.config.endpoint import Endpoint
 from tokenpace.gemini.protocols.requests.request import COUNT, INTERACTIONS
 from tokenpace.gemini.sdk.capture import Captured, captured
 from tokenpace.limiter.admission import Gates
-from tokenpace.limiter.store.background import in_thread
+from tokenpace.limiter.store.blocking import in_thread
 
 logger = logging.getLogger(__name__)
 

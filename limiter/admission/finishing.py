@@ -65,7 +65,7 @@ class Finisher:
                 late_s=outcome.late_s,
                 waited_s=admission.waited_s,
                 is_output_known=outcome.is_output_known,
-                is_lost=outcome.is_unanswered,
+                is_unanswered=outcome.is_unanswered,
             )
         ]
 

@@ -12,7 +12,7 @@ from tokenpace.config import Settings
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.notices import logger
 from tokenpace.limiter.store import Store
-from tokenpace.limiter.store.background import start_blocking
+from tokenpace.limiter.store.blocking import start_blocking
 from tokenpace.limiter.store.forks import reset_after_fork
 from tokenpace.limiter.store.scripts import Script, Step, ignore
 

@@ -126,16 +126,16 @@ class Pacer:
         late_s: float = 0.0,
         waited_s: float = 0.0,
         is_output_known: bool = True,
-        is_lost: bool = False,
+        is_unanswered: bool = False,
     ) -> Step[None]:
         """The step that corrects a slot to the call's true size.
 
         `usage` is None when the call was sent but its size is unknown. It left `late_s` after its slot.
-        A call that `is_lost` was given up before its answer came.
+        A call that `is_unanswered` was given up before its answer came.
         """
         args: dict[str, Any] = {**_named(booking), "late_us": round(late_s * 1e6), "waited_us": round(waited_s * 1e6)}
-        if is_lost:
-            args["is_lost"] = True
+        if is_unanswered:
+            args["is_unanswered"] = True
         if usage is not None:
             weights = self._settings.weights(booking.quota.model)
             args |= {

@@ -4,11 +4,9 @@ Threads and other event loops hand it a coroutine and wait for the result. The c
 needs no locks, and goes on to record its charge after its caller has given up.
 """
 
-import _thread
 import asyncio
 import atexit
 import contextlib
-import contextvars
 import ctypes
 import logging
 import math
@@ -17,11 +15,12 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from tokenpace.config import TokenpaceError
 from tokenpace.limiter.store.forks import reset_all
+from tokenpace.limiter.store.threads import await_future, gevent_monkey, start_thread, unpatched, wait_for_future
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,6 @@ _CLEAN_UP_S = 2.0
 # How long a process that is ending waits for Redis to take the charges that it still owes.
 _EXIT_WAIT_S = 600.0
 _WAITING_TO_EXIT = "Waiting for Redis to record the last charges before exiting"
-_MOST_OFFLOADED = 4
 
 
 class _Background:
@@ -41,7 +39,7 @@ class _Background:
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop
         self._make_loop = _loop_factory()
-        self.callers_hub = sys.modules["gevent"].get_hub() if _gevent_monkey() else None
+        self.callers_hub = sys.modules["gevent"].get_hub() if gevent_monkey() else None
         self.thread_id: int | None = None
         # A loop keeps only weak references to its tasks. Each maps to whether the process's exit waits for it.
         self.tasks: dict[asyncio.Task[Any], bool] = {}
@@ -49,9 +47,9 @@ class _Background:
         self.jobs: set[Job[Any]] = set()
         self.shared: dict[Hashable, Any] = {}
         self.stopped: Future[None] = Future()
-        has_loop = _unpatched("allocate_lock")()
+        has_loop = unpatched("allocate_lock")()
         has_loop.acquire()
-        _start_thread(lambda: self._run(has_loop.release))
+        start_thread(lambda: self._run(has_loop.release))
         has_loop.acquire()
 
     def _run(self, on_ready: Callable[[], object]) -> None:
@@ -82,27 +80,11 @@ def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
 
     It cannot run gevent's patched sockets, and it crashes if it is still running when the interpreter ends.
     """
-    if _gevent_monkey() or _is_exiting:
+    if gevent_monkey() or _is_exiting:
         return asyncio.new_event_loop
     import uvloop
 
     return uvloop.new_event_loop
-
-
-def _gevent_monkey() -> Any:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey if monkey and monkey.is_module_patched("socket") else None
-
-
-def _start_thread(function: Callable[[], object]) -> None:
-    """Start a real daemon thread. In a greenlet, the loop would seem to be running in all the other greenlets too."""
-    _unpatched("start_new_thread")(function, ())
-
-
-def _unpatched(name: str) -> Any:
-    """A function of `_thread`, as it was before gevent replaced it."""
-    monkey = _gevent_monkey()
-    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
 
 
 class Job(Generic[T]):
@@ -199,36 +181,6 @@ async def arun(coroutine: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[
     return await Job(coroutine, undo).aresult()
 
 
-def wait_for_future(future: Future[Any], timeout_s: float = math.inf) -> None:
-    """Block until the future is done or the time is up. Under gevent, the other greenlets go on running."""
-    if _gevent_monkey():
-        gevent = sys.modules["gevent"]
-        done, hub_loop = gevent.event.Event(), gevent.get_hub().loop
-        future.add_done_callback(lambda _: hub_loop.run_callback_threadsafe(done.set))
-        # Without a timer, gevent would take a wait that only another thread can end for a deadlock.
-        done.wait(min(timeout_s, 10**9))
-        return
-    lock = threading.Lock()
-    lock.acquire()
-    future.add_done_callback(lambda _: lock.release())
-    lock.acquire(timeout=-1 if timeout_s == math.inf else max(timeout_s, 0))
-
-
-async def await_future(future: Future[Any], timeout_s: float = math.inf) -> None:
-    """As `wait_for_future`, on any event loop. Cancelling the wait leaves the future alone."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: object) -> None:
-        # The waiting loop may have closed meanwhile.
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(done.set)
-
-    future.add_done_callback(wake)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(None if timeout_s == math.inf else timeout_s):
-            await done.wait()
-
-
 def spawn(coroutine: Coroutine[Any, Any, T], *, is_owed: bool = False) -> asyncio.Task[T]:
     """Start a task from the background loop itself. The process's exit waits for one that `is_owed`."""
     background = _current()
@@ -290,50 +242,9 @@ def shared(key: Hashable, make: Callable[[], T]) -> T:
     return found
 
 
-async def offload(function: Callable[[], T], *, when: bool = True) -> T:
-    """Run CPU-heavy work in a thread, a few at a time, so that it holds up no other call. Light work runs in place."""
-    if not when:
-        return function()
-    async with shared("offload", lambda: asyncio.Semaphore(_MOST_OFFLOADED)):
-        return await in_thread(function)
-
-
-def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
-    """Run blocking work in a thread of its own, which cannot delay the process's exit if it hangs."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function())
-            except Exception as error:  # noqa: BLE001 - whoever awaits the future gets it
-                future.set_exception(error)
-
-    start_blocking(work)
-    return asyncio.wrap_future(future)
-
-
-def start_blocking(work: Callable[[], object]) -> None:
-    """Start blocking work in a new thread.
-
-    Under gevent it is a greenlet beside the callers, since only their thread may use the sockets in Redis's pool.
-    """
-    if (hub := _current().callers_hub) is None:
-        _start_thread(work)
-    else:
-        hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, work)
-
-
-async def in_redis_thread(function: Callable[[], T], undo: Callable[[T], object] = lambda _: None) -> T:
-    """Run a blocking Redis operation for a coroutine on any loop. If that is cancelled, `undo` gets the result."""
-    # The loop's own pool is the program's, and an outage of Redis would fill it.
-    pool = shared("redis threads", lambda: ThreadPoolExecutor(6, "tokenpace-aio"))
-    future = pool.submit(contextvars.copy_context().run, function)
-    try:
-        return await asyncio.shield(asyncio.wrap_future(future))
-    except asyncio.CancelledError:
-        pool.submit(lambda: undo(future.result()))
-        raise
+def callers_hub() -> Any:
+    """Under gevent, the hub of the thread that the callers run in. Otherwise None."""
+    return _current().callers_hub
 
 
 async def _wind_up(background: _Background) -> None:

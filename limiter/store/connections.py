@@ -18,7 +18,7 @@ from redis.sentinel import Sentinel
 
 from tokenpace.config import ConfigError, Settings
 from tokenpace.config.redis_url import RedisAddress, parse_redis_url
-from tokenpace.limiter.store.background import in_thread
+from tokenpace.limiter.store.blocking import in_thread
 from tokenpace.limiter.store.forks import reset_after_fork
 
 # A missing right, as a command and as a script meet it. The redis package's greeting, CLIENT SETINFO, may be refused.

@@ -5,7 +5,7 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from tokenpace.limiter.store.background import await_future, wait_for_future
+from tokenpace.limiter.store.threads import await_future, wait_for_future
 
 T = TypeVar("T")
 

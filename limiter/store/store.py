@@ -19,8 +19,9 @@ from tokenpace.config import ConfigError, Settings
 from tokenpace.config.redis_url import parse_redis_url
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.notices import Notices
-from tokenpace.limiter.store.background import in_thread, shared
+from tokenpace.limiter.store.background import shared
 from tokenpace.limiter.store.batches import MOST_BYTES, MOST_CHAINS, Batcher
+from tokenpace.limiter.store.blocking import in_thread
 from tokenpace.limiter.store.clock import FleetClock, ticks_us
 from tokenpace.limiter.store.connections import AsyncConnections, Connections
 from tokenpace.limiter.store.migration import migrate

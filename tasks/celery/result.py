@@ -14,7 +14,7 @@ from celery.app.task import Context
 
 from tokenpace.calls.streams import Stream, WatchedStream
 from tokenpace.limiter.errors import RedisUnavailable
-from tokenpace.limiter.store.background import in_redis_thread
+from tokenpace.limiter.store.blocking import in_redis_thread
 from tokenpace.tasks.broker import headers
 from tokenpace.tasks.broker.record import id_taken
 from tokenpace.tasks.broker.results import Meta

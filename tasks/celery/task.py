@@ -14,7 +14,7 @@ from tokenpace.calls.call import Done, Dropped, Failed
 from tokenpace.calls.options import configured_name
 from tokenpace.limiter.errors import BudgetExceeded, InvalidRequest, Overloaded, ProviderError
 from tokenpace.limiter.failures import Failures
-from tokenpace.limiter.store.background import offload
+from tokenpace.limiter.store.blocking import offload
 from tokenpace.tasks.arguments import ARGUMENTS, InferArguments, as_json_data
 from tokenpace.tasks.broker import Delivery, headers
 from tokenpace.tasks.broker.whereabouts import SHOWN

@@ -15,7 +15,7 @@ from bench.servers import RedisServer, wait_for
 from tests.client.conftest import EMBEDDER
 from tests.fleets import ROOMY, sent
 from tokenpace.calls import transport
-from tokenpace.calls.step import _Try
+from tokenpace.calls.try_charge import TryCharge
 from tokenpace.gemini import BudgetExceeded, Client, Overloaded, ProviderError, scope
 from tokenpace.limiter import Limiter, Usage
 from tokenpace.tasks import App
@@ -169,7 +169,7 @@ def test_an_answer_that_its_caller_cuts_is_charged_for_the_time_that_it_ran(
     with limiter.call(model="m", input_tokens=5) as call:
         clock.advance(took_s)
         call.record(Usage(5, output=200))
-    monkeypatch.setattr(_Try, "_ran_s", ran_s)
+    monkeypatch.setattr(TryCharge, "_ran_s", ran_s)
     fleet.standin.fault("silent")
     config = {"max_output_tokens": most, "http_options": {"timeout": 1000} if is_own else None}
     with pytest.raises(ProviderError, match="timeout"):

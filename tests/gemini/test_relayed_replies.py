@@ -15,7 +15,7 @@ from tests.fleets import POLICY, limited
 from tests.gemini.conftest import Script, events
 from tokenpace.calls import http_client, scope
 from tokenpace.calls.providers import sizing
-from tokenpace.calls.step import _Try
+from tokenpace.calls.try_charge import TryCharge
 from tokenpace.gemini import BudgetExceeded, Client, InvalidRequest, Overloaded, ProviderError
 from tokenpace.limiter import Limiter
 from tokenpace.limiter.pacer import PacerControl
@@ -209,7 +209,7 @@ def test_a_container_is_held_for_and_charged_for_as_long_as_its_call_lasts(charg
         post(settings, provider, tools=tools)
     assert provider.seen == []
     monkeypatch.setattr(sizing, "_ANTHROPIC_CONTAINER", Container(1e9, 300))
-    monkeypatch.setattr(_Try, "_ran_s", 450)
+    monkeypatch.setattr(TryCharge, "_ran_s", 450)
     _, row = run(lambda: post(settings, provider, tools=tools))
     assert float(row.cost_usd) == pytest.approx(450 + (10 * 3 + 20 * 15) / 1e6)
 

@@ -21,7 +21,7 @@ from tokenpace.config import parse_settings
 from tokenpace.gemini import Client
 from tokenpace.gemini.sdk import gate
 from tokenpace.limiter.estimators import Refitter
-from tokenpace.limiter.store import Store, background, ids, scripts, store
+from tokenpace.limiter.store import Store, background, blocking, ids, scripts, store
 from tokenpace.tasks import App
 from tokenpace.tasks.arguments import ARGUMENTS
 from tokenpace.tasks.broker import inbox
@@ -38,7 +38,7 @@ _REAL = SimpleNamespace(
 
 def connect(world, link, memory):
     """Put the product on the world's loop and clock, and on its link to Redis."""
-    background._background, background._start_thread = world, world.start_thread
+    background._background, blocking.start_thread = world, world.start_thread
     for name, module in list(sys.modules.items()):
         if name.startswith("tokenpace.") and "wait_for_future" in vars(module):
             module.wait_for_future = world.wait_for_future

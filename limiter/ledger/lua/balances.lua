@@ -3,10 +3,9 @@
 -- Arguments: policy, meters (a list of {customer, entitlement, member}; the last two are optional)
 -- Reply:     rows, each with customer, member, entitlement, plan, mode, used, held, limit, carried, granted, left, to,
 --            suspended, refused (what the last call needed, if it was refused), and problem (as account.lua gives it).
--- Uses: plans, calendar, meters, rollover, catalog
+-- Uses: plans, calendar, meters, rollover, catalog, full
 Ledger.policy = COMMON[A.policy]
--- A full Redis lets a script go on writing if its first write adds nothing, and an operator must still see it.
-redis.pcall('HDEL', Ledger.FLEET, '')
+write_though_full()
 local rows = {}
 for i, name in ipairs(A.meters) do
   local account = Ledger.find(name[1], name[2])

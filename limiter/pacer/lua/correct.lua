@@ -1,7 +1,7 @@
 -- Replace a sent call's estimate with what it used. Takes effect once.
 -- Keys:      see lib/
 -- Arguments: quota, account, id, late_us (how long after its slot the request left), waited_us (before that),
---            is_lost (its caller stopped waiting for the answer),
+--            is_unanswered (its caller stopped waiting for the answer),
 --            and when the usage is known: tokens and input (both weighted), output, is_output_known, cost_nano
 -- Reply:     {}
 -- Takes if given: settled
@@ -22,7 +22,7 @@ end
 add_duration('wait', A.waited_us)
 local cost_nano = A.cost_nano or SHARED.settled and SHARED.settled.cost_nano
 slot_close(state, A.id, slot, {tpm = A.tokens, spend = cost_nano}, math.min(slot.start_us + A.late_us, NOW_US + 2000))
-route_ended(state, A.is_lost and 'timeout')
+route_ended(state, A.is_unanswered and 'timeout')
 
 if A.tokens then
   local means = state.means

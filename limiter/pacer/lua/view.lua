@@ -2,9 +2,8 @@
 -- Keys:      see lib/
 -- Arguments: quota, file (shown until a process has paced this model), kinds (how many to list)
 -- Reply:     the fields of PacerView in control.py, with times in microseconds and money in nano-USD
--- Uses: pacer_kind
--- A full Redis lets a script go on writing if its first write adds nothing, and an operator must still see it.
-redis.pcall('HDEL', P .. 'clock', '')
+-- Uses: pacer_kind, full
+write_though_full()
 local state = pacer_load(A.quota)
 local known = state.file_seen_us ~= nil
 state.file = state.file or A.file

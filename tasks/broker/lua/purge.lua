@@ -2,8 +2,8 @@
 -- Keys:      see lib/queue.lua
 -- Arguments: queue, cursor (through the delayed messages; "0" at first)
 -- Reply:     {dropped, cursor, more}
--- Uses: drop
-memory_write_though_full()
+-- Uses: drop, full
+write_though_full()
 local flows = queue_flows(function(group) return group:match('^[^\n]*') == A.queue end)
 local dropped, scan = queue_drop(flows), redis.call('ZSCAN', P .. 'queue-delayed', A.cursor, 'COUNT', 200)
 for i = 1, #scan[2], 2 do

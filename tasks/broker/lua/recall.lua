@@ -2,8 +2,8 @@
 -- Keys:      see lib/queue.lua
 -- Arguments: flows [name, ...]
 -- Reply:     {dropped, more}
--- Uses: drop
-memory_write_though_full()
+-- Uses: drop, full
+write_though_full()
 local flows = {}
 for _, flow in ipairs(A.flows) do
   for _, variant in ipairs(queue_variants(flow)) do flows[#flows + 1] = variant end

@@ -80,8 +80,3 @@ local function memory_note_over(what, customer)
   end
   redis.pcall('PEXPIRE', key, OVER_KEPT_US / 1000)
 end
-
--- A full Redis lets a script go on writing if its first write adds nothing.
-local function memory_write_though_full()
-  redis.call('HDEL', MEMORY, '')
-end

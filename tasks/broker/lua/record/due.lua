@@ -3,10 +3,10 @@
 -- Keys:      see lib/task.lua
 -- Arguments: optionally task, to look at that one alone
 -- Reply:     {overdue = [{task, flow}, ...], more}
--- Uses: task
+-- Uses: task, full
 local BATCH = 500
 local due, overdue = A.task and {A.task} or redis.call('ZRANGEBYSCORE', TIMERS, 0, NOW_US, 'LIMIT', 0, BATCH), {}
-if #due > 0 then memory_write_though_full() end
+if #due > 0 then write_though_full() end
 for _, id in ipairs(due) do
   local task = task_open(id)
   if not task.before.due_us then

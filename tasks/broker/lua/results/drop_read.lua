@@ -3,7 +3,7 @@
 -- Keys:      see lib/task.lua and lib/tombstones.lua; results-errors, the list of the tasks that have such an error
 -- Arguments: error (as Celery's JSON), ttl_s, budget (bytes), wanted (bytes that are about to be added)
 -- Reply:     {more}
--- Uses: celery, tombstones
+-- Uses: celery, tombstones, full
 local BATCH, MOST_ERRORS, MOST_FILTER_BYTES = 200, 100, 2 ^ 24
 local all, errors = memory_account(), P .. 'results-errors'
 local budget = math.min(A.budget, all.limit / 4)
@@ -11,7 +11,7 @@ local budget = math.min(A.budget, all.limit / 4)
 local allowed = math.min(budget * 0.75, TIGHT * all.limit - memory_needed() - A.wanted)
 if all.read <= math.max(allowed, 0) then return {more = false} end
 
-memory_write_though_full()
+write_though_full()
 local filter = gone_key(A.ttl_s, 0)
 if redis.call('EXISTS', filter) == 0 then
   redis.call('SETBIT', filter, math.floor(math.min(budget / 16, MOST_FILTER_BYTES)) * 8 - 1, 0)

@@ -2,8 +2,8 @@
 -- Keys:      see lib/task.lua
 -- Arguments: tasks
 -- Reply:     {}
--- Uses: task
-memory_write_though_full()
+-- Uses: task, full
+write_though_full()
 for _, id in ipairs(A.tasks) do
   local task = task_open(id)
   -- Another Celery app's workers store results with no record.

@@ -3,11 +3,11 @@
 -- Arguments: used, limit, and optionally mark with rank
 -- Reply:     {queued, unread, read, is_full (for everybody), largest_answer, over = [name, how many seconds ago, ...]},
 --            and for a mark, room (to queue)
--- Uses: memory
+-- Uses: memory, full
 local all, over = memory_account(), {}
 all.limit, all.other, all.measured_us = A.limit, A.used - all.queued - all.unread - all.read, NOW_US
 all.needed = memory_needed()
-pcall(memory_write_though_full)
+write_though_full()
 redis.pcall('HSET', MEMORY, 'all', cmsgpack.pack(all))
 for i, each in ipairs(redis.call('ZREVRANGE', P .. 'memory-over', 0, 99, 'WITHSCORES')) do
   over[i] = i % 2 == 0 and (NOW_US - each) / 1e6 or each
