@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 
 from tokenpace import tasks
@@ -22,7 +22,7 @@ from tokenpace.tasks.bulk.sending.loop import Loop
 from tokenpace.tasks.bulk.sending.own_stack import OwnStack, has_fleet, own_queue
 from tokenpace.tasks.bulk.sending.progress import NO_WORKER, Progress, Stop, Summary, Watch
 from tokenpace.tasks.bulk.sending.remote import Remote
-from tokenpace.tasks.bulk.sending.reporter import Reporter
+from tokenpace.tasks.bulk.sending.reporter import Reporter, has_open_report
 from tokenpace.tasks.bulk.sending.spending import require_price, size_row
 from tokenpace.tasks.bulk.source import Source
 from tokenpace.tasks.bulk.storage.lines import SAME_AS
@@ -78,9 +78,13 @@ def run(
         else:
             parts = worklist, journal, remote, Collector(*written, remote, on_problem, source.shared_schema)
             loop = Loop(*parts, EmbedFeeder(*parts, source) if job.embed else Feeder(*parts), cap)
-        collector = loop.collector
+        collector, store = loop.collector, app.limiter.store
         collector.write_bad_rows()
         collector.copy_earlier_answers()
+
+        def new_reporter() -> Reporter:
+            return Reporter(store, job, source.model, collector.streak, watch.tally(0), worklist.past_limit)
+
         if loop.has_work:
             if worklist.left > 1 and sharing_of(source, worklist).at_start:
                 loop.warm_cache(_LONGEST_WARMING_S)
@@ -102,7 +106,7 @@ def run(
                 (on_progress or display.progress)(progress)
 
             with own, while_sending or nullcontext(), closing(display):
-                check_server(app.limiter.store)
+                check_server(store)
                 if not job.embed:
                     if files.has_unknown_tasks:
                         loop.take_over_tasks()
@@ -111,15 +115,20 @@ def run(
                 loop.prepare()
                 if not loop.stopped:
                     # An unknown customer would otherwise fail every row.
-                    app.limiter.store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
+                    store.run(app.limiter.ledger.account_step(job.customer, job.entitlement))
                 files.begin_sending()
-                reporter = Reporter(app.limiter.store, job, source.model, collector.streak, watch.tally(0))
+                reporter = new_reporter()
                 state = "crashed"
                 try:
                     loop.run(stop, report)
                     state = _why_stopped(loop, worklist) or "done"
                 finally:
                     reporter.ended(watch.tally(len(journal.in_flight)), state, loop.routes())
+        else:
+            # The run before may have been killed after its last row. With nothing to send, this one needs no Redis.
+            with suppress(RedisUnavailable):
+                if has_open_report(store, job):
+                    new_reporter().ended(watch.tally(0), _why_stopped(loop, worklist) or "done", loop.routes())
         files.end()
         # The erasure may have met the last rows, or a run that was stopping.
         journal.refuse_erased(job.customer)

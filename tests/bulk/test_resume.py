@@ -16,8 +16,10 @@ from tokenpace.standin import answer_for
 from tokenpace.tasks import App, bulk
 from tokenpace.tasks.bulk import BulkError, runner
 from tokenpace.tasks.bulk.sending.remote import Remote
+from tokenpace.tasks.bulk.sending.reporter import Reporter
 from tokenpace.tasks.bulk.storage.file import OutputFile
 from tokenpace.tasks.bulk.storage.journal import Journal
+from tokenpace.tasks.runs import read_reports
 
 
 class Crash(BaseException):
@@ -55,6 +57,22 @@ def test_a_crash_around_any_step_loses_and_repeats_nothing(fleet, files, monkeyp
     assert bulk.run(files.job(), app=fleet.app).ok
     files.assert_answered(prompts)
     assert leftovers(fleet) == before
+
+
+def test_a_resume_with_nothing_to_send_ends_the_report_of_the_run_before(fleet, files, monkeypatch):
+    prompts, job = files.write(files.prompts(5)), files.job()
+
+    def reported():
+        reports = read_reports(fleet.limiter.store)
+        return [(each.state, each.succeeded, each.left) for each in reports if each.id == job.shard_digest]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Reporter, "ended", lambda *_: None)
+        bulk.run(job, app=fleet.app)
+    assert [state for state, *_ in reported()] == ["running"]
+    bulk.run(job, app=fleet.app)
+    assert reported() == [("done", 5, 0)]
+    files.assert_answered(prompts)
 
 
 def test_kill_9_with_rows_inserted_and_reordered_then_ctrl_c(fleet, files):

@@ -12,15 +12,15 @@ from tokenpace.limiter.store import Store
 from tokenpace.tasks.bulk.job import Job
 from tokenpace.tasks.bulk.sending.progress import Progress, Routes, Tally
 from tokenpace.tasks.bulk.sending.streak import Streak
-from tokenpace.tasks.runs import RunReport, save_report
+from tokenpace.tasks.runs import RunReport, read_reports, save_report
 
 _EVERY_S = 1.0
 _LONGEST_TEXT = 300
 
 
 class Reporter:
-    def __init__(self, store: Store, job: Job, model: str, streak: Streak, tally: Tally) -> None:
-        self._store, self._streak, self._due_at, self._past_limit = store, streak, 0.0, 0
+    def __init__(self, store: Store, job: Job, model: str, streak: Streak, tally: Tally, past_limit: int) -> None:
+        self._store, self._streak, self._due_at, self._past_limit = store, streak, 0.0, past_limit
         self._report = RunReport(
             id=job.shard_digest,
             output=str(job.output_path)[-_LONGEST_TEXT:],
@@ -30,7 +30,7 @@ class Reporter:
             state="running",
             max_cost_usd=job.max_cost,
             began_at=store.now(),
-            **_counts(tally, 0),
+            **_counts(tally, past_limit),
         )
 
     def running(self, progress: Progress) -> None:
@@ -57,6 +57,11 @@ class Reporter:
         )
         with suppress(RedisUnavailable, redis.RedisError):
             save_report(self._store, report)
+
+
+def has_open_report(store: Store, job: Job) -> bool:
+    """Whether the fleet's latest word of this job is that it has rows left."""
+    return any(report.id == job.shard_digest and report.state != "done" for report in read_reports(store))
 
 
 def _counts(tally: Tally, past_limit: int) -> dict[str, Any]:
