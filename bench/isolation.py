@@ -1,9 +1,10 @@
 """What one backlog, a dead worker and an overstated quota do to everyone else, with default settings.
 
 One customer has 10,000 calls queued on a model whose quota is full, and one default worker has filled its window. Times
-are from `.delay()`: to the stand-in's receipt for a single call (the slowest of ten), and to the last result for the
-300. For the overstated quota the file says 1M TPM and the stand-in allows 400,000; use is measured over the two minutes
-after the first, and refusals over all three. The two kinds of 429 run side by side on two workers, on a model each.
+are from `.delay()`: to the stand-in's receipt for each of ten single calls, and to the last result for the 300.
+For the overstated quota the file says 1M TPM and the stand-in allows 400,000; use is measured over the two minutes
+after the first, and refusals over all three. Each kind of 429 has five runs, on different calls. They go side by side
+on two workers, on a model each.
 """
 
 import time
@@ -16,7 +17,7 @@ from bench.report import data_parser, publish, table
 from bench.servers import wait_for
 from tokenpace.standin import summarize
 
-TPM = 1_000_000
+TPM, RUNS = 1_000_000, 5
 MODELS = {MODEL: {"tpm": TPM}, "other": {"tpm": 100 * TPM}}
 STANDIN = {"models": {MODEL: {"tpm": TPM}}, "latency_s": 1.0}
 PROMPT = "The tide ran out far off the old bay. " * 10 + "[[input=1000]]"
@@ -53,7 +54,8 @@ def behind_a_backlog() -> Rows:
             ("Another customer's call", {"customer": "other"}),
             ("An `interactive` call", {"customer": "hog", "lane": "interactive"}),
         ]:
-            yield [f"{name} starts after", f"{max(start_delay_s(fleet, **options) for _ in range(10)):.2f} s"]
+            first_s, *later_s = (start_delay_s(fleet, **options) for _ in range(10))
+            yield [f"{name} starts after", f"{first_s:.2f} s, and the next nine within {max(later_s):.2f} s"]
         yield ["300 calls of 1 s to another model, the first saturated", f"{other_model_s(fleet):.1f} s"]
         fleet.control.pause(MODEL)
         yield ["300 calls of 1 s to another model, the first parked", f"{other_model_s(fleet):.1f} s"]
@@ -86,19 +88,33 @@ def after_a_kill() -> Rows:
 
 
 def overstated_quota(trace: Path | None, text: Path | None) -> Rows:
-    true_tpm, kinds = 400_000, ("bare", "detailed")
-    standin = {"models": {kind: {"tpm": true_tpm, "refusal": kind} for kind in kinds}, **LATENCY}
-    calls = workload.take_tokens(workload.calls(trace, text), 4 * true_tpm)
-    with fresh_fleet(standin, models={kind: {"tpm": TPM} for kind in kinds}) as (fleet, _):
-        workload.register(fleet.standin, calls)
-        jobs = {kind: [fleet.infer.delay(call.prompt, model=kind) for call in calls] for kind in kinds}
+    true_tpm, source = 400_000, workload.calls(trace, text)
+    kinds = {f"{kind}-{run}": kind for kind in ("bare", "detailed") for run in range(RUNS)}
+    standin = {"models": {model: {"tpm": true_tpm, "refusal": kind} for model, kind in kinds.items()}, **LATENCY}
+    with fresh_fleet(standin, models={model: {"tpm": TPM} for model in kinds}) as (fleet, _):
+        jobs = {}
+        for model in kinds:
+            calls = workload.take_tokens(source, 4 * true_tpm)
+            workload.register(fleet.standin, calls)
+            jobs[model] = [fleet.infer.delay(call.prompt, model=model) for call in calls]
         fleet.add_workers(2)
-        time.sleep(183)
-        log, failed = fleet.standin.log(), {kind: sum(job.failed() for job in jobs[kind]) for kind in kinds}
-    for kind in kinds:
-        first, whole = (summarize(log, true_tpm, seconds, model=kind) for seconds in (60, 180))
-        used, refused = (whole.tokens - first.tokens) / (2 * true_tpm), whole.refused / (whole.refused + whole.calls)
-        yield [f"True quota 40%, {kind} 429s", f"{used:.1%} of it used, {refused:.1%} refused, {failed[kind]} failed"]
+        time.sleep(190)
+        log, failed = fleet.standin.log(), {model: sum(job.failed() for job in jobs[model]) for model in kinds}
+    for kind in ("bare", "detailed"):
+        models, used, refused = [model for model in kinds if kinds[model] == kind], [], []
+        for model in models:
+            first, whole = (summarize(log, true_tpm, seconds, model=model) for seconds in (60, 180))
+            used.append((whole.tokens - first.tokens) / (2 * true_tpm))
+            refused.append(whole.refused / (whole.refused + whole.calls))
+        failures = sum(failed[model] for model in models)
+        yield [
+            f"True quota 40%, {kind} 429s",
+            f"{spread(used)} of it used, {spread(refused)} refused, {failures} failed",
+        ]
+
+
+def spread(shares: list[float]) -> str:
+    return f"{min(shares):.1%} to {max(shares):.1%}"
 
 
 def main() -> None:
