@@ -1,7 +1,6 @@
 """The `tokenpace` command. Each command imports what is heavy itself, so that `--help` is quick."""
 
 import functools
-import gc
 import io
 import sys
 from collections.abc import Callable
@@ -20,8 +19,6 @@ from tokenpace.cli.status import status, task
 from tokenpace.cli.up import up
 from tokenpace.cli.worker import worker
 from tokenpace.config import TokenpaceError, load_settings
-
-_YOUNG_OBJECTS = 50_000
 
 
 def _with_redis(command: Callable[..., None]) -> Callable[..., None]:
@@ -74,8 +71,6 @@ app.add_typer(_customer_commands(), name="customer")
 
 
 def main() -> None:
-    # Most of a short command is the loading of libraries, whose objects the collector would look through many times.
-    gc.set_threshold(_YOUNG_OBJECTS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A prompt, a key or a path may hold what the locale's encoding cannot.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -242,3 +242,13 @@ def test_the_queues_length_on_the_embedded_redis(tmp_path_factory, monkeypatch):
         for _ in range(17):
             app.infer.apply_async(["hello"], ignore_result=True)
         assert ">17<" in httpx2.get(url.replace("tokenpace", "broker"), timeout=30, follow_redirects=True).text
+
+
+def test_the_command_line_leaves_the_garbage_collector_as_it_is():
+    """Flower's dropped tasks are in cycles. With rarer collections, they took hundreds of megabytes."""
+    code = (
+        "import atexit, gc; from tokenpace.cli.main import main; usual = gc.get_threshold();"
+        "atexit.register(lambda: print(gc.get_threshold() == usual)); main()"
+    )
+    done = subprocess.run([sys.executable, "-c", code, "flower", "--help"], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "True"
