@@ -5,7 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 
+import redis
+
 from tokenpace import tasks
+from tokenpace.config.errors import TokenpaceError
 from tokenpace.limiter.errors import RedisUnavailable
 from tokenpace.limiter.store.server_check import check_server
 from tokenpace.tasks.application import App
@@ -22,7 +25,7 @@ from tokenpace.tasks.bulk.sending.loop import Loop
 from tokenpace.tasks.bulk.sending.own_stack import OwnStack, has_fleet, own_queue
 from tokenpace.tasks.bulk.sending.progress import NO_WORKER, Progress, Stop, Summary, Watch
 from tokenpace.tasks.bulk.sending.remote import Remote
-from tokenpace.tasks.bulk.sending.reporter import Reporter, has_open_report
+from tokenpace.tasks.bulk.sending.reporter import Reporter, was_cut_off
 from tokenpace.tasks.bulk.sending.spending import require_price, size_row
 from tokenpace.tasks.bulk.source import Source
 from tokenpace.tasks.bulk.storage.lines import SAME_AS
@@ -83,7 +86,7 @@ def run(
         collector.copy_earlier_answers()
 
         def new_reporter() -> Reporter:
-            return Reporter(store, job, source.model, collector.streak, watch.tally(0), worklist.past_limit)
+            return Reporter(store, job, source.model, collector.streak, watch.tally(0), worklist)
 
         if loop.has_work:
             if worklist.left > 1 and sharing_of(source, worklist).at_start:
@@ -125,9 +128,9 @@ def run(
                 finally:
                     reporter.ended(watch.tally(len(journal.in_flight)), state, loop.routes())
         else:
-            # The run before may have been killed after its last row. With nothing to send, this one needs no Redis.
-            with suppress(RedisUnavailable):
-                if has_open_report(store, job):
+            # The run before may have been killed after its last row. This one must succeed whatever ails Redis.
+            with suppress(TokenpaceError, redis.RedisError):
+                if was_cut_off(store, job):
                     new_reporter().ended(watch.tally(0), _why_stopped(loop, worklist) or "done", loop.routes())
         files.end()
         # The erasure may have met the last rows, or a run that was stopping.

@@ -4,6 +4,8 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
+from urllib.parse import urlsplit
 
 import pandas as pd
 import pytest
@@ -73,6 +75,38 @@ def test_a_resume_with_nothing_to_send_ends_the_report_of_the_run_before(fleet, 
     bulk.run(job, app=fleet.app)
     assert reported() == [("done", 5, 0)]
     files.assert_answered(prompts)
+
+
+def test_a_rerun_with_nothing_to_send_leaves_an_ended_report_alone(fleet, files):
+    files.write(files.prompts(5))
+    job, reports = files.job(limit=2), []
+    for _ in range(2):
+        bulk.run(job, app=fleet.app)
+        reports += [each for each in read_reports(fleet.limiter.store) if each.id == job.shard_digest]
+    assert reports[0].state == "limit" and reports[1] == reports[0]
+
+
+def test_a_rerun_with_nothing_to_send_succeeds_on_a_redis_that_it_cannot_use(fleet, files, make_settings):
+    files.write(files.prompts(2))
+    bulk.run(files.job(), app=fleet.app)
+    no_such_database = urlsplit(fleet.app.settings.redis_url)._replace(path="/99").geturl()
+    with App(make_settings(**fleet.data | {"redis_url": no_such_database})) as app:
+        assert bulk.run(files.job(), app=app).ok
+
+
+def test_the_report_counts_the_rows_that_a_killed_run_had_sent_past_the_limit(fleet, files, monkeypatch):
+    files.write(files.prompts(20))
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(OutputFile, "append", Mock(side_effect=Crash))
+        patch.setattr(runner.Loop, "_recall", lambda _: None)
+        bulk.run(files.job(), app=fleet.app)
+    job = files.job(limit=1)
+    # The last report of progress may be up to a second older than the end.
+    monkeypatch.setattr(Reporter, "running", lambda *_: None)
+    summary = bulk.run(job, app=fleet.app)
+    [report] = [each for each in read_reports(fleet.limiter.store) if each.id == job.shard_digest]
+    assert summary.succeeded > 1
+    assert (report.rows, report.succeeded, report.left) == (summary.succeeded, summary.succeeded, 0)
 
 
 def test_kill_9_with_rows_inserted_and_reordered_then_ctrl_c(fleet, files):

@@ -12,6 +12,7 @@ from tokenpace.limiter.store import Store
 from tokenpace.tasks.bulk.job import Job
 from tokenpace.tasks.bulk.sending.progress import Progress, Routes, Tally
 from tokenpace.tasks.bulk.sending.streak import Streak
+from tokenpace.tasks.bulk.worklist import Worklist
 from tokenpace.tasks.runs import RunReport, read_reports, save_report
 
 _EVERY_S = 1.0
@@ -19,8 +20,8 @@ _LONGEST_TEXT = 300
 
 
 class Reporter:
-    def __init__(self, store: Store, job: Job, model: str, streak: Streak, tally: Tally, past_limit: int) -> None:
-        self._store, self._streak, self._due_at, self._past_limit = store, streak, 0.0, past_limit
+    def __init__(self, store: Store, job: Job, model: str, streak: Streak, tally: Tally, worklist: Worklist) -> None:
+        self._store, self._streak, self._due_at, self._worklist = store, streak, 0.0, worklist
         self._report = RunReport(
             id=job.shard_digest,
             output=str(job.output_path)[-_LONGEST_TEXT:],
@@ -30,14 +31,14 @@ class Reporter:
             state="running",
             max_cost_usd=job.max_cost,
             began_at=store.now(),
-            **_counts(tally, past_limit),
+            **self._counts(tally),
         )
 
     def running(self, progress: Progress) -> None:
         if time.monotonic() < self._due_at:
             return
         self._due_at, routes = time.monotonic() + _EVERY_S, progress.routes
-        in_jobs, self._past_limit = routes.in_jobs if routes else 0, progress.past_limit
+        in_jobs = routes.in_jobs if routes else 0
         self._save(
             progress,
             in_jobs=in_jobs,
@@ -52,22 +53,21 @@ class Reporter:
 
     def _save(self, tally: Tally, **fields: Any) -> None:
         """A report that Redis cannot take is lost, since the rows matter more."""
-        report = replace(
-            self._report, **_counts(tally, self._past_limit), failing_with=self._streak.failing_with, **fields
-        )
+        report = replace(self._report, **self._counts(tally), failing_with=self._streak.failing_with, **fields)
         with suppress(RedisUnavailable, redis.RedisError):
             save_report(self._store, report)
 
+    def _counts(self, tally: Tally) -> dict[str, Any]:
+        past_limit = self._worklist.past_limit
+        shown = {name: getattr(tally, name) for name in ("succeeded", "in_flight", "cost_usd")}
+        return shown | {
+            "rows": tally.rows - past_limit,
+            "left": tally.left - past_limit,
+            "failed": tally.failed + tally.bad,
+        }
 
-def has_open_report(store: Store, job: Job) -> bool:
-    """Whether the fleet's latest word of this job is that it has rows left."""
-    return any(report.id == job.shard_digest and report.state != "done" for report in read_reports(store))
 
-
-def _counts(tally: Tally, past_limit: int) -> dict[str, Any]:
-    shown = {name: getattr(tally, name) for name in ("succeeded", "in_flight", "cost_usd")}
-    return shown | {
-        "rows": tally.rows - past_limit,
-        "left": tally.left - past_limit,
-        "failed": tally.failed + tally.bad,
-    }
+def was_cut_off(store: Store, job: Job) -> bool:
+    """Whether the latest run of this job was killed or crashed, so that its report lacks the last rows."""
+    states = {report.state for report in read_reports(store) if report.id == job.shard_digest}
+    return not states.isdisjoint(("running", "silent", "crashed"))
