@@ -23,6 +23,7 @@ def flower(
             help="Listen on every interface with no login: for a container whose port is published on loopback only.",
         ),
     ] = False,
+    open_metrics: Annotated[bool, typer.Option("--open-metrics", help="Serve /metrics with no login.")] = False,
 ) -> None:
     """Run Flower, with the quota page at /tokenpace."""
     from tokenpace.cli.stack.embedded_redis import redis_for
@@ -32,6 +33,8 @@ def flower(
 
     named = {"port": port, "address": address, "url-prefix": url_prefix, "basic-auth": basic_auth}
     arguments = [f"--{name}={value}" for name, value in named.items() if value is not None]
+    if open_metrics:
+        arguments.append("--open-metrics")
     configure([*arguments, *(flower_options or ())], behind_loopback=behind_loopback)
     with redis_for(app.settings):
         internals.serve(app, announce=lambda url: typer.echo(f"Quota page: {url}"))

@@ -2,6 +2,12 @@
 groups:
   - name: tokenpace
     rules:
+      - alert: TokenpaceMetricsMissing
+        expr: absent(tokenpace_redis_up)
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: "Flower is down or refuses Prometheus's login, so no other rule here can fire."}
+
       - alert: TokenpaceRedisAway
         expr: tokenpace_redis_up == 0
         for: 1m
