@@ -11,7 +11,7 @@ forecast  A fleet is warmed in two ways: by another run, of the 300 calls that f
 memory    The command's peak resident memory (Linux's VmHWM) and Redis's peak, on a fleet. The input is whole and real.
           So that a million rows take minutes, the output starts with made-up lines of real size for all but --live
           rows, spread evenly, which run for real. --complete starts from nothing and sends every row. A last case has
-          5 MB documents, all sent.
+          4 MB documents, which nearly fill a context window, all sent.
 tables    As memory, but from Parquet, in pandas's default of one row group for a million rows. The answers are then
           joined back to each format, and the table's rows are counted.
 """
@@ -181,7 +181,7 @@ def _forecast_case(args: argparse.Namespace, *, by_trial: bool) -> list[list[str
 def memory(args: argparse.Namespace) -> str:
     cases = [(rows, rows if args.complete else min(args.live, rows), 400) for rows in args.sizes]
     header = ["Rows", "Bytes a row", "Sent in this run", "Command's peak", "Redis's peak"]
-    return table(header, [_memory_case(*case) for case in (*cases, (60, 60, 5_000_000))])
+    return table(header, [_memory_case(*case) for case in (*cases, (60, 60, 4_000_000))])
 
 
 def _memory_case(rows: int, live: int, size: int) -> list[str]:
