@@ -101,7 +101,7 @@ class Intake:
             message.headers["eta"] = None
             if sorted_ is not None:
                 await inbox.ack(delivery, then=sorted_.owed_step())
-            elif delay_s > 0:
+            elif delay_s > 0 and not delivery.is_revoked:
                 # A countdown is waited out in Redis, not in this worker's memory.
                 await inbox.hand_back(delivery, delay_s=delay_s)
             elif message.headers.get("task") in ARGUMENTS:

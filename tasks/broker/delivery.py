@@ -34,6 +34,8 @@ class Delivery:
     is_probe: bool = False
     # Set if it must fail, since its chord's answers have reached this many bytes.
     chord_limit: float | None = None
+    # It had been revoked when it was taken, so it does not wait out its countdown.
+    is_revoked: bool = False
     stage: Stage = "other"
     called_at: float | None = None
     # Its request is on the flex tier, or part of its answer has come.
@@ -63,7 +65,8 @@ class Delivery:
         wait_until = now + fetched["wait_us"] / 1e6 if "wait_us" in fetched else None
         flow = Flow.parse(lease.partition(" ")[2])
         times, limit = (now, renewed_at, wait_until), fetched.get("chord_limit")
-        return cls(lease, flow, fetched.get("task"), fetched["size"], is_heavy, *times, is_probe, limit)
+        is_revoked = "is_revoked" in fetched
+        return cls(lease, flow, fetched.get("task"), fetched["size"], is_heavy, *times, is_probe, limit, is_revoked)
 
     @property
     def tag(self) -> str:

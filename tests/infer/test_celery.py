@@ -13,6 +13,7 @@ from bench.servers import RedisServer, wait_for
 from tests.fleets import ROOMY, answers, sent, stage_count, wait_until_idle
 from tokenpace.standin import answer_for
 from tokenpace.tasks import InvalidRequest
+from tokenpace.tasks.broker import Flows
 
 PASSWORD = "s3cret-of-redis"
 
@@ -140,6 +141,25 @@ def test_revoked_and_expired_tasks_are_not_sent_and_free_their_holds(fleet, cust
     killed.revoke(terminate=True)
     assert [type(error) for error in answers([revoked, killed, expired])] == [TaskRevokedError] * 3
     assert (sent(fleet), fleet.limiter.held(customer)) == ([], 0)
+
+
+@pytest.mark.parametrize("is_delayed_yet", [True, False])
+def test_a_revoked_task_does_not_wait_out_its_countdown(fleet, is_delayed_yet):
+    def counts():
+        census = Flows(fleet.limiter.store, fleet.settings).census()
+        return sum(census.queued.values()), census.leased, census.delayed
+
+    if not is_delayed_yet:
+        fleet.control.pause("m")
+    revoked, kept = (fleet.infer.apply_async([text], {"model": "m"}, countdown=3600) for text in "ab")
+    wait_for(lambda: counts() == ((0, 0, 2) if is_delayed_yet else (2, 0, 0)))
+    revoked.revoke()
+    fleet.control.resume("m")
+    wait_for(lambda: counts() == (0, 0, 1))
+    assert (revoked.state, kept.state) == ("REVOKED", "PENDING")
+    kept.revoke()
+    wait_for(lambda: counts() == (0, 0, 0))
+    assert sent(fleet) == []
 
 
 def test_results_outlast_a_weeks_backlog(fleet, server):

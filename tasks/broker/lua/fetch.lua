@@ -7,9 +7,9 @@
 --            stock (Celery's own lists), endpoint, is_only_endpoint (so it also takes tasks that name none),
 --            and the fields of Room in capacity.py
 -- Reply:     {messages = [{lease, text, size (with its answer's), and optionally task, wait_us (what is left of its
---            max_wait) and chord_limit (the bytes that its chord's answers have reached)}, ...],
+--            max_wait), is_revoked and chord_limit (the bytes that its chord's answers have reached)}, ...],
 --            has_more (another fetch is worth making at once)}
--- Uses: queue, apart, turns, order
+-- Uses: queue, apart, turns, order, celery
 local MAX_BYTES, MOST_PASSED_OVER = 8e6, 200
 local FRESH_US, HELD_BACK_US = 2e6, 250e3
 -- Set aside for an answer until its customer has had one.
@@ -69,7 +69,7 @@ local function take(place, flow)
   local text, wait_us = redis.call('HGET', task.key, field), state.until_us and state.until_us - NOW_US
   return deliver({
     lease = lease, text = text, size = #text + (state.weight or 0), task = task.id, wait_us = wait_us,
-    chord_limit = chord_limit,
+    chord_limit = chord_limit, is_revoked = celery_is_revoked(task),
   })
 end
 

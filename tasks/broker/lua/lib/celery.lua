@@ -8,6 +8,11 @@ local function celery_state(id)
   return redis.call('GETRANGE', RESULT_PREFIX .. id, 0, 31):match('^{"status": ?"(%u+)"')
 end
 
+-- A task that keeps nothing has no result, which spares most tasks the read.
+local function celery_is_revoked(task)
+  return task.state.kept and celery_state(task.id) == 'REVOKED' or nil
+end
+
 -- Whether the task has a final result, and the fingerprint of the request that it answers, if backend.py added one.
 local function celery_result(id)
   if not FINAL_STATES[celery_state(id) or ''] then return false end

@@ -1,5 +1,5 @@
 -- Store a task's result and tell those who wait for it, unless it has succeeded already or was erased. Safe to repeat.
--- Keys:      see lib/task.lua
+-- Keys:      see lib/task.lua; queue-delayed (see lib/queue.lua)
 -- Arguments: task, result (Celery's JSON), ttl_s, is_unwanted (its reader has left, so it counts as read), and
 --            optionally mark
 -- Reply:     {}
@@ -16,5 +16,9 @@ if not task.state.expected then memory_account(task.state.mark, true).last = tas
 if task.state.chord then
   redis.call('INCRBY', P .. 'chord-bytes:' .. task.state.chord, #A.result - before)
   redis.call('EXPIRE', P .. 'chord-bytes:' .. task.state.chord, 3600)
+end
+-- A revoked task's countdown or retry falls due now, so that a worker ends its message and tells its links.
+if task.state.lease and A.result:find('^{"status": ?"REVOKED"') then
+  redis.call('ZADD', P .. 'queue-delayed', 'XX', 'LT', NOW_US, task.state.lease)
 end
 redis.call('PUBLISH', key, A.result)
