@@ -24,12 +24,13 @@ class RunReport:
     customer: str | None = None
     # "running", "done", "silent", "crashed", or why it stopped: one of `bulk.sending.progress.Stop`.
     state: str
-    # rows = succeeded + failed + left, without those that a limit keeps for a later run. Failed
-    # rows include those that could not be sent.
+    # rows = succeeded + failed + left. Failed rows include those that could not be sent.
     rows: int
     succeeded: int
     failed: int
     left: int
+    # The rows that a limit keeps for a later run. They are in none of the other counts.
+    past_limit: int = 0
     # Of those left: the rows that have been queued as tasks, that are in batch jobs, and that this run has yet to send.
     in_flight: int
     in_jobs: int = 0

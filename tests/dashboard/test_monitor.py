@@ -13,7 +13,7 @@ from bench.servers import RedisServer
 from tests.inboxes import HandInbox
 from tokenpace.cli.status import render
 from tokenpace.gemini.errors import ProviderError
-from tokenpace.limiter import Limiter
+from tokenpace.limiter import BudgetExceeded, Limiter
 from tokenpace.limiter.failures import Failures
 from tokenpace.limiter.store import Store
 from tokenpace.tasks import App
@@ -125,6 +125,18 @@ def fail(settings, times, customer="ada", error=None, began_at=None):
     error = error or ProviderError("no", kind="server", status=500)
     for _ in range(times):
         Failures(Store(settings)).note(error, "m", customer, began_at=began_at or time.monotonic())
+
+
+def test_denials_do_not_push_a_fault_out_of_the_lists(make_settings):
+    settings = make_settings(models={"m": {"tpm": 1000}}, plans=PLANS)
+    limiter = Limiter(settings)
+    limiter.settle(limiter.reserve("ada", value=1), 1)
+    fail(settings, 1)
+    for reason in ("limit", "cap", "deployment_cap", "suspended"):
+        fail(settings, 10, error=BudgetExceeded("no", reason=reason))
+    monitor = Monitor(settings)
+    for listed in (monitor.snapshot().failed_calls, monitor.customer("ada").failed_calls):
+        assert (len(listed), listed[0].cause) == (20, "server")
 
 
 def test_a_few_failures_among_many_answers_are_counted_and_a_fifth_is_failing(make_settings):

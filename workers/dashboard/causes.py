@@ -66,6 +66,11 @@ def faults(by_cause: dict[str, int]) -> dict[str, int]:
     return {cause: calls for cause, calls in by_cause.items() if cause not in _INTENDED}
 
 
+def faults_first(calls: Sequence[FailedCall]) -> list[FailedCall]:
+    """Put last the ends that somebody asked for, so that a run's denied rows cannot push a fault out of a list."""
+    return sorted(calls, key=lambda call: call.cause in _INTENDED)
+
+
 def failing(
     counts: list[FailureCount], latest: Sequence[FailedCall], view: PacerView, history: list[HistoryPoint]
 ) -> Bottleneck | None:

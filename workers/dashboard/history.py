@@ -75,6 +75,12 @@ def model_history(store: Store, settings: Settings, model: str, span_s: int) -> 
     return History(step_s, periods)
 
 
+def last_hour_cost_usd(store: Store, model: str) -> float:
+    """The model's known costs as the ledger charged them. The pacer sees no batch job, and no estimated charge."""
+    steps = read_history(store, model, None, min(SCALES), SPANS["1h"])
+    return sum(by_tier.total() for by_tier in steps.values()) / 1e9
+
+
 def _quotas(steps: dict[int, Counter[str]], *, is_present: bool) -> dict[int, float]:
     """One route's quota in each step since its first call. It is read only when calls go, so idle steps repeat it.
 

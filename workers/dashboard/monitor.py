@@ -22,7 +22,7 @@ from tokenpace.workers.dashboard.causes import BudgetRefusal
 from tokenpace.workers.dashboard.customer import CustomerView, members_page, read_month
 from tokenpace.workers.dashboard.diagnosis import FULL_SHARE, Diagnosis
 from tokenpace.workers.dashboard.directory import ROWS, Directory
-from tokenpace.workers.dashboard.history import SPANS, History, model_history
+from tokenpace.workers.dashboard.history import SPANS, History, last_hour_cost_usd, model_history
 from tokenpace.workers.dashboard.load import MINUTE_STEPS
 from tokenpace.workers.dashboard.routes import QuotaReading, combined, read_route, sharing_quota, unanswered_everywhere
 from tokenpace.workers.dashboard.snapshot import Bottleneck, EndpointStatus, ModelStatus, Snapshot, Traffic
@@ -133,7 +133,7 @@ class Monitor:
             refused_customers=refused,
             refusal_summary=causes.who_refused(shared.refusals),
             bounded_customers=list(dict.fromkeys(customer for customer, _ in shared.overshoot_waits)),
-            failed_calls=shared.failed_calls[:ROWS],
+            failed_calls=causes.faults_first(shared.failed_calls)[:ROWS],
             unknown_outcomes=self._ledger.unknown_outcomes(ROWS),
             unread_events=self._ledger.events.unread(),
             unread_events_limit=self._settings.retention.unread_events,
@@ -155,7 +155,7 @@ class Monitor:
         now = self.store.now()
         month = month or datetime.fromtimestamp(now, ZoneInfo(self._settings.timezone)).date().replace(day=1)
         members = members_page(self._standings.members_of(customer), search, page)
-        failed = [call for call in self._failures.latest(KEPT) if call.customer == customer]
+        failed = causes.faults_first([call for call in self._failures.latest(KEPT) if call.customer == customer])
         return CustomerView(standings, members, read_month(self.store, customer, month), failed[:ROWS], now)
 
     def history(self, model: str, span: str) -> History:
@@ -200,7 +200,8 @@ class Monitor:
             shared.is_reconnecting,
         )
         endpoints = [self._endpoint(name, label, route, calling) for label, route in routes.items()]
-        usage = _usage(whole, has_price=all(each.usage.cost_usd is not None for each in endpoints))
+        has_price = all(each.usage.cost_usd is not None for each in endpoints)
+        usage = _usage(whole, last_hour_cost_usd(self.store, name), has_price=has_price)
         return ModelStatus(
             name=name,
             limit=diagnosis.limit,
@@ -231,7 +232,8 @@ class Monitor:
             state = f"{pauses.slowed(route.view)}."
         else:
             state = "Full." if route.load.share >= FULL_SHARE else "Has room."
-        usage = _usage(route, has_price=self._pricers[label].tariff(model, 1) is not None)
+        cost_usd = sum(point.cost_usd for point in route.history)
+        usage = _usage(route, cost_usd, has_price=self._pricers[label].tariff(model, 1) is not None)
         rates = (route.quota_per_minute, route.allowed_per_minute)
         return EndpointStatus(label, state, route.is_open, *rates, usage, is_unanswered=silence is not None)
 
@@ -275,9 +277,9 @@ def _calls_in_silence(model: str, shared: _Shared) -> int:
     return callers["calling"] + sum(each.calling.get(model, 0) for each in workers)
 
 
-def _usage(reading: QuotaReading, *, has_price: bool) -> Traffic:
+def _usage(reading: QuotaReading, cost_usd: float, *, has_price: bool) -> Traffic:
     history, load = reading.history, reading.load
-    cost_usd, unpriced = sum(point.cost_usd for point in history), sum(point.unpriced for point in history)
+    unpriced = sum(point.unpriced for point in history)
     return Traffic(
         span_s=load.span_s,
         quota_used=load.share,

@@ -63,6 +63,7 @@ class Reporter:
         return shown | {
             "rows": tally.rows - past_limit,
             "left": tally.left - past_limit,
+            "past_limit": past_limit,
             "failed": tally.failed + tally.bad,
         }
 

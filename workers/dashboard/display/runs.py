@@ -50,21 +50,26 @@ def name(run: RunReport) -> str:
 
 def run_row(run: RunReport, snapshot: Snapshot) -> tuple[str, ...]:
     whose = (Link(name(run), run.id), state(run, snapshot)[0], run.customer or NONE, run.model)
-    return (*whose, f"{run.rows - run.left:,} of {run.rows:,}", f"{run.failed:,}", money(run.cost_usd), _left(run))
+    return (*whose, f"{run.rows - run.left:,} of {_rows(run)}", f"{run.failed:,}", money(run.cost_usd), _left(run))
 
 
 def run_figures(run: RunReport, now: float) -> list[Figure]:
     done = run.rows - run.left
     on_their_way = f"{run.in_flight:,} queued or with workers" + f", {run.in_jobs:,} in batch jobs" * bool(run.in_jobs)
     cap = "" if run.max_cost_usd is None else f", with a maximum of {money(run.max_cost_usd)}"
+    unread = ", without the rows in batch jobs" * bool(run.in_jobs)
     return [
-        Figure("Rows done", f"{done:,}", f"of {run.rows:,}, which is {done * 100 // max(run.rows, 1)}%"),
+        Figure("Rows done", f"{done:,}", f"of {_rows(run)}, which is {done * 100 // max(run.rows, 1)}%"),
         Figure("Failed", f"{run.failed:,}", "of those; the output has each error", "bad" if run.failing_with else None),
         Figure("Rows left", f"{run.left:,}", on_their_way),
-        Figure("Cost", money(run.cost_usd), f"of {'this shard' if run.shard else 'the whole output'}{cap}"),
+        Figure("Cost", money(run.cost_usd), f"of {'this shard' if run.shard else 'the whole output'}{unread}{cap}"),
         Figure("Time left", _left(run), ""),
         Figure("Last report", ago(now - run.reported_at), f"it began on {moment(run.first_began_at)}"),
     ]
+
+
+def _rows(run: RunReport) -> str:
+    return f"{run.rows:,}" + f" ({run.past_limit:,} more are past --limit)" * bool(run.past_limit)
 
 
 def _left(run: RunReport) -> str:
