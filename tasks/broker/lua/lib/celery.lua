@@ -4,8 +4,13 @@
 
 local FINAL_STATES = {SUCCESS = true, FAILURE = true, REVOKED = true}
 
+-- The state that a result's text begins with.
+local function celery_state_in(text)
+  return text:match('^{"status": ?"(%u+)"')
+end
+
 local function celery_state(id)
-  return redis.call('GETRANGE', RESULT_PREFIX .. id, 0, 31):match('^{"status": ?"(%u+)"')
+  return celery_state_in(redis.call('GETRANGE', RESULT_PREFIX .. id, 0, 31))
 end
 
 -- A task that keeps nothing has no result, which spares most tasks the read.

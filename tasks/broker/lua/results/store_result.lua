@@ -18,7 +18,7 @@ if task.state.chord then
   redis.call('EXPIRE', P .. 'chord-bytes:' .. task.state.chord, 3600)
 end
 -- A revoked task's countdown or retry falls due now, so that a worker ends its message and tells its links.
-if task.state.lease and A.result:find('^{"status": ?"REVOKED"') then
+if task.state.lease and celery_state_in(A.result) == 'REVOKED' then
   redis.call('ZADD', P .. 'queue-delayed', 'XX', 'LT', NOW_US, task.state.lease)
 end
 redis.call('PUBLISH', key, A.result)
