@@ -42,7 +42,8 @@ for child in range(4):
             try:
                 infer("drips")
             except ProviderError as error:
-                print(error.kind)
+                # One write, since an unbuffered print makes two, and another child's can come between them.
+                sys.stdout.write(error.kind + os.linesep)
         except BaseException:
             traceback.print_exc()
         sys.stdout.flush()
